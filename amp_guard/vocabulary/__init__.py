@@ -1,0 +1,1 @@
+"""Options, records and errors: the words that every other part shares."""

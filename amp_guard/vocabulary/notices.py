@@ -1,0 +1,32 @@
+"""How the guard speaks about itself: the logger, and warnings that are given once."""
+
+import contextlib
+import logging
+import warnings
+
+logger = logging.getLogger("amp_guard")
+
+
+class GuardWarning(UserWarning):
+    """The guard failed at something, or cannot check something. The run is not affected."""
+
+
+_said: set[str] = set()
+
+
+def warn_once(message: str, *, key: str | None = None) -> None:
+    """Warn the first time that `key` (by default the message) comes up in this process."""
+    key = key or message
+    if key in _said:
+        return
+    _said.add(key)
+    try:
+        warnings.warn(f"amp_guard: {message}", GuardWarning, stacklevel=2)
+    except GuardWarning:
+        # Under `-W error` a notice about the guard must still not end the user's run.
+        with contextlib.suppress(Exception):
+            logger.warning("amp_guard: %s", message)
+
+
+def forget_warnings() -> None:
+    _said.clear()

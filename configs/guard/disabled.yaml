@@ -1,0 +1,6 @@
+# Install nothing.
+defaults:
+  - default
+  - _self_
+
+enabled: false
