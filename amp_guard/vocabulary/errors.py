@@ -1,0 +1,34 @@
+"""What amp_guard raises."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from amp_guard.vocabulary.records import Incident
+
+
+class NumericsError(RuntimeError):
+    """A non-finite value did harm. `incident` says where it was born, and why."""
+
+    # Tracebacks and pickles then use the public name.
+    __module__ = "amp_guard"
+
+    def __init__(self, message: str, incident: Incident) -> None:
+        super().__init__(message)
+        self.incident = incident
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.args[0], self.incident)
+
+
+class OptionError(ValueError):
+    """An option's key or value is not valid."""
+
+
+class DumpError(ValueError):
+    """A dump, log or checkpoint cannot be read. The message names the file and the cause."""
+
+
+class RankError(RuntimeError):
+    """The guard is on some ranks only, so the ranks cannot agree on a step."""

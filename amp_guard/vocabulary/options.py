@@ -1,0 +1,166 @@
+"""The guard's options. One spelling serves keywords, YAML and overrides."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from amp_guard.vocabulary import parsing
+from amp_guard.vocabulary.errors import OptionError
+from amp_guard.vocabulary.names import module_matches, op_matches
+from amp_guard.vocabulary.watchpoints import Watch, parse_watches
+
+LEVELS = ("abort", "warn", "overflow", "all")
+DEPTHS = ("step", "module", "op")
+_PADDLE_LEVELS = ("check_nan_inf_and_abort", "check_nan_inf", "check_all_for_overflow", "check_all")
+_HYDRA_KEYS = ("_target_", "_convert_", "_recursive_", "_partial_", "_args_")
+
+
+@dataclass(frozen=True)
+class GuardConfig:
+    """Every option of `check()` and `NumericsGuard`, checked on construction."""
+
+    enabled: bool = True
+    """False installs nothing."""
+    level: int = 0
+    """0 `abort`: dump and raise. 1 `warn`: dump, log, go on. 2 `overflow`: also log wider tensors
+    that would not fit float16. 3 `all`: log every tensor looked at."""
+    depth: str = "step"
+    """`step` and `module` find the op by replay; `op` traces every op as it runs."""
+    strict: bool = False
+    """Every non-finite op output is an incident, harmful or not. Implies `depth="op"`."""
+    skipped_ops: Sequence[str] = ()
+    """Globs. What is born in these is only counted, unless it would ruin the run."""
+    skipped_modules: Sequence[str] = ()
+    """The same, for modules and everything inside them."""
+    checked_ops: Sequence[str] = ()
+    """If given, every other op counts as skipped."""
+    steps: tuple[int, int] | None = None
+    """Check only steps in `[start, stop)`."""
+    skip_bad_steps: int = 0
+    """How many harmful steps in a row are dropped before `level` applies."""
+    min_scale: float = 1.0
+    """Gradients that still overflow at this loss scale are an incident."""
+    watch: Sequence[Watch] = ()
+    """Watchpoints. One on `outputs` implies at least `depth="module"`."""
+    sync_ranks: bool = True
+    """Ranks agree before each update. False sends nothing."""
+    log_every: int = 50
+    """Steps between metrics sent to the Trainer's logger."""
+    dump_dir: str | None = None
+    """None is `amp_guard_dumps/` under the Trainer's log folder, else the working folder."""
+    max_dumps: int = 5
+    """Dumps a run; 0 writes none."""
+    max_dump_mb: float = 256
+    """Tensor bytes a dump, in MiB; 0 writes no tensor values."""
+    stack_depth: int = 30
+    """Frames kept of each stack."""
+
+    def __post_init__(self) -> None:
+        for key, parse in _PARSERS.items():
+            object.__setattr__(self, key, parse(key, parsing.plain(getattr(self, key))))
+        if self.strict:
+            object.__setattr__(self, "depth", "op")
+        elif self.depth == "step" and any(watch.target == "outputs" for watch in self.watch):
+            object.__setattr__(self, "depth", "module")
+
+    def covers(self, step: int) -> bool:
+        return self.steps is None or self.steps[0] <= step < self.steps[1]
+
+    def skips(self, op: str | None, module: str | None) -> bool:
+        """Whether the op and module lists pass over what is born here."""
+        if op_matches(op, self.skipped_ops) or module_matches(module, self.skipped_modules):
+            return True
+        return bool(self.checked_ops) and op is not None and not op_matches(op, self.checked_ops)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data that `config=` takes back."""
+        values = {key: getattr(self, key) for key in _PARSERS}
+        return parsing.plain({**values, "watch": [watch.to_dict() for watch in self.watch]})
+
+
+def make_config(config: object, options: Mapping[str, Any]) -> GuardConfig:
+    """Merge a config object or mapping with keywords, which win."""
+    if isinstance(config, GuardConfig):
+        given = {f.name: getattr(config, f.name) for f in dataclasses.fields(config)}
+    elif config is None or isinstance(config, Mapping):
+        given = parsing.plain(config or {})
+    else:
+        hint = ""
+        if isinstance(config, str):
+            # Hydra sets the bare string when it cannot find a config group.
+            hint = " If this came from `+guard=...`, Hydra did not find amp_guard's presets."
+        raise OptionError(f"config must be a GuardConfig or a mapping, not {config!r}.{hint}")
+    merged = {key: value for key, value in {**given, **options}.items() if key not in _HYDRA_KEYS}
+    for key in merged:
+        if key not in _PARSERS:
+            raise OptionError(f"unknown option {key!r}. {parsing.nearest(key, _PARSERS)}")
+    return GuardConfig(**merged)
+
+
+def parse_level(key: str, value: object) -> int:
+    word = str(value.value if isinstance(value, enum.Enum) else value).strip().lower()
+    for spellings in ("0123", LEVELS, _PADDLE_LEVELS):
+        if word in list(spellings):
+            return spellings.index(word)
+    hint = " To turn the guard off, set enabled=false." if word in ("false", "off") else ""
+    choices = parsing.nearest(value, [*LEVELS, *"0123"])
+    raise OptionError(f"{key}={value!r} is not valid. {choices}{hint}")
+
+
+def _globs(key: str, value: object) -> tuple[str, ...]:
+    names = []
+    for item in parsing.items(value):
+        if callable(item) and hasattr(item, "__name__") and key != "skipped_modules":
+            item = item.__name__
+        # YAML reads the name of a Sequential's child as a number.
+        if isinstance(item, bool) or not isinstance(item, str | int):
+            raise OptionError(f"{key} takes a list of names or globs, and {item!r} is neither.")
+        names.append(str(item))
+    return tuple(names)
+
+
+def _steps(key: str, value: object) -> tuple[int, int] | None:
+    if parsing.is_none(value):
+        return None
+    ranged = isinstance(value, range) and value.step == 1
+    pair = [value.start, value.stop] if ranged else parsing.items(value)  # type: ignore[attr-defined]
+    if len(pair) == 2:
+        start, stop = (parsing.integer(key, end) for end in pair)
+        if start < stop:
+            return start, stop
+    raise OptionError(f"{key}={value!r} is not valid. It takes [start, stop] with start < stop.")
+
+
+def _folder(key: str, value: object) -> str | None:
+    if parsing.is_none(value):
+        return None
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+        raise OptionError(f"{key}={value!r} is not valid. It takes a folder's path, or null.")
+    return os.path.expanduser(os.fspath(value))
+
+
+_PARSERS: dict[str, Callable[[str, Any], Any]] = {
+    "enabled": parsing.boolean,
+    "level": parse_level,
+    "depth": partial(parsing.choice, choices=DEPTHS),
+    "strict": parsing.boolean,
+    "skipped_ops": _globs,
+    "skipped_modules": _globs,
+    "checked_ops": _globs,
+    "steps": _steps,
+    "skip_bad_steps": parsing.integer,
+    "min_scale": partial(parsing.number, least=0),
+    "watch": parse_watches,
+    "sync_ranks": parsing.boolean,
+    "log_every": partial(parsing.integer, least=1),
+    "dump_dir": _folder,
+    "max_dumps": parsing.integer,
+    "max_dump_mb": partial(parsing.number, least=0),
+    "stack_depth": parsing.integer,
+}
