@@ -1,0 +1,58 @@
+"""Any tensor to numbers: unwraps layouts and subclasses, picks a kernel, batches read-backs."""
+
+from amp_guard.measure.backends import capturing, defer_on_cpu, is_deferred
+from amp_guard.measure.hiding import hidden
+from amp_guard.measure.launch import (
+    scan_change,
+    scan_exponents,
+    scan_peaks,
+    scan_range,
+    scan_stats,
+)
+from amp_guard.measure.result import Scan, read_back, read_back_count
+from amp_guard.measure.single import peak
+from amp_guard.measure.summary import merge_stats, stats_of_row
+from amp_guard_kernels.rows import (
+    EXPONENT_BINS,
+    EXPONENT_NON_FINITE,
+    EXPONENT_OFFSET,
+    EXPONENT_ZEROS,
+    IN_RANGE,
+    MAX_EXPONENT,
+    MIN_EXPONENT,
+    NON_FINITE_CURRENT,
+    NON_FINITE_PREVIOUS,
+    NUM_CHANGED,
+    SUM_ABS_CHANGE,
+    SUM_ABS_PREVIOUS,
+)
+
+__all__ = [
+    "EXPONENT_BINS",
+    "EXPONENT_NON_FINITE",
+    "EXPONENT_OFFSET",
+    "EXPONENT_ZEROS",
+    "IN_RANGE",
+    "MAX_EXPONENT",
+    "MIN_EXPONENT",
+    "NON_FINITE_CURRENT",
+    "NON_FINITE_PREVIOUS",
+    "NUM_CHANGED",
+    "SUM_ABS_CHANGE",
+    "SUM_ABS_PREVIOUS",
+    "Scan",
+    "capturing",
+    "defer_on_cpu",
+    "hidden",
+    "is_deferred",
+    "merge_stats",
+    "peak",
+    "read_back",
+    "read_back_count",
+    "scan_change",
+    "scan_exponents",
+    "scan_peaks",
+    "scan_range",
+    "scan_stats",
+    "stats_of_row",
+]

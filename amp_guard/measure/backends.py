@@ -1,0 +1,110 @@
+"""Picks the kernels for a device, and falls back to plain torch where they cannot run."""
+
+import contextlib
+import importlib
+from collections.abc import Iterator, Sequence
+from types import ModuleType
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from amp_guard.measure.hiding import hidden, no_torch_function
+from amp_guard.measure.result import Segment
+from amp_guard.vocabulary.notices import warn_once
+from amp_guard_kernels import reference
+from amp_guard_kernels.rows import Job
+
+# By device type: the compiled kernels, or None where plain torch serves.
+loaded: dict[str, ModuleType | None] = {}
+deferring_on_cpu = False
+
+
+def capturing() -> bool:
+    """Whether a CUDA graph is being captured on the current stream. Does not initialise CUDA."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def is_deferred(tensor: Tensor) -> bool:
+    """Whether the numbers of a scan of `tensor` would have to be read back."""
+    with no_torch_function():
+        return deferring_on_cpu if tensor.is_cpu else not tensor.is_meta
+
+
+@contextlib.contextmanager
+def defer_on_cpu() -> Iterator[None]:
+    """For tests: CPU scans stay unready until they are read back, as a GPU's do."""
+    global deferring_on_cpu
+    before, deferring_on_cpu = deferring_on_cpu, True
+    try:
+        yield
+    finally:
+        deferring_on_cpu = before
+
+
+def kernels_for(device_type: str) -> ModuleType | None:
+    if device_type not in loaded:
+        loaded[device_type] = None
+        if device_type in ("cpu", "cuda") and not (device_type == "cuda" and torch.version.hip):
+            try:
+                loaded[device_type] = importlib.import_module(f"amp_guard_kernels.{device_type}")
+            except Exception as error:
+                give_up(device_type, error)
+        else:
+            warn_once(f"there are no kernels for this {device_type} device, so {_FALLBACK}.")
+    return loaded[device_type]
+
+
+_FALLBACK = "scans use plain torch ops, which are slower"
+
+
+def give_up(device_type: str, error: Exception) -> None:
+    """Use plain torch on this type of device from now on."""
+    loaded[device_type] = None
+    reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+    if device_type == "cpu":
+        message = f"the Numba kernels cannot run ({reason}), so {_FALLBACK}."
+    else:
+        extra = "cuda" + (torch.version.cuda or "12").partition(".")[0]
+        message = (
+            f"the CUDA kernels cannot run ({reason}), so {_FALLBACK}. "
+            f"They need CuPy: pip install 'amp-guard[{extra}]'"
+        )
+    warn_once(message, key=f"kernels {device_type}")
+
+
+def run(job: Job, tensors: Sequence[Tensor], previous: Sequence[Tensor] = ()) -> Segment:
+    """Scan plain strided tensors that are all on one device."""
+    if not tensors[0].is_cpu:
+        with hidden():
+            return _run_on_accelerator(job, tensors, previous)
+    segment = _run_on("cpu", job, tensors, previous)
+    if deferring_on_cpu:
+        with hidden():
+            segment.rows = torch.as_tensor(segment.rows)
+    elif type(segment.rows) is not np.ndarray:
+        with hidden():
+            segment.rows = np.asarray(segment.rows)
+    return segment
+
+
+def _run_on_accelerator(job: Job, tensors: Sequence[Tensor], previous: Sequence[Tensor]) -> Segment:
+    device = tensors[0].device
+    segment = _run_on(device.type, job, tensors, previous)
+    if device.type in ("cuda", "xpu"):
+        segment.stream = torch.accelerator.current_stream(device.index)
+    return segment
+
+
+def _run_on(
+    device_type: str, job: Job, tensors: Sequence[Tensor], previous: Sequence[Tensor]
+) -> Segment:
+    if kernels := kernels_for(device_type):
+        try:
+            return Segment(*kernels.scan(job, tensors, previous))
+        except (MemoryError, torch.OutOfMemoryError):
+            raise  # not the kernels' fault, and plain torch needs more
+        except Exception as error:
+            give_up(device_type, error)
+    with hidden():
+        return Segment(*reference.scan(job, tensors, previous))

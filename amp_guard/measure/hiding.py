@@ -1,0 +1,33 @@
+"""Keeps the ops that a scan runs out of sight of the run that it measures."""
+
+import torch
+
+# Even `t.dtype` and `t.data_ptr()` reach a TorchFunctionMode. Code that runs no op needs only this.
+no_torch_function = torch._C.DisableTorchFunction
+function_mode_active = torch._C._is_torch_function_mode_enabled
+
+
+class hidden:
+    """Inside, torch ops bypass modes, subclass handlers, functorch, autocast and autograd.
+
+    Selective checkpointing fails if a forward pass and its recomputation show different ops.
+    """
+
+    __slots__ = ("_grad", "_guards")
+
+    def __enter__(self) -> None:
+        self._guards = (
+            no_torch_function(),
+            torch._C._DisableTorchDispatch(),
+            torch._C._DisableFuncTorch(),
+            torch._C._DisableAutocast(),
+        )
+        for guard in self._guards:
+            guard.__enter__()
+        self._grad = torch.is_grad_enabled()
+        torch._C._set_grad_enabled(False)
+
+    def __exit__(self, *error: object) -> None:
+        torch._C._set_grad_enabled(self._grad)
+        for guard in reversed(self._guards):
+            guard.__exit__(None, None, None)

@@ -1,0 +1,156 @@
+"""The batched scans: one launch for each device, whatever the tensors' types and layouts.
+
+The data is read, or the kernel queued on the current stream, during the call. No scan waits for
+a device or keeps a reference to a tensor.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from amp_guard.measure import backends
+from amp_guard.measure.hiding import hidden, no_torch_function
+from amp_guard.measure.result import Scan, Segment
+from amp_guard.measure.unwrap import Unreadable, Valueless, aligned_parts_of, is_plain, parts_of
+from amp_guard.vocabulary.notices import warn_once
+from amp_guard_kernels.formats import CODES, FLOAT_CODES
+from amp_guard_kernels.rows import Job, Kind
+
+_PEAKS, _STATS, _EXPONENTS = Job(Kind.PEAK), Job(Kind.STATS), Job(Kind.EXPONENTS)
+
+
+def scan_peaks(tensors: Iterable[Tensor]) -> Scan:
+    """The finite-or-not scan. Integer and bool tensors are not read, and have a peak of 0."""
+    return _scan(_PEAKS, list(tensors))
+
+
+def scan_stats(tensors: Iterable[Tensor]) -> Scan:
+    """Counts, extremes and moments, in one pass."""
+    return _scan(_STATS, list(tensors))
+
+
+def scan_range(tensors: Iterable[Tensor], low: float, high: float) -> Scan:
+    """Column `IN_RANGE` counts the values with `low <= x <= high`, compared in float64."""
+    return _scan(Job(Kind.RANGE, float(low), float(high)), list(tensors))
+
+
+def scan_exponents(tensors: Iterable[Tensor]) -> Scan:
+    """Column `e + EXPONENT_OFFSET` counts the finite non-zero values with floor(log2|x|) == e.
+
+    The `EXPONENT_BINS` bins run from `MIN_EXPONENT` to `MAX_EXPONENT`, and the end bins take what
+    lies beyond. Columns `EXPONENT_ZEROS` and `EXPONENT_NON_FINITE` follow them.
+    """
+    return _scan(_EXPONENTS, list(tensors))
+
+
+def scan_change(
+    current: Iterable[Tensor],
+    previous: Iterable[Tensor],
+    rtol: float,
+    atol: float,
+    equal_nan: bool = False,
+) -> Scan:
+    """How far each tensor is from an earlier one of the same shape.
+
+    `SUM_ABS_CHANGE` and `SUM_ABS_PREVIOUS` are over the elements that are finite in both.
+    `NUM_CHANGED` counts those with `|current - previous| > atol + rtol * |previous|`, and the
+    others unless they are the same infinity, or both NaN with `equal_nan`. `NON_FINITE_PREVIOUS`
+    and `NON_FINITE_CURRENT` are counts. The two parts of a complex number are two elements.
+    """
+    pairs = list(zip(current, previous, strict=True))
+    batches = _Batches()
+    with hidden():
+        for index, (now, before) in enumerate(pairs):
+            try:
+                new, old = _aligned(now), _aligned(before)
+            except Exception as error:
+                batches.skip(index, now, error)
+                continue
+            shapes = [[tuple(part.shape) for part in side] for side in (new, old)]
+            if shapes[0] != shapes[1]:
+                raise ValueError(f"tensor {index} has shape {shapes[0]}, but had {shapes[1]}")
+            for part, earlier in zip(new, old, strict=True):
+                batch = batches.add(index, part)
+                batch.previous.append(earlier.to(part.device, non_blocking=not part.is_cpu))
+        return batches.run(Job(Kind.CHANGE, float(rtol), float(atol), bool(equal_nan)), len(pairs))
+
+
+def _aligned(tensor: Tensor) -> list[Tensor]:
+    if is_plain(tensor) and tensor.dtype in CODES and not tensor.is_complex():
+        return [tensor]
+    return aligned_parts_of(tensor)
+
+
+def _scan(job: Job, tensors: list[Tensor]) -> Scan:
+    wanted = FLOAT_CODES if job.kind is Kind.PEAK else CODES
+    with no_torch_function():
+        plain = [is_plain(tensor) and tensor.dtype in wanted for tensor in tensors]
+        if all(plain) and _on_one_device(tensors):
+            return Scan(job.kind, len(tensors), [backends.run(job, tensors)], {})
+
+        batches = _Batches()
+        with hidden():
+            for index, tensor in enumerate(tensors):
+                if plain[index]:
+                    batches.add(index, tensor)
+                elif not isinstance(tensor, Tensor):
+                    batches.skip(index, tensor, Unreadable(f"a {type(tensor).__name__}"))
+                elif tensor.dtype in wanted or tensor.dtype not in CODES:
+                    try:
+                        for part in parts_of(tensor):
+                            batches.add(index, *part)
+                    except Exception as error:
+                        batches.skip(index, tensor, error)
+            return batches.run(job, len(tensors))
+
+
+def _on_one_device(tensors: list[Tensor]) -> bool:
+    return len(tensors) == 1 or len({tensor.device for tensor in tensors}) == 1
+
+
+@dataclass(slots=True)
+class _Batch:
+    tensors: list[Tensor] = field(default_factory=list)
+    previous: list[Tensor] = field(default_factory=list)
+    owners: list[int] = field(default_factory=list)
+    repeats: list[int] = field(default_factory=list)
+
+    def run(self, job: Job) -> Segment:
+        segment = backends.run(job, self.tensors, self.previous)
+        owners, repeats = self.owners, self.repeats
+        if segment.owners is not None:
+            owners = [owners[part] for part in segment.owners]
+            repeats = [repeats[part] for part in segment.owners]
+        segment.owners = owners
+        segment.repeats = repeats if max(repeats, default=1) > 1 else None
+        return segment
+
+
+class _Batches:
+    """The parts of a scan's tensors, sorted by device."""
+
+    def __init__(self) -> None:
+        self._by_device: dict[torch.device, _Batch] = defaultdict(_Batch)
+        self._unchecked: dict[int, str] = {}
+
+    def add(self, index: int, part: Tensor, repeat: int = 1) -> _Batch:
+        batch = self._by_device[part.device]
+        batch.tensors.append(part)
+        batch.owners.append(index)
+        batch.repeats.append(repeat)
+        return batch
+
+    def skip(self, index: int, tensor: object, error: Exception) -> None:
+        # Unwrapping runs a subclass's own code, which may fail in any way.
+        known = isinstance(error, Unreadable)
+        reason = str(error) if known else f"a {type(tensor).__name__} ({type(error).__name__})"
+        self._unchecked[index] = reason
+        if not isinstance(error, Valueless):
+            warn_once(f"cannot read {reason}; such tensors are not checked.")
+
+    def run(self, job: Job, count: int) -> Scan:
+        segments = [batch.run(job) for batch in self._by_device.values()]
+        return Scan(job.kind, count, segments, self._unchecked)

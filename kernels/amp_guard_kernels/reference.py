@@ -1,0 +1,158 @@
+"""The scans in plain torch: the tests' oracle, and the backend of devices with no kernel.
+
+Tensors of one shape and type are stacked and reduced together, and large ones are cut up, so the
+number of ops and the working memory both stay small. Nothing here waits for the device.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from amp_guard_kernels import rows
+from amp_guard_kernels.rows import Job, Kind
+
+BATCH_ELEMENTS = 1 << 22
+
+_NORM_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+def scan(
+    job: Job, tensors: Sequence[Tensor], previous: Sequence[Tensor] = ()
+) -> tuple[Tensor, list[int]]:
+    """Rows on the tensors' device, and for each row the tensor that it is a part of."""
+    device = tensors[0].device
+    results = [torch.zeros(0, rows.WIDTHS[job.kind], dtype=_working_dtype(device), device=device)]
+    owners: list[int] = []
+    whole: dict[torch.dtype, list[int]] = defaultdict(list)
+    alike: dict[object, list[tuple[int, tuple[Tensor, ...]]]] = defaultdict(list)
+    for index, tensor in enumerate(tensors):
+        if tensor.numel() == 0:
+            continue
+        if job.kind is Kind.PEAK and tensor.dtype in _NORM_DTYPES:
+            whole[tensor.dtype].append(index)
+            continue
+        for part in _cut((tensor, previous[index]) if previous else (tensor,)):
+            alike[part[0].shape, part[0].dtype, part[-1].dtype].append((index, part))
+
+    for indices in whole.values():
+        peaks = torch._foreach_norm([tensors[index] for index in indices], math.inf)
+        results.append(torch.stack(peaks).to(results[0].dtype)[:, None])
+        owners += indices
+    for group in alike.values():
+        size = BATCH_ELEMENTS // group[0][1][0].numel()
+        for start in range(0, len(group), size):
+            batch = group[start : start + size]
+            sides = zip(*(part for _, part in batch), strict=True)
+            results.append(_reduce(job, *(torch.stack(s).reshape(len(s), -1) for s in sides)))
+            owners += [index for index, _ in batch]
+    return torch.cat(results), owners
+
+
+def _working_dtype(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == "mps" else torch.float64  # Metal has no float64
+
+
+def _cut(sides: tuple[Tensor, ...]) -> Iterator[tuple[Tensor, ...]]:
+    """Matching views of tensors of one shape, each of at most `BATCH_ELEMENTS`."""
+    shape, numel = sides[0].shape, sides[0].numel()
+    if numel <= BATCH_ELEMENTS:
+        yield sides
+        return
+    dim = shape.index(max(shape))
+    step = max(1, BATCH_ELEMENTS // (numel // shape[dim]))
+    for part in zip(*(side.split(step, dim) for side in sides), strict=True):
+        yield from _cut(part)
+
+
+def _values(raw: Tensor) -> Tensor:
+    dtype = _working_dtype(raw.device)
+    if not raw.is_complex():
+        return raw.to(dtype)
+    parts = torch.view_as_real(raw.resolve_conj()).to(dtype)
+    largest = parts.abs().amax(-1)
+    magnitude = torch.hypot(parts[..., 0], parts[..., 1]).clamp(max=torch.finfo(dtype).max)
+    return torch.where(largest.isfinite(), magnitude, largest)
+
+
+def _columns(like: Tensor, *columns: Tensor) -> Tensor:
+    return torch.stack([column.to(like.dtype) for column in columns], 1)
+
+
+def _reduce(job: Job, raw: Tensor, previous: Tensor | None = None) -> Tensor:
+    x = _values(raw)
+    if previous is not None:
+        return _change(x, _values(previous), job)
+    if job.kind is Kind.PEAK:
+        return x.abs().amax(1, keepdim=True)
+    if job.kind is Kind.RANGE:
+        return _columns(x, ((x >= job.a) & (x <= job.b)).sum(1))
+    return _stats(x, raw) if job.kind is Kind.STATS else _exponents(x)
+
+
+def _stats(x: Tensor, raw: Tensor) -> Tensor:
+    finite = x.isfinite()
+    count = finite.sum(1)
+    high = x.where(finite, -math.inf).amax(1).where(count > 0, 0)
+    low = x.where(finite, math.inf).amin(1).where(count > 0, 0)
+    count = count.clamp(min=1)
+    kept = x.where(finite, 0)
+    # In units of a power of two near the largest magnitude, no square overflows or vanishes.
+    unit = torch.maximum(high, -low).clamp(min=torch.finfo(x.dtype).tiny).log2().sub(1).floor()
+    unit = unit.exp2()
+    scaled = kept / unit[:, None]
+    mean = (scaled.sum(1) / count).clamp(low / unit, high / unit)
+    variance = (scaled - mean[:, None]).where(finite, 0).square().sum(1) / count
+    classes = x.isnan(), x == math.inf, x == -math.inf, x == 0, kept < 0, kept > 0
+    return _columns(
+        x,
+        x.abs().amax(1),
+        *(members.sum(1) for members in classes),
+        high,
+        low,
+        mean * unit,
+        scaled.abs().sum(1) / count * unit,
+        variance.sqrt() * unit,
+        *_rests(raw, high, low),
+    )
+
+
+def _rests(raw: Tensor, high: Tensor, low: Tensor) -> tuple[Tensor, Tensor]:
+    if raw.dtype not in (torch.int64, torch.uint64):
+        return torch.zeros_like(high), torch.zeros_like(low)
+    # torch cannot order uint64, but flipping the top bit maps it onto int64 in order.
+    flip, bias = (-(2**63), 2**31) if raw.dtype is torch.uint64 else (0, 0)
+    bottom, top = (raw.view(torch.int64) ^ flip).aminmax(dim=1)
+
+    def rest(exact: Tensor, rounded: Tensor) -> Tensor:
+        upper = ((exact >> 32) + bias).to(rounded.dtype) * 2.0**32
+        return upper - rounded + (exact & 0xFFFFFFFF).to(rounded.dtype)
+
+    return rest(top, high), rest(bottom, low)
+
+
+def _change(current: Tensor, previous: Tensor, job: Job) -> Tensor:
+    both = current.isfinite() & previous.isfinite()
+    distance, size = (current - previous).abs(), previous.abs()
+    same = current == previous
+    if job.equal_nan:
+        same |= current.isnan() & previous.isnan()
+    return _columns(
+        current,
+        distance.where(both, 0).sum(1),
+        size.where(both, 0).sum(1),
+        torch.where(both, distance > job.b + job.a * size, ~same).sum(1),
+        (~previous.isfinite()).sum(1),
+        (~current.isfinite()).sum(1),
+    )
+
+
+def _exponents(x: Tensor) -> Tensor:
+    exponent = (torch.frexp(x).exponent - 1).clamp(rows.MIN_EXPONENT, rows.MAX_EXPONENT)
+    column = (exponent + rows.EXPONENT_OFFSET).where(x != 0, rows.EXPONENT_ZEROS)
+    column = column.where(x.isfinite(), rows.EXPONENT_NON_FINITE).long()
+    # Not `bincount`, which waits for the device to size its result.
+    counts = x.new_zeros(len(x), rows.WIDTHS[Kind.EXPONENTS])
+    return counts.scatter_add_(1, column, torch.ones_like(x))
