@@ -1,0 +1,168 @@
+"""Writes an incident's dump, so that the folder is either whole or not there."""
+
+import errno
+import importlib.metadata
+import itertools
+import json
+import os
+import platform
+import secrets
+import shutil
+import sys
+from collections.abc import Callable, Mapping
+from datetime import UTC, datetime
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from safetensors.torch import save_file
+
+from amp_guard.evidence import dump_format as names
+from amp_guard.evidence.dump_format import Header, Writer
+from amp_guard.evidence.dump_json import encode
+from amp_guard.evidence.dump_tensors import MIB, select
+from amp_guard.measure import hidden
+from amp_guard.vocabulary.options import GuardConfig
+from amp_guard.vocabulary.records import Frame, Incident
+
+# Their versions are recorded if the run has imported them.
+_LIBRARIES = ("numpy", "numba", "cupy", "lightning", "pytorch_lightning", "transformers")
+_LARGEST_SAFETENSORS_HEADER = 100 * MIB
+
+
+def write_dump(
+    incident: Incident,
+    tensors: Mapping[str, torch.Tensor],
+    *,
+    folder: str | os.PathLike[str],
+    options: GuardConfig,
+    render: Callable[[Incident], str],
+) -> None:
+    """Write a new dump under `folder`, and set `incident.dump` to its path.
+
+    `tensors` is in order of priority. On any failure nothing is left behind, `incident.dump` is
+    None, and the error goes on to the caller.
+    """
+    parent = Path(os.path.abspath(folder))
+    writer = _this_process()
+    stem = f"step-{incident.step}-rank-{writer.rank}"
+    # Not mkdtemp, whose folder the user's teammates could not read.
+    partial = parent / f".{stem}-{secrets.token_hex(6)}{names.PARTIAL}"
+    try:
+        partial.mkdir(parents=True)
+        _write_text(partial / names.STACK, _stack_text(incident))
+        readable = names.SIZE_LIMITS[names.TENSORS] - _LARGEST_SAFETENSORS_HEADER
+        chosen = select(tensors, min(options.max_dump_mb * MIB, readable))
+        _write_tensors(partial, chosen.arrays)
+        header = Header(
+            format=names.FORMAT,
+            versions=_versions(),
+            device=_device(incident),
+            writer=writer,
+            options=options.to_dict(),
+            saved_tensors=chosen.saved,
+            omitted_tensors=chosen.omitted,
+        )
+        for attempt in itertools.count(1):
+            final = parent / (stem if attempt == 1 else f"{stem}-{attempt}")
+            if os.path.lexists(final):
+                continue
+            incident.dump = str(final)
+            _write_text(partial / names.MESSAGE, render(incident) + "\n")
+            # Last, so that a folder with this file has all the others.
+            _write_text(partial / names.INCIDENT, _incident_text(incident, header))
+            if _claim(partial, final):
+                return
+    except BaseException:
+        incident.dump = None
+        shutil.rmtree(partial, ignore_errors=True)
+        raise
+
+
+def _claim(partial: Path, final: Path) -> bool:
+    """False if another job took the name first: a rename never replaces a folder that has files."""
+    try:
+        os.rename(partial, final)
+    except OSError as error:
+        if error.errno in (errno.EEXIST, errno.ENOTEMPTY):
+            return False
+        raise
+    return True
+
+
+def _write_text(path: Path, text: str) -> None:
+    with open(path, "w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _write_tensors(partial: Path, arrays: dict[str, torch.Tensor]) -> None:
+    path = partial / names.TENSORS
+    with hidden():
+        save_file(arrays, path)
+    shutil.copymode(partial / names.STACK, path)  # safetensors ignores the umask
+    with open(path, "r+b") as file:
+        os.fsync(file.fileno())
+
+
+def _incident_text(incident: Incident, header: Header) -> str:
+    # The format and the incident's main fields come first, where `head` shows them.
+    data = {"format": header.format, **encode(incident), **encode(header)}
+    return json.dumps(data, allow_nan=False, indent=1) + "\n"
+
+
+def stacks_of(incident: Incident) -> dict[str, list[Frame]]:
+    """The incident's stacks that have frames, by their titles."""
+    stacks = {
+        "Where the value was born": incident.stack,
+        "The forward op whose derivative made it": incident.forward_stack,
+        "Where the harm was noticed": incident.harm_stack,
+    }
+    return {title: frames for title, frames in stacks.items() if frames}
+
+
+def _stack_text(incident: Incident) -> str:
+    lines = []
+    for title, frames in stacks_of(incident).items():
+        lines.append(f"{title} (most recent call last):")
+        for frame in frames:
+            lines.append(f'  File "{frame.file}", line {frame.line}, in {frame.function}')
+            if frame.source:
+                lines.append(f"    {frame.source.strip()}")
+        lines.append("")
+    return "\n".join(lines) or "No stack was recorded.\n"
+
+
+def _this_process() -> Writer:
+    time = datetime.now(UTC).isoformat(timespec="milliseconds")
+    if dist.is_available() and dist.is_initialized():
+        return Writer(dist.get_rank(), dist.get_world_size(), time)
+    # A launcher's word, for a fault found before the process group is made or after it is gone.
+    rank, world_size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+    if rank.isdecimal() and world_size.isdecimal():
+        return Writer(int(rank), int(world_size), time)
+    return Writer(time=time)
+
+
+def _versions() -> dict[str, str]:
+    try:
+        own = importlib.metadata.version("amp-guard")
+    except importlib.metadata.PackageNotFoundError:
+        own = "unknown"
+    versions = {"amp_guard": own, "torch": str(torch.__version__)}
+    if torch.version.cuda:
+        versions["cuda"] = torch.version.cuda
+    for name in _LIBRARIES:
+        if version := getattr(sys.modules.get(name), "__version__", None):
+            versions[name] = str(version)
+    system = f"{platform.system()} {platform.machine()}"
+    return {**versions, "python": platform.python_version(), "platform": system}
+
+
+def _device(incident: Incident) -> str:
+    infos = [*incident.outputs, *incident.inputs, *incident.harmed]
+    device = next((info.device for info in infos if info.device not in (None, "cpu")), "cpu")
+    if device.startswith("cuda") and torch.cuda.is_initialized():
+        return f"{device} ({torch.cuda.get_device_name(device)})"
+    return device

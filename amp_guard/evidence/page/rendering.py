@@ -1,0 +1,29 @@
+"""Fills the templates. Every value is escaped, so that a user's text stays text."""
+
+import functools
+from typing import TYPE_CHECKING, Any
+
+from amp_guard.evidence.page.numbers import count, number
+
+if TYPE_CHECKING:
+    import jinja2
+
+
+def render_template(name: str, /, **values: Any) -> str:
+    """Render a file of `templates/`, which can use the filters `number` and `count`."""
+    return _environment().get_template(name).render(**values)
+
+
+@functools.cache
+def _environment() -> "jinja2.Environment":
+    import jinja2  # only once a page is asked for
+
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("amp_guard.evidence.page"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(number=number, count=count)
+    return environment
