@@ -1,0 +1,96 @@
+"""The finite-or-not scan: the unsigned maximum of the bits without their sign."""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+from amp_guard_kernels.cpu.compiling import helper, kernel
+from amp_guard_kernels.cpu.primitives import (
+    BLOCK_BYTES,
+    doubles_at,
+    larger_peak,
+    pick,
+    row_of,
+    scratch,
+    words_at,
+)
+from amp_guard_kernels.cpu.reading import DECODED, cell, claim, decode, fetch, size_of
+from amp_guard_kernels.cpu.vectors import CACHE_LINE, I64, Emitter, Value, filled
+from amp_guard_kernels.formats import E5M2
+from amp_guard_kernels.rows import Rows
+from amp_guard_kernels.table import CURRENT, FORMAT, LAYOUT
+
+_STEP = 2 * CACHE_LINE
+_PREFETCH = 2048
+
+
+@intrinsic
+def _store_largest(typing: Any, address: Any, count: Any, size: Any, target: Any) -> Any:
+    """Write the largest sign-less pattern among `count` elements of `size` bytes to `target`."""
+
+    def emit(context: Any, b: Any, signature: Any, args: Any) -> None:
+        address, count, size, target = args
+        e = Emitter(context, b)
+        stop = b.add(address, b.mul(count, size))
+
+        def largest(start: Value, stop: Value, width: int, step: int) -> Value:
+            kind = ir.VectorType(ir.IntType(8 * width), step // width)
+
+            def body(at: Value, best: Value) -> list[Value]:
+                for line in range(step // CACHE_LINE):
+                    e.prefetch(at, _PREFETCH + line * CACHE_LINE)
+                magnitudes = b.and_(e.load(at, kind), filled(kind, (1 << 8 * width - 1) - 1))
+                return [e.call("smax", best, magnitudes)]
+
+            return e.reduce("smax", *e.loop(start, stop, step, [filled(kind, 0)], body))
+
+        middle = b.sub(stop, b.and_(b.sub(stop, address), I64(_STEP - 1)))
+        for width in e.cases(size, (1, 2, 4, 8)):
+            bulk = largest(address, middle, width, _STEP)
+            e.store(e.call("smax", bulk, largest(middle, stop, width, width)), target)
+
+    return types.void(*[types.int64] * 4), emit
+
+
+@helper
+def _peak(address: int, count: int, code: int) -> float:
+    buffer, slot = scratch(), scratch()
+    # The formats up to E5M2 are sign and magnitude with NaN on top. The rest are decoded first.
+    direct = code <= E5M2
+    peak, done = 0.0, 0
+    while done < count:
+        step = pick(direct or count - done < DECODED, count - done, DECODED)
+        source = address + done * size_of(code)
+        if not direct:
+            source = decode(source, step, code, buffer)
+        _store_largest(source, step, pick(direct, size_of(code), 8), slot)
+        peak = larger_peak(peak, doubles_at(decode(slot, 1, code, buffer) if direct else slot)[0])
+        done += step
+    return peak
+
+
+@kernel
+def peak_at(address: int, count: int, code: int) -> float:
+    return _peak(address, count, code)
+
+
+@kernel
+def scan_peaks(table_address: int, rows: Rows) -> None:
+    table, buffer = words_at(table_address), scratch()
+    tensor = 0
+    while True:
+        tensor, piece, start, stop = claim(table, tensor)
+        if piece < 0:
+            return
+        code = cell(table, CURRENT + FORMAT, tensor)
+        dense = cell(table, CURRENT + LAYOUT, tensor) == 0
+        block = pick(dense, stop - start, BLOCK_BYTES // size_of(code))
+        while start < stop:
+            count = pick(stop - start < block, stop - start, block)
+            address = fetch(table, CURRENT, tensor, start, count, buffer)
+            row_of(rows, piece)[0] = larger_peak(
+                row_of(rows, piece)[0], _peak(address, count, code)
+            )
+            start += count
