@@ -1,0 +1,178 @@
+"""Every private torch API that tracing leans on.
+
+Where one is missing, its stand-in gives up the one feature that needs it and says so.
+"""
+
+import contextlib
+import functools
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from types import CodeType
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from amp_guard.vocabulary.notices import warn_once
+
+__all__ = ["TorchDispatchMode"]
+
+StorageKey = weakref.ref
+
+
+def private(path: str, feature: str, instead: Any = None) -> Callable[..., Any]:
+    """`torch.<path>`, or a function that warns about `feature` and returns `instead`."""
+    try:
+        return functools.reduce(getattr, path.split("."), torch)  # type: ignore[return-value]
+    except AttributeError:
+
+        def missing(*args: Any, **kwargs: Any) -> Any:
+            warn_once(f"torch {torch.__version__} has no torch.{path}, so {feature}.")
+            return instead
+
+        return missing
+
+
+_BACKWARD_LINES = "a backward fault is not traced to its forward line"
+current_node = private("_C._current_autograd_node", _BACKWARD_LINES)
+next_sequence_nr = private("_C._autograd._get_sequence_nr", _BACKWARD_LINES, 0)
+any_autocast = private("_C._is_any_autocast_enabled", "recording a step is slower", True)
+in_functorch = private("_C._are_functorch_transforms_active", "torch.func is not noticed", False)
+forward_grad_enabled = private(
+    "_C._is_fwd_grad_enabled", "a custom autograd function in loss code is not replayed", True
+)
+dispatch_depth = private("_C._len_torch_dispatch_stack", "other dispatch modes go unnoticed", 0)
+
+_REPLAY = "loss code is not recorded for replay"
+_function_depth = private("_C._len_torch_function_stack", _REPLAY, 0)
+_pop_function_mode = private("_C._pop_torch_function_stack", _REPLAY)
+_push_function_mode = private("_C._push_on_torch_function_stack", _REPLAY)
+
+
+def sequence_nr(node: Any) -> int | None:
+    get = getattr(node, "_sequence_nr", None)
+    return get() if get else None
+
+
+def insert_function_mode(mode: object, above: int = 0) -> None:
+    """Put `mode` on the stack with `above` other modes over it."""
+    lifted = [_pop_function_mode() for _ in range(min(above, _function_depth()))]
+    for item in (mode, *reversed(lifted)):
+        _push_function_mode(item)
+
+
+def remove_function_mode(mode: object) -> int | None:
+    """Take `mode` out wherever it is, and return how many modes were over it."""
+    lifted = []
+    above = None
+    for depth in range(_function_depth()):
+        top = _pop_function_mode()
+        if top is mode:
+            above = depth
+            break
+        lifted.append(top)
+    for item in reversed(lifted):
+        _push_function_mode(item)
+    return above
+
+
+def hide_from_dynamo(code: CodeType, *, callees: bool) -> None:
+    """Never compile `code` as a frame of its own, as happens after a graph break."""
+    with contextlib.suppress(AttributeError):
+        frames = torch._C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        inner = skip if callees else frames._FrameAction.DEFAULT
+        frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, inner))
+
+
+@contextlib.contextmanager
+def eager() -> Iterator[None]:
+    """Compiled code runs eagerly inside. Without this a dispatch mode leaves it eager for good."""
+    with torch.compiler.set_stance("force_eager"):
+        yield
+
+
+def optimizer_hooks() -> tuple[dict[Any, Any], dict[Any, Any]]:
+    """The global pre- and post-step hooks.
+
+    The public way to register takes a new key each time, which would recompile a compiled step.
+    """
+    module = sys.modules["torch.optim.optimizer"]
+    try:
+        return module._global_optimizer_pre_hooks, module._global_optimizer_post_hooks
+    except AttributeError:
+        warn_once("this torch hides its optimizer hooks, so only GradScaler steps are checked.")
+        return {}, {}
+
+
+def loss_scale(scaler: Any) -> torch.Tensor | None:
+    """The scale, without the sync of `get_scale()`."""
+    if not hasattr(scaler, "_scale"):
+        return torch.tensor(scaler.get_scale())
+    return scaler._scale
+
+
+def found_inf(scaler: Any, optimizer: object) -> list[torch.Tensor] | None:
+    """What `unscale_` found for this optimizer; None if it has not been called."""
+    state = getattr(scaler, "_per_optimizer_states", {}).get(id(optimizer))
+    if not state or state["stage"].name != "UNSCALED":
+        return None
+    return list(state["found_inf_per_device"].values())
+
+
+def version(tensor: torch.Tensor) -> int:
+    """Counts in-place writes. Inference tensors, BatchNorm and fused optimizers keep no count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def base(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def is_sharded(tensor: object) -> bool:
+    return hasattr(tensor, "_local_tensor")
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's part of a DTensor; any other tensor as it is."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def storage_key(tensor: torch.Tensor) -> StorageKey | None:
+    """A key that views share, that holds no memory, and that no later storage can take over."""
+    try:
+        tensor = local(tensor)
+        if tensor.layout is torch.sparse_coo:
+            tensor = tensor._values()
+        elif tensor.layout is not torch.strided:
+            tensor = tensor.values()
+        key = weakref.ref(tensor.untyped_storage())
+    except (RuntimeError, TypeError):
+        return None
+    # A weak reference keeps its hash after death only if it was hashed while alive.
+    hash(key)
+    return key
+
+
+def gradient_hooks(tensor: torch.Tensor) -> list[Callable[..., Any]]:
+    return list((getattr(tensor, "_backward_hooks", None) or {}).values())
+
+
+def schema(op: Any) -> Any:
+    """None for a higher-order op such as `torch.cond`."""
+    return getattr(op, "_schema", None)
+
+
+def is_joining(module: torch.nn.Module) -> bool:
+    """Whether a DDP wrapper has been put under `join()`."""
+    return bool(getattr(vars(module).get("_join_config"), "enable", False))
+
+
+def default_store() -> Any:
+    from torch.distributed import distributed_c10d
+
+    get = getattr(distributed_c10d, "_get_default_store", None)
+    if get is None:
+        warn_once("this torch hides its store, so a guard on some ranks only is not noticed.")
+    return get() if get else None

@@ -1,0 +1,185 @@
+"""The few places where torch is wrapped while a guard is active.
+
+Modules are watched through `Module.__call__` and not through global hooks: hooks get no keyword
+arguments, miss `model.compile()`, and make `torch.compile` warn and recompile. The wrappers are
+shared by all threads; each thread has its own listener, or none.
+"""
+
+import contextlib
+import functools
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+from torch.compiler import is_compiling
+from torch.optim import Optimizer
+
+from amp_guard.trace import internals
+from amp_guard.vocabulary.notices import warn_once
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+Finish = Callable[[Any, bool], None]
+"""Called with a wrapped function's result, and whether it returned at all."""
+
+
+class Listener(Protocol):
+    """Told before each wrapped call. It may return what to call afterwards."""
+
+    def module_call(self, module: nn.Module, args: Any, kwargs: Any) -> Finish | None: ...
+    def backward(self, function: Any, args: Any, kwargs: Any) -> Finish | None: ...
+    def scale(self, scaler: Any, args: Any, kwargs: Any) -> Finish | None: ...
+    def unscale(self, scaler: Any, args: Any, kwargs: Any) -> Finish | None: ...
+    def scaler_step(self, scaler: Any, args: Any, kwargs: Any) -> Finish | None: ...
+    def step_begins(self, optimizer: Optimizer, call: Arguments, frame: FrameType) -> Any: ...
+    def step_ends(self, optimizer: Optimizer, frame: FrameType) -> None: ...
+
+
+class _Thread(threading.local):
+    listener: Listener | None = None
+    deaf = False
+    """Module calls are not reported: a root is running, and its insides are of no interest."""
+    unobserved = False
+    replaying = False
+
+
+thread = _Thread()
+
+
+def _call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    if is_compiling() or thread.deaf:
+        return _MODULE_CALL.original(module, *args, **kwargs)
+    if thread.replaying and isinstance(module, nn.parallel.DistributedDataParallel):
+        # The wrapper would wait for ranks that are not replaying.
+        return module.module(*args, **kwargs)
+    finish = thread.listener and thread.listener.module_call(module, args, kwargs)
+    if not finish:
+        return _MODULE_CALL.original(module, *args, **kwargs)
+    try:
+        result = _MODULE_CALL.original(module, *args, **kwargs)
+    except BaseException:
+        finish(None, False)
+        raise
+    finish(result, True)
+    return result
+
+
+MODULE_CALL_CODE = _call_module.__code__
+
+
+class _Patch:
+    def __init__(self, owner: Any, name: str, event: str) -> None:
+        self.owner, self.name, self.event = owner, name, event
+        self.original: Any = getattr(owner, name)
+        self.wrapper: Any = _call_module if event == "module_call" else self._reporter()
+        self.buried = False
+
+    def _reporter(self) -> Callable[..., Any]:
+        @functools.wraps(self.original)
+        def report(*args: Any, **kwargs: Any) -> Any:
+            if is_compiling() or thread.listener is None:
+                return self.original(*args, **kwargs)
+            tell = getattr(thread.listener, self.event)
+            if self.event == "backward":
+                finish = tell(self.original, args, kwargs)
+            else:
+                finish = tell(args[0], args[1:], kwargs)
+            if not finish:
+                return self.original(*args, **kwargs)
+            try:
+                result = self.original(*args, **kwargs)
+            except BaseException:
+                finish(None, False)
+                raise
+            finish(result, True)
+            return result
+
+        return report
+
+    def install(self) -> None:
+        current = getattr(self.owner, self.name)
+        if current is not self.wrapper and (not self.buried or current is self.original):
+            self.original = current
+            setattr(self.owner, self.name, self.wrapper)
+        internals.hide_from_dynamo(self.wrapper.__code__, callees=False)
+
+    def remove(self) -> None:
+        # Someone who wrapped us in turn still calls us. We stay, and only pass calls on.
+        self.buried = getattr(self.owner, self.name) is not self.wrapper
+        if not self.buried:
+            setattr(self.owner, self.name, self.original)
+
+
+def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+    if is_compiling():
+        return None
+    if thread.replaying:
+        raise RuntimeError("the recorded code steps an optimizer")
+    if thread.listener is not None:
+        return thread.listener.step_begins(optimizer, (args, kwargs), sys._getframe(1))
+    if not thread.unobserved:
+        warn_once(
+            "an optimizer stepped in a thread that has no guard, so it is not checked. "
+            "A guard covers the thread that entered it."
+        )
+    return None
+
+
+def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    if not is_compiling() and thread.listener is not None:
+        thread.listener.step_ends(optimizer, sys._getframe(1))
+
+
+_MODULE_CALL = _Patch(nn.Module, "__call__", "module_call")
+_PATCHES = (
+    _MODULE_CALL,
+    _Patch(torch.autograd, "backward", "backward"),
+    _Patch(torch.amp.GradScaler, "scale", "scale"),
+    _Patch(torch.amp.GradScaler, "unscale_", "unscale"),
+    _Patch(torch.amp.GradScaler, "step", "scaler_step"),
+)
+_HOOK_KEY = -0xA3B
+_lock = threading.Lock()
+_users = 0
+
+
+def attach(listener: Listener) -> None:
+    """Report this thread's calls to `listener`. The first thread to ask installs the wrappers."""
+    global _users
+    with _lock:
+        _users += 1
+        if _users == 1:
+            for patch in _PATCHES:
+                patch.install()
+            hooks = (_before_step, _after_step)
+            for table, hook in zip(internals.optimizer_hooks(), hooks, strict=True):
+                table[_HOOK_KEY] = hook
+                internals.hide_from_dynamo(hook.__code__, callees=False)
+    thread.listener = listener
+
+
+def detach() -> None:
+    global _users
+    thread.listener = None
+    thread.deaf = False
+    with _lock:
+        _users -= 1
+        if _users == 0:
+            for patch in _PATCHES:
+                patch.remove()
+            for table in internals.optimizer_hooks():
+                table.pop(_HOOK_KEY, None)
+
+
+@contextlib.contextmanager
+def unobserved(*, replaying: bool = False) -> Iterator[None]:
+    """An enclosing guard ignores what runs inside."""
+    saved = thread.listener, thread.deaf, thread.unobserved, thread.replaying
+    thread.listener, thread.deaf, thread.unobserved, thread.replaying = None, False, True, replaying
+    try:
+        yield
+    finally:
+        thread.listener, thread.deaf, thread.unobserved, thread.replaying = saved
