@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 
 from amp_guard.measure import Scan, hidden, scan_peaks, scan_stats, stats_of_row
-from amp_guard.measure.hiding import function_mode_active
 from amp_guard.measure.mesh import merge_across_ranks, without_partial
+from amp_guard.measure.plain import is_plain
 from amp_guard.measure.single import quick_peak
-from amp_guard.measure.unwrap import is_plain
 from amp_guard.vocabulary.stats import TensorStats
 from amp_guard_kernels.rows import NEG_INF, POS_INF, Rows
 
@@ -77,7 +76,7 @@ def _parts_apart(tensor: Tensor) -> Tensor:
 
 
 def _peak(tensors: Any) -> float:
-    if not function_mode_active() and (quick := quick_peak(tensors)) is not None:
+    if (quick := quick_peak(tensors)) is not None:
         return quick
     leaves: list[Tensor] = []
     _flatten(tensors, leaves)

@@ -2,7 +2,7 @@
 
 import contextlib
 import importlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from types import ModuleType
 
 import numpy as np
@@ -13,11 +13,14 @@ from amp_guard.measure.hiding import hidden, no_torch_function
 from amp_guard.measure.result import Segment
 from amp_guard.vocabulary.notices import warn_once
 from amp_guard_kernels import reference
+from amp_guard_kernels.batch import Batch
 from amp_guard_kernels.rows import Job
 
 # By device type: the compiled kernels, or None where plain torch serves.
 loaded: dict[str, ModuleType | None] = {}
 deferring_on_cpu = False
+
+_FALLBACK = "scans use plain torch ops, which are slower"
 
 
 def capturing() -> bool:
@@ -44,18 +47,17 @@ def defer_on_cpu() -> Iterator[None]:
 
 def kernels_for(device_type: str) -> ModuleType | None:
     if device_type not in loaded:
-        loaded[device_type] = None
         if device_type in ("cpu", "cuda") and not (device_type == "cuda" and torch.version.hip):
             try:
-                loaded[device_type] = importlib.import_module(f"amp_guard_kernels.{device_type}")
+                with hidden():
+                    kernels = importlib.import_module(f"amp_guard_kernels.{device_type}")
+                loaded[device_type] = kernels
             except Exception as error:
                 give_up(device_type, error)
         else:
+            loaded[device_type] = None
             warn_once(f"there are no kernels for this {device_type} device, so {_FALLBACK}.")
     return loaded[device_type]
-
-
-_FALLBACK = "scans use plain torch ops, which are slower"
 
 
 def give_up(device_type: str, error: Exception) -> None:
@@ -73,12 +75,12 @@ def give_up(device_type: str, error: Exception) -> None:
     warn_once(message, key=f"kernels {device_type}")
 
 
-def run(job: Job, tensors: Sequence[Tensor], previous: Sequence[Tensor] = ()) -> Segment:
+def run(job: Job, batch: Batch, previous: Batch | None = None) -> Segment:
     """Scan plain strided tensors that are all on one device."""
-    if not tensors[0].is_cpu:
+    if not batch.tensors[0].is_cpu:
         with hidden():
-            return _run_on_accelerator(job, tensors, previous)
-    segment = _run_on("cpu", job, tensors, previous)
+            return _run_on_accelerator(job, batch, previous)
+    segment = _run_on("cpu", job, batch, previous)
     if deferring_on_cpu:
         with hidden():
             segment.rows = torch.as_tensor(segment.rows)
@@ -88,23 +90,21 @@ def run(job: Job, tensors: Sequence[Tensor], previous: Sequence[Tensor] = ()) ->
     return segment
 
 
-def _run_on_accelerator(job: Job, tensors: Sequence[Tensor], previous: Sequence[Tensor]) -> Segment:
-    device = tensors[0].device
-    segment = _run_on(device.type, job, tensors, previous)
+def _run_on_accelerator(job: Job, batch: Batch, previous: Batch | None) -> Segment:
+    device = batch.tensors[0].device
+    segment = _run_on(device.type, job, batch, previous)
     if device.type in ("cuda", "xpu"):
         segment.stream = torch.accelerator.current_stream(device.index)
     return segment
 
 
-def _run_on(
-    device_type: str, job: Job, tensors: Sequence[Tensor], previous: Sequence[Tensor]
-) -> Segment:
+def _run_on(device_type: str, job: Job, batch: Batch, previous: Batch | None) -> Segment:
     if kernels := kernels_for(device_type):
         try:
-            return Segment(*kernels.scan(job, tensors, previous))
+            return Segment(*kernels.scan(job, batch, previous))
         except (MemoryError, torch.OutOfMemoryError):
             raise  # not the kernels' fault, and plain torch needs more
         except Exception as error:
             give_up(device_type, error)
     with hidden():
-        return Segment(*reference.scan(job, tensors, previous))
+        return Segment(*reference.scan(job, batch, previous))

@@ -5,21 +5,25 @@ a device or keeps a reference to a tensor.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 import torch
 from torch import Tensor
 
 from amp_guard.measure import backends
 from amp_guard.measure.hiding import hidden, no_torch_function
+from amp_guard.measure.plain import is_plain, plain_batch
 from amp_guard.measure.result import Scan, Segment
-from amp_guard.measure.unwrap import Unreadable, Valueless, aligned_parts_of, is_plain, parts_of
+from amp_guard.measure.unwrap import Unreadable, Valueless, aligned_parts_of, parts_of
 from amp_guard.vocabulary.notices import warn_once
+from amp_guard_kernels.batch import Batch, describe
 from amp_guard_kernels.formats import CODES, FLOAT_CODES
 from amp_guard_kernels.rows import Job, Kind
 
 _PEAKS, _STATS, _EXPONENTS = Job(Kind.PEAK), Job(Kind.STATS), Job(Kind.EXPONENTS)
+_is_cpu, _device = attrgetter("is_cpu"), attrgetter("device")
 
 
 def scan_peaks(tensors: Iterable[Tensor]) -> Scan:
@@ -61,21 +65,21 @@ def scan_change(
     and `NON_FINITE_CURRENT` are counts. The two parts of a complex number are two elements.
     """
     pairs = list(zip(current, previous, strict=True))
-    batches = _Batches()
+    groups = _Groups()
     with hidden():
         for index, (now, before) in enumerate(pairs):
             try:
                 new, old = _aligned(now), _aligned(before)
             except Exception as error:
-                batches.skip(index, now, error)
+                groups.skip(index, now, error)
                 continue
             shapes = [[tuple(part.shape) for part in side] for side in (new, old)]
             if shapes[0] != shapes[1]:
                 raise ValueError(f"tensor {index} has shape {shapes[0]}, but had {shapes[1]}")
             for part, earlier in zip(new, old, strict=True):
-                batch = batches.add(index, part)
-                batch.previous.append(earlier.to(part.device, non_blocking=not part.is_cpu))
-        return batches.run(Job(Kind.CHANGE, float(rtol), float(atol), bool(equal_nan)), len(pairs))
+                group = groups.add(index, part)
+                group.previous.append(earlier.to(part.device, non_blocking=not part.is_cpu))
+        return groups.run(Job(Kind.CHANGE, float(rtol), float(atol), bool(equal_nan)), len(pairs))
 
 
 def _aligned(tensor: Tensor) -> list[Tensor]:
@@ -85,63 +89,72 @@ def _aligned(tensor: Tensor) -> list[Tensor]:
 
 
 def _scan(job: Job, tensors: list[Tensor]) -> Scan:
-    wanted = FLOAT_CODES if job.kind is Kind.PEAK else CODES
     with no_torch_function():
-        plain = [is_plain(tensor) and tensor.dtype in wanted for tensor in tensors]
-        if all(plain) and _on_one_device(tensors):
-            return Scan(job.kind, len(tensors), [backends.run(job, tensors)], {})
+        if batch := plain_batch(tensors, signed=job.kind is not Kind.PEAK):
+            return Scan(job.kind, len(tensors), _run_by_device(job, batch), {})
+    wanted = FLOAT_CODES if job.kind is Kind.PEAK else CODES
+    groups = _Groups()
+    with hidden():
+        for index, tensor in enumerate(tensors):
+            if not isinstance(tensor, Tensor):
+                groups.skip(index, tensor, Unreadable(f"a {type(tensor).__name__}"))
+            elif is_plain(tensor) and tensor.dtype in wanted:
+                groups.add(index, tensor)
+            elif tensor.dtype in wanted or tensor.dtype not in CODES:
+                try:
+                    for part in parts_of(tensor):
+                        groups.add(index, *part)
+                except Exception as error:
+                    groups.skip(index, tensor, error)
+        return groups.run(job, len(tensors))
 
-        batches = _Batches()
-        with hidden():
-            for index, tensor in enumerate(tensors):
-                if plain[index]:
-                    batches.add(index, tensor)
-                elif not isinstance(tensor, Tensor):
-                    batches.skip(index, tensor, Unreadable(f"a {type(tensor).__name__}"))
-                elif tensor.dtype in wanted or tensor.dtype not in CODES:
-                    try:
-                        for part in parts_of(tensor):
-                            batches.add(index, *part)
-                    except Exception as error:
-                        batches.skip(index, tensor, error)
-            return batches.run(job, len(tensors))
+
+def _run_by_device(job: Job, batch: Batch) -> list[Segment]:
+    if len(batch.tensors) == 1 or all(map(_is_cpu, batch.tensors)):
+        return [backends.run(job, batch)]
+    members = defaultdict(list)
+    for index, device in enumerate(map(_device, batch.tensors)):
+        members[device].append(index)
+    if len(members) == 1:
+        return [backends.run(job, batch)]
+    return [_assign(backends.run(job, batch.select(own)), own) for own in members.values()]
 
 
-def _on_one_device(tensors: list[Tensor]) -> bool:
-    return len(tensors) == 1 or len({tensor.device for tensor in tensors}) == 1
+def _assign(segment: Segment, owners: list[int], repeats: Sequence[int] = ()) -> Segment:
+    """Relate a launch's rows to the scan's tensors, given the same for the launch's tensors."""
+    parts = range(len(owners)) if segment.owners is None else segment.owners
+    segment.owners = [owners[part] for part in parts]
+    if max(repeats, default=1) > 1:
+        segment.repeats = [repeats[part] for part in parts]
+    return segment
 
 
 @dataclass(slots=True)
-class _Batch:
+class _Group:
     tensors: list[Tensor] = field(default_factory=list)
     previous: list[Tensor] = field(default_factory=list)
     owners: list[int] = field(default_factory=list)
     repeats: list[int] = field(default_factory=list)
 
     def run(self, job: Job) -> Segment:
-        segment = backends.run(job, self.tensors, self.previous)
-        owners, repeats = self.owners, self.repeats
-        if segment.owners is not None:
-            owners = [owners[part] for part in segment.owners]
-            repeats = [repeats[part] for part in segment.owners]
-        segment.owners = owners
-        segment.repeats = repeats if max(repeats, default=1) > 1 else None
-        return segment
+        previous = describe(self.previous) if self.previous else None
+        segment = backends.run(job, describe(self.tensors), previous)
+        return _assign(segment, self.owners, self.repeats)
 
 
-class _Batches:
+class _Groups:
     """The parts of a scan's tensors, sorted by device."""
 
     def __init__(self) -> None:
-        self._by_device: dict[torch.device, _Batch] = defaultdict(_Batch)
+        self._by_device: dict[torch.device, _Group] = defaultdict(_Group)
         self._unchecked: dict[int, str] = {}
 
-    def add(self, index: int, part: Tensor, repeat: int = 1) -> _Batch:
-        batch = self._by_device[part.device]
-        batch.tensors.append(part)
-        batch.owners.append(index)
-        batch.repeats.append(repeat)
-        return batch
+    def add(self, index: int, part: Tensor, repeat: int = 1) -> _Group:
+        group = self._by_device[part.device]
+        group.tensors.append(part)
+        group.owners.append(index)
+        group.repeats.append(repeat)
+        return group
 
     def skip(self, index: int, tensor: object, error: Exception) -> None:
         # Unwrapping runs a subclass's own code, which may fail in any way.
@@ -152,5 +165,5 @@ class _Batches:
             warn_once(f"cannot read {reason}; such tensors are not checked.")
 
     def run(self, job: Job, count: int) -> Scan:
-        segments = [batch.run(job) for batch in self._by_device.values()]
+        segments = [group.run(job) for group in self._by_device.values()]
         return Scan(job.kind, count, segments, self._unchecked)

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from amp_guard.measure.hiding import hidden
-from amp_guard.measure.unwrap import is_dtensor
+from amp_guard.measure.plain import is_dtensor
 from amp_guard_kernels.rows import Kind, Rows, merge
 
 

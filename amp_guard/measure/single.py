@@ -1,12 +1,20 @@
 """The finite-or-not scan of one tensor, at the least cost for each call."""
 
+from collections.abc import Callable
+
+import torch
 from torch import Tensor
 
 from amp_guard.measure import backends
 from amp_guard.measure.hiding import function_mode_active, no_torch_function
 from amp_guard.measure.launch import scan_peaks
-from amp_guard.measure.unwrap import is_plain
+from amp_guard.measure.plain import PLAIN_TYPES, WIDEST_ELEMENT
 from amp_guard_kernels.formats import CODES, FLOAT_CODES
+
+# From this size on, a table costs nothing that shows, and threads may help.
+_LARGE = 1 << 21
+
+_kernel: Callable[[int, int, int], float] | None = None
 
 
 def peak(tensor: Tensor) -> float:
@@ -14,25 +22,40 @@ def peak(tensor: Tensor) -> float:
 
     It is 0 for an empty, integer, bool or unreadable tensor.
     """
-    if function_mode_active():
-        with no_torch_function():
-            return peak(tensor)
     quick = quick_peak(tensor)
     return float(scan_peaks([tensor]).peaks[0]) if quick is None else quick
 
 
 def quick_peak(tensor: Tensor) -> float | None:
     """`peak` if the tensor needs no table, unwrapping or read-back; otherwise None."""
-    if not is_plain(tensor):
+    if type(tensor) not in PLAIN_TYPES:
+        return None
+    if function_mode_active():
+        with no_torch_function():
+            return quick_peak(tensor)
+    try:
+        address = tensor.data_ptr()
+        if address <= tensor.storage_offset() * WIDEST_ELEMENT:
+            return None
+    except RuntimeError:
         return None
     code = FLOAT_CODES.get(tensor.dtype)
     if code is None:
         return 0.0 if tensor.dtype in CODES else None
-    kernels = backends.loaded.get("cpu")
-    if kernels is None or backends.deferring_on_cpu or not tensor.is_cpu:
+    if backends.deferring_on_cpu or not tensor.is_cpu or not tensor.is_contiguous():
         return None
-    try:
-        return kernels.peak(tensor, code)
-    except Exception as error:
-        backends.give_up("cpu", error)
+    numel = tensor.numel()
+    if numel >= _LARGE and torch.get_num_threads() > 1:
         return None
+    kernel = _kernel or _load_kernel()
+    return kernel(address, numel, code) if kernel else None
+
+
+def _load_kernel() -> Callable[[int, int, int], float] | None:
+    global _kernel
+    if kernels := backends.kernels_for("cpu"):
+        try:
+            _kernel = kernels.load_peak()
+        except Exception as error:
+            backends.give_up("cpu", error)
+    return _kernel

@@ -1,7 +1,6 @@
 """Finds the plain strided tensors that hold the values of any kind of tensor."""
 
 import math
-import sys
 from typing import Any, NamedTuple
 
 import torch
@@ -9,11 +8,9 @@ from torch import Tensor
 from torch._C import _functorch
 from torch._subclasses.fake_tensor import FakeTensor
 
+from amp_guard.measure.plain import PLAIN_TYPES, is_dtensor
 from amp_guard.measure.sparse import stored_values
 from amp_guard_kernels.formats import CODES
-
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-_WIDEST_ELEMENT = max(dtype.itemsize for dtype in CODES)
 
 
 class Part(NamedTuple):
@@ -27,27 +24,6 @@ class Unreadable(Exception):
 
 class Valueless(Unreadable):
     """The tensor has no values by design, so that skipping it deserves no notice."""
-
-
-def is_plain(tensor: Tensor) -> bool:
-    """Whether the elements are simply the memory at `data_ptr()`. Runs no op, and may say no."""
-    try:
-        return (
-            type(tensor) in _PLAIN_TYPES
-            and tensor.is_contiguous()
-            # Without memory (meta, or freed by FSDP) the address is just the view's offset.
-            and tensor.data_ptr() > tensor.storage_offset() * _WIDEST_ELEMENT
-            and not tensor.is_neg()
-            and not tensor.is_nested
-        )
-    except RuntimeError:  # no storage at all: sparse, MKL-DNN, functorch
-        return False
-
-
-def is_dtensor(tensor: object) -> bool:
-    # There can be no DTensor before its module, which is slow to import, has been imported.
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(tensor, getattr(module, "DTensor", ()))
 
 
 def parts_of(tensor: Tensor) -> list[Part]:
@@ -158,7 +134,7 @@ def _require_memory(tensor: Tensor) -> None:
             return
     except RuntimeError:
         pass
-    if type(tensor) in _PLAIN_TYPES:
+    if type(tensor) in PLAIN_TYPES:
         raise Unreadable("a tensor whose storage has been freed")
     raise Unreadable(f"a {type(tensor).__name__}, which does not expose its values")
 

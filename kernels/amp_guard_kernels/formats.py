@@ -32,6 +32,7 @@ CODES = {
     torch.complex128: COMPLEX128,
 }
 DTYPES = tuple(sorted(CODES, key=CODES.__getitem__))
+INTEGERS = frozenset(range(BOOL, UINT64 + 1))
 
 # The types that can hold a value that is not finite.
 FLOAT_CODES = {d: code for d, code in CODES.items() if d.is_floating_point or d.is_complex}

@@ -6,12 +6,14 @@ number of ops and the working memory both stay small. Nothing here waits for the
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from amp_guard_kernels import rows
+from amp_guard_kernels.batch import Batch
+from amp_guard_kernels.formats import INTEGERS
 from amp_guard_kernels.rows import Job, Kind
 
 BATCH_ELEMENTS = 1 << 22
@@ -19,22 +21,21 @@ BATCH_ELEMENTS = 1 << 22
 _NORM_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
-def scan(
-    job: Job, tensors: Sequence[Tensor], previous: Sequence[Tensor] = ()
-) -> tuple[Tensor, list[int]]:
+def scan(job: Job, batch: Batch, previous: Batch | None = None) -> tuple[Tensor, list[int]]:
     """Rows on the tensors' device, and for each row the tensor that it is a part of."""
+    tensors = [tensor.values() if tensor.is_nested else tensor for tensor in batch.tensors]
     device = tensors[0].device
     results = [torch.zeros(0, rows.WIDTHS[job.kind], dtype=_working_dtype(device), device=device)]
     owners: list[int] = []
     whole: dict[torch.dtype, list[int]] = defaultdict(list)
     alike: dict[object, list[tuple[int, tuple[Tensor, ...]]]] = defaultdict(list)
     for index, tensor in enumerate(tensors):
-        if tensor.numel() == 0:
+        if tensor.numel() == 0 or (job.kind is Kind.PEAK and batch.codes[index] in INTEGERS):
             continue
         if job.kind is Kind.PEAK and tensor.dtype in _NORM_DTYPES:
             whole[tensor.dtype].append(index)
             continue
-        for part in _cut((tensor, previous[index]) if previous else (tensor,)):
+        for part in _cut((tensor, previous.tensors[index]) if previous else (tensor,)):
             alike[part[0].shape, part[0].dtype, part[-1].dtype].append((index, part))
 
     for indices in whole.values():
@@ -44,10 +45,10 @@ def scan(
     for group in alike.values():
         size = BATCH_ELEMENTS // group[0][1][0].numel()
         for start in range(0, len(group), size):
-            batch = group[start : start + size]
-            sides = zip(*(part for _, part in batch), strict=True)
+            members = group[start : start + size]
+            sides = zip(*(part for _, part in members), strict=True)
             results.append(_reduce(job, *(torch.stack(s).reshape(len(s), -1) for s in sides)))
-            owners += [index for index, _ in batch]
+            owners += [index for index, _ in members]
     return torch.cat(results), owners
 
 

@@ -31,6 +31,7 @@ class Job(NamedTuple):
 
 
 # PEAK, and the first column of STATS: NaN if any value is, else the largest magnitude.
+# A PEAK scan does not read integers, and leaves their row at zero.
 PEAK = 0
 
 # STATS. Every element is in exactly one of the six counts.

@@ -6,13 +6,14 @@ depend on nothing but the tensor, so its result is the same in any batch and on 
 threads. The offsets here are repeated in `cuda/scan.cu`.
 """
 
-from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
 from torch import Tensor
 
-from amp_guard_kernels.formats import CODES
+from amp_guard_kernels.batch import Batch
+from amp_guard_kernels.formats import INTEGERS
+from amp_guard_kernels.rows import Kind
 
 # The header. CURSOR starts at zero, and CPU threads advance it to claim pieces.
 CURSOR, COUNT, HEADER = range(3)
@@ -34,26 +35,28 @@ class Table(NamedTuple):
 
 
 def build(
-    tensors: Sequence[Tensor], previous: Sequence[Tensor], piece_size: int, max_pieces: int
+    kind: Kind, batch: Batch, previous: Batch | None, piece_size: int, max_pieces: int
 ) -> Table:
     """Pieces hold up to `piece_size` elements, or more if a tensor would have too many."""
-    count = len(tensors)
-    numels = [tensor.numel() for tensor in tensors]
+    numels, count = batch.numels, len(batch.numels)
+    if kind is Kind.PEAK and not INTEGERS.isdisjoint(batch.codes):
+        numels = [0 if code in INTEGERS else n for n, code in zip(numels, batch.codes, strict=True)]
     if max(numels) <= piece_size:
         ends = list(range(1, count + 1))
     else:
         pieces = [1 if n <= piece_size else min(-(-n // piece_size), max_pieces) for n in numels]
         ends = list(accumulate(pieces))
     words = [0, count, *numels, *ends]
-    sides = (tensors, previous) if previous else (tensors,)
+    sides = (batch,) if previous is None else (batch, previous)
     with_gaps: set[int] = set()
     for side in sides:
-        words += [tensor.data_ptr() for tensor in side]
-        words += [CODES[tensor.dtype] for tensor in side]
+        words += side.addresses
+        words += side.codes
         words += [0] * count
-        with_gaps.update([index for index, tensor in enumerate(side) if not tensor.is_contiguous()])
+        if not all(side.contiguous):
+            with_gaps.update(index for index, dense in enumerate(side.contiguous) if not dense)
     for index in with_gaps:
-        layouts = _layouts([side[index] for side in sides])
+        layouts = _layouts([side.tensors[index] for side in sides])
         for column, layout in zip((CURRENT, PREVIOUS), layouts, strict=False):
             if layout:
                 words[HEADER + (column + LAYOUT) * count + index] = len(words)

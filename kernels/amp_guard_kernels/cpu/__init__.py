@@ -2,13 +2,13 @@
 
 import functools
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from amp_guard_kernels import table
+from amp_guard_kernels.batch import Batch
 from amp_guard_kernels.cpu import counts, peaks, stats, threads
 from amp_guard_kernels.rows import WIDTHS, Job, Kind, Rows
 
@@ -18,9 +18,9 @@ MAX_PIECES = 128
 ELEMENTS_PER_THREAD = 1 << 20
 
 
-def scan(job: Job, tensors: Sequence[Tensor], previous: Sequence[Tensor] = ()) -> tuple[Rows, None]:
+def scan(job: Job, batch: Batch, previous: Batch | None = None) -> tuple[Rows, None]:
     """A row for each tensor, using at most `torch.get_num_threads()` threads."""
-    words, numels, pieces_end = table.build(tensors, previous, PIECE_SIZE, MAX_PIECES)
+    words, numels, pieces_end = table.build(job.kind, batch, previous, PIECE_SIZE, MAX_PIECES)
     packed = array("q", words)
     address = packed.buffer_info()[0]
     pieces = np.zeros((pieces_end[-1], WIDTHS[job.kind]))
@@ -30,10 +30,10 @@ def scan(job: Job, tensors: Sequence[Tensor], previous: Sequence[Tensor] = ()) -
         threads.run(work, min(wanted, allowed))
     else:
         work()
-    if len(pieces) == len(tensors):
+    if len(pieces) == len(numels):
         return pieces, None
     if job.kind is Kind.STATS:
-        rows = np.zeros((len(tensors), pieces.shape[1]))
+        rows = np.zeros((len(numels), pieces.shape[1]))
         stats.merge_pieces(address, pieces, rows)
         return rows, None
     with np.errstate(all="ignore"):
@@ -41,12 +41,10 @@ def scan(job: Job, tensors: Sequence[Tensor], previous: Sequence[Tensor] = ()) -
         return combine.reduceat(pieces, [0, *pieces_end[:-1]]), None
 
 
-def peak(tensor: Tensor, code: int) -> float:
-    """The `PEAK` of one contiguous tensor of format `code`, with no table if it is small."""
-    numel = tensor.numel()
-    if numel < 2 * ELEMENTS_PER_THREAD or torch.get_num_threads() == 1:
-        return peaks.peak_at(tensor.data_ptr(), numel, code)
-    return float(scan(Job(Kind.PEAK), [tensor])[0][0, 0])
+def load_peak() -> Callable[[int, int, int], float]:
+    """`(address, numel, format) -> PEAK` for dense memory, on the calling thread."""
+    # The compiled function itself: Numba's dispatch on argument types would triple its cost.
+    return peaks.peak_at.compile("float64(int64, int64, int64)")  # type: ignore[attr-defined]
 
 
 def _bind(job: Job, address: int, rows: Rows) -> Callable[[], None]:

@@ -9,7 +9,6 @@ from amp_guard_kernels.cpu.primitives import (
     SIGNLESS,
     accumulate,
     bits_of,
-    doubles_at,
     pick,
     row_of,
     scratch,

@@ -79,7 +79,7 @@ def _extremes_and_signs(e: Emitter, start: Value, stop: Value, code: int) -> lis
 
 @intrinsic
 def sums(typing: Any, address: Any, length: Any, code: Any, scale: Any, centre: Any) -> Any:
-    """With d = x * scale - centre: the sums of d, of d * d and of |x| * scale.
+    """With d = x * scale - centre: the sums of d, of d * d and of |x|.
 
     `scale` and `centre` must be float32 values. The lanes add in float32.
     """
@@ -100,25 +100,26 @@ def sums(typing: Any, address: Any, length: Any, code: Any, scale: Any, centre: 
 def _sums(
     e: Emitter, start: Value, stop: Value, code: int, scale: Value, centre: Value
 ) -> list[Value]:
-    b, chains = e.b, 3
+    b = e.b
     floats = ir.VectorType(F32, _VECTOR_BYTES // 4)
     scale = e.splat(b.fptrunc(scale, F32), floats.count)
     shift = e.splat(b.fneg(b.fptrunc(centre, F32)), floats.count)
 
-    def body(at: Value, *state: Value) -> list[Value]:
+    def body(at: Value, total: Value, magnitudes: Value, *chains: Value) -> list[Value]:
         _prefetch_half(e, start, at, 1)
-        totals = list(state)
-        for index, x in enumerate(_load_floats(e, at, code, floats)):
-            # Several chains of additions, to hide their latency.
-            chain = index % chains * 3
-            d = e.call("fmuladd", x, scale, shift)
-            totals[chain] = b.fadd(totals[chain], d)
-            totals[chain + 1] = e.call("fmuladd", d, d, totals[chain + 1])
-            totals[chain + 2] = e.call("fmuladd", e.call("fabs", x), scale, totals[chain + 2])
-        return totals
+        squares = list(chains)
+        values = _load_floats(e, at, code, floats)
+        # Adding in pairs, and squares in turns, hides latency without running out of registers.
+        for pair in zip(values, values, strict=True):
+            deviations = [e.call("fmuladd", x, scale, shift) for x in pair]
+            total = b.fadd(total, b.fadd(*deviations))
+            magnitudes = b.fadd(magnitudes, b.fadd(*(e.call("fabs", x) for x in pair)))
+            for d in deviations:
+                squares.append(e.call("fmuladd", d, d, squares.pop(0)))
+        return [total, magnitudes, *squares]
 
-    totals = e.loop(start, stop, STEP_BYTES, [filled(floats, 0.0)] * 3 * chains, body)
-    return [e.total(functools.reduce(b.fadd, totals[which::3])) for which in range(3)]
+    total, magnitudes, *squares = e.loop(start, stop, STEP_BYTES, [filled(floats, 0.0)] * 6, body)
+    return [e.total(total), e.total(functools.reduce(b.fadd, squares)), e.total(magnitudes)]
 
 
 def _load_floats(e: Emitter, at: Value, code: int, floats: ir.VectorType) -> Iterator[Value]:

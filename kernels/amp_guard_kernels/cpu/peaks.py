@@ -22,8 +22,8 @@ from amp_guard_kernels.formats import E5M2
 from amp_guard_kernels.rows import Rows
 from amp_guard_kernels.table import CURRENT, FORMAT, LAYOUT
 
-_STEP = 2 * CACHE_LINE
-_PREFETCH = 2048
+# One core draws more from memory by reading several distant places at once than by prefetching.
+_STREAMS = 8
 
 
 @intrinsic
@@ -33,23 +33,28 @@ def _store_largest(typing: Any, address: Any, count: Any, size: Any, target: Any
     def emit(context: Any, b: Any, signature: Any, args: Any) -> None:
         address, count, size, target = args
         e = Emitter(context, b)
-        stop = b.add(address, b.mul(count, size))
+        length = b.mul(count, size)
+        stop = b.add(address, length)
+        gap = b.and_(b.udiv(length, I64(_STREAMS)), I64(-CACHE_LINE))
+        lines = b.add(address, b.mul(gap, I64(_STREAMS)))
+        singles = b.sub(stop, b.and_(length, I64(CACHE_LINE - 1)))
 
-        def largest(start: Value, stop: Value, width: int, step: int) -> Value:
+        def largest(start: Value, stop: Value, width: int, step: int, streams: int = 1) -> Value:
             kind = ir.VectorType(ir.IntType(8 * width), step // width)
+            signless = filled(kind, (1 << 8 * width - 1) - 1)
 
             def body(at: Value, best: Value) -> list[Value]:
-                for line in range(step // CACHE_LINE):
-                    e.prefetch(at, _PREFETCH + line * CACHE_LINE)
-                magnitudes = b.and_(e.load(at, kind), filled(kind, (1 << 8 * width - 1) - 1))
-                return [e.call("smax", best, magnitudes)]
+                for stream in range(streams):
+                    bits = e.load(b.add(at, b.mul(gap, I64(stream))), kind)
+                    best = e.call("smax", best, b.and_(bits, signless))
+                return [best]
 
             return e.reduce("smax", *e.loop(start, stop, step, [filled(kind, 0)], body))
 
-        middle = b.sub(stop, b.and_(b.sub(stop, address), I64(_STEP - 1)))
         for width in e.cases(size, (1, 2, 4, 8)):
-            bulk = largest(address, middle, width, _STEP)
-            e.store(e.call("smax", bulk, largest(middle, stop, width, width)), target)
+            best = largest(address, b.add(address, gap), width, CACHE_LINE, _STREAMS)
+            best = e.call("smax", best, largest(lines, singles, width, CACHE_LINE))
+            e.store(e.call("smax", best, largest(singles, stop, width, width)), target)
 
     return types.void(*[types.int64] * 4), emit
 

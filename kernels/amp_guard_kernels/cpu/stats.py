@@ -30,18 +30,19 @@ from amp_guard_kernels.table import CURRENT, FORMAT, PIECES_END
 
 # Tensors shorter than this are summed in float64, which costs less than the call around it.
 _SHORTEST_FAST = 1024
+_LARGEST_FAST = 2.0**110  # below this, a block's magnitudes add up within float32
 
 
 @helper
 def _summarise_fast(part: Any, address: int, count: int, code: int) -> bool:
-    """Summarise a block in float32 lanes, unless it holds a value that is not finite.
+    """Summarise a block in float32 lanes, unless it holds a huge or non-finite value.
 
     On entry, `part` holds the previous block, whose mean is the guess at this one's.
     """
     length = count * size_of(code)
     high, low, zeros, positives = extremes_and_signs(address, length, code)
     largest = larger_peak(high, low)
-    if not largest < math.inf:
+    if not largest < _LARGEST_FAST:
         return False
     mean, abs_mean, spread = high, largest, 0.0
     if high > low:
@@ -55,7 +56,7 @@ def _summarise_fast(part: Any, address: int, count: int, code: int) -> bool:
             offset = total / count
             variance = clamp(squares / count - offset * offset, 0.0, math.inf)
             mean, spread = (centre + offset) / scale, math.sqrt(variance) / scale
-            abs_mean = magnitudes / count / scale
+            abs_mean = magnitudes / count
             # Far from the centre, that subtraction cancels. Go again from the mean just found.
             tries = pick(offset * offset > 4 * variance, tries - 1, 0)
     part[r.PEAK], part[r.MAX], part[r.MIN] = largest, high, low
