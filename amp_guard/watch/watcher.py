@@ -1,0 +1,104 @@
+"""A run's watchpoints: scans when tensors are shown, verdicts when the numbers are back."""
+
+from collections.abc import Iterable, Sequence
+
+from torch import Tensor
+
+from amp_guard.measure import Scan, read_back
+from amp_guard.vocabulary.records import Hit
+from amp_guard.vocabulary.watchpoints import CHANGE_CONDITIONS, TARGETS, Watch
+from amp_guard.watch.changes import ChangeWatches
+from amp_guard.watch.samples import Gather, merge_shards
+from amp_guard.watch.values import ValueWatches
+
+
+class Watcher:
+    """Only `evaluate` looks at numbers, so nothing else waits for a device.
+
+    No observed tensor is kept. Between `before_update` and `after_update` it holds a copy of each
+    parameter that a change condition watches.
+    """
+
+    def __init__(self, watches: Iterable[Watch]) -> None:
+        watches = list(dict.fromkeys(watches))
+        self._by_target = {t: [watch for watch in watches if watch.target == t] for t in TARGETS}
+        self._values: dict[str, ValueWatches] = {}
+        for target, group in self._by_target.items():
+            if group := [watch for watch in group if watch.condition not in CHANGE_CONDITIONS]:
+                self._values[target] = ValueWatches(target, group)
+        changes = [watch for watch in watches if watch.condition in CHANGE_CONDITIONS]
+        self._changes = ChangeWatches(changes) if changes else None
+        self._parts: list[ValueWatches | ChangeWatches] = list(self._values.values())
+        if self._changes:
+            self._parts.append(self._changes)
+
+    def wants(self, target: str, step: int) -> bool:
+        """Whether any watch on `target` is due at this step."""
+        return any(watch.due(step) for watch in self._by_target[target])
+
+    def expect(self, target: str, names: Iterable[str]) -> None:
+        """Announce names that may be observed only later, so that a watch on them is not idle."""
+        names = tuple(names)
+        for part in self._parts:
+            if part.matcher.watches[0].target == target:
+                part.matcher.matches(names)
+
+    def observe(
+        self,
+        target: str,
+        step: int,
+        names: Sequence[str],
+        tensors: Sequence[Tensor],
+        stats: Scan | None = None,
+        scale: Tensor | None = None,
+    ) -> None:
+        """`stats` is a statistics scan of exactly `tensors`; they are multiplied by `scale`."""
+        if target in self._values:
+            self._values[target].observe(step, tuple(names), tensors, stats, scale)
+
+    def before_update(self, step: int, names: Sequence[str], params: Sequence[Tensor]) -> None:
+        if self._changes:
+            self._changes.before_update(step, tuple(names), params)
+
+    def after_update(self, step: int, names: Sequence[str], params: Sequence[Tensor]) -> None:
+        if self._changes:
+            self._changes.after_update(step, tuple(names), params)
+
+    def discard_update(self) -> None:
+        """In place of `after_update`, when the step was skipped."""
+        if self._changes:
+            self._changes.discard_update()
+
+    def pending(self) -> list[Scan]:
+        """The scans that `evaluate` will read."""
+        return [scan for part in self._parts for scan in part.scans()]
+
+    def evaluate(self, *, overflowed: bool = False, gather: Gather | None = None) -> list[Hit]:
+        """Judge, and forget, all that was observed since the last call.
+
+        `overflowed` says that a scaler is skipping this step, so that non-finite gradients are
+        routine. `gather` is a collective that returns every rank's argument.
+        """
+        hits: list[Hit] = []
+        try:
+            if pending := self.pending():
+                if not all(scan.ready for scan in pending):
+                    read_back(pending)
+                if gather is not None:
+                    merge_shards([each for part in self._parts for each in part.samples()], gather)
+                hits = [hit for part in self._parts for hit in part.judge(overflowed)]
+        finally:
+            for part in self._parts:
+                part.forget()
+        for part in self._parts:
+            part.matcher.warn_of_idle_watches()
+        return _distinct(hits)
+
+
+def _distinct(hits: list[Hit]) -> list[Hit]:
+    """In step order. A module that runs a hundred times in a step hits once, with its first call."""
+    first: dict[tuple[object, ...], Hit] = {}
+    for hit in hits:
+        watch = hit.condition, hit.target, hit.action, hit.parameter, hit.limit
+        first.setdefault((hit.step, hit.name, hit.not_evaluated, *watch), hit)
+    return sorted(first.values(), key=lambda hit: hit.step)
