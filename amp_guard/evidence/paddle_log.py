@@ -55,7 +55,7 @@ def format_line(where: str, stats: TensorStats) -> str:
 
 
 class PaddleLog:
-    """Sends the lines that `level` asks for to the logger, and appends them to files in `folder`."""
+    """Sends the lines that `level` asks for to the logger, and to files in `folder`."""
 
     def __init__(self, level: int, folder: str | None, rank: int = 0) -> None:
         self._level = level

@@ -96,7 +96,7 @@ class Watcher:
 
 
 def _distinct(hits: list[Hit]) -> list[Hit]:
-    """In step order. A module that runs a hundred times in a step hits once, with its first call."""
+    """In step order. A module that runs many times in a step hits once, with its first hit."""
     first: dict[tuple[object, ...], Hit] = {}
     for hit in hits:
         watch = hit.condition, hit.target, hit.action, hit.parameter, hit.limit

@@ -1,0 +1,65 @@
+"""Two runs' logs, side by side."""
+
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from amp_guard.evidence.compare import tables
+from amp_guard.evidence.compare.pairing import is_cast, pair_entries
+from amp_guard.evidence.compare.reading import log_files, read_log
+from amp_guard.evidence.compare.rows import Row, row_of
+from amp_guard.vocabulary import parsing
+from amp_guard.vocabulary.errors import DumpError, OptionError
+from amp_guard.vocabulary.notices import warn_once
+
+AnyPath = str | os.PathLike[str]
+
+
+@dataclass(frozen=True, repr=False)
+class Comparison:
+    rows: list[Row]
+    """In the order they ran, file by file. A cast is listed only if it is abnormal."""
+    loss_scale: float = 1.0
+
+    @property
+    def abnormal(self) -> list[Row]:
+        """The rows in which the runs part. The first of a file is the place to look."""
+        return [row for row in self.rows if row.abnormal]
+
+    def write(self, path: AnyPath) -> None:
+        """Write a workbook with a sheet for each log file, or a CSV file, by the path's ending."""
+        tables.write(Path(path), self.rows, self.loss_scale)
+
+    def __repr__(self) -> str:
+        return f"<Comparison of {len(self.rows):,} rows, {len(self.abnormal):,} abnormal>"
+
+
+def compare_logs(a: AnyPath, b: AnyPath, loss_scale: float = 1) -> Comparison:
+    """Compare float32 logs `a` with low-precision logs `b`: two folders, or two files.
+
+    `loss_scale` is the scale of the run that wrote `b`. Raises `DumpError` for unreadable input.
+    """
+    scale = parsing.number("loss_scale", loss_scale)
+    if not 0 < scale < math.inf:
+        raise OptionError(f"loss_scale={loss_scale!r} is not valid. It takes a number above 0.")
+    rows = []
+    for first, second in _file_pairs(Path(a), Path(b)):
+        for reference, low in pair_entries(read_log(first), read_log(second)):
+            row = row_of(first.name, reference, low, scale)
+            if row.abnormal or not any(entry and is_cast(entry) for entry in (reference, low)):
+                rows.append(row)
+    if not any(row.abnormal or (row.reference and row.low) for row in rows):
+        raise DumpError(f"{b}: no line pairs with one of {a}; both must log one program at level 3")
+    return Comparison(rows, scale)
+
+
+def _file_pairs(a: Path, b: Path) -> list[tuple[Path, Path]]:
+    first, second = log_files(a), log_files(b)
+    if len(first) == len(second) == 1:  # perhaps a CPU run against a GPU run
+        return list(zip(first.values(), second.values(), strict=True))
+    if first.keys().isdisjoint(second):
+        raise DumpError(f"{b}: none of {', '.join(second)} has a namesake in {a}")
+    if alone := sorted(first.keys() ^ second.keys()):
+        warn_once(f"only one of {a} and {b} has {', '.join(alone)}, which is not compared.")
+    return [(first[name], second[name]) for name in first if name in second]
