@@ -30,7 +30,7 @@ def encode(value: Any, hint: Any = None) -> Any:
     if value is None or isinstance(value, bool | str):
         return value
     if dataclasses.is_dataclass(value):
-        fields = _hints(type(value))
+        fields = _hints(typing.cast(Any, type(value)))
         return {name: encode(getattr(value, name), kind) for name, kind in fields.items()}
     if isinstance(value, numbers.Integral):
         return int(value)

@@ -16,3 +16,8 @@ def number(value: float | None) -> str:
 
 def count(value: int) -> str:
     return f"{value:,}"
+
+
+def power_of_ten(exponent: int) -> str:
+    """A short label for an axis."""
+    return f"{10.0**exponent:g}" if -2 <= exponent <= 3 else f"1e{exponent}"

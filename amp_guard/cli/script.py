@@ -1,0 +1,88 @@
+"""Runs the user's script as `python` would, inside `check()`."""
+
+import importlib.machinery
+import importlib.util
+import os
+import runpy
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import amp_guard
+from amp_guard.cli.output import FOUND, complain, counted
+from amp_guard.cli.ranks import OtherRanks, wait_for_torchrun_peers
+from amp_guard.vocabulary.errors import OptionError
+from amp_guard.vocabulary.options import GuardConfig
+
+_INTERRUPTED = 130
+
+
+@dataclass(frozen=True)
+class Script:
+    name: str
+    is_module: bool
+    args: list[str]
+    settings: list[str]
+    """The `--set` pairs, as they were typed."""
+
+    def require_exists(self) -> None:
+        if not self.is_module:
+            if not os.path.exists(self.name):
+                raise OptionError(f"{self.name}: no such file")
+            return
+        # Only the top package: finding a submodule would run its package, unguarded.
+        top = self.name.partition(".")[0]
+        here = top and importlib.machinery.PathFinder.find_spec(top, [os.getcwd()])
+        if not (here or (top and importlib.util.find_spec(top))):
+            raise OptionError(f"{self.name}: no such module")
+
+    def execute(self) -> object:
+        """Returns what keeps the script's variables alive, for the guard's last look at them."""
+        sys.argv = [self.name, *self.args]
+        if not sys.flags.safe_path:
+            folder = os.path.dirname(os.path.realpath(self.name))
+            sys.path[0] = os.getcwd() if self.is_module else folder
+        try:
+            if self.is_module:
+                return runpy.run_module(self.name, run_name="__main__", alter_sys=True)
+            return runpy.run_path(os.path.abspath(self.name), run_name="__main__")
+        except SystemExit as ending:
+            if ending.code not in (0, None):
+                raise
+            return ending  # a clean end, which the guard should judge as one
+
+
+def run_guarded(script: Script, config: GuardConfig, tally: Path | None) -> int:
+    """The exit status. `tally` is given to a process that a guarded script started."""
+    command = [argument for pair in script.settings for argument in ("--set", pair)]
+    with OtherRanks(script.name, script.is_module, command, config, tally) as others:
+        try:
+            with amp_guard.check(config=config) as guard:
+                variables = script.execute()
+            del variables
+        except KeyboardInterrupt as error:
+            _print_traceback(error)
+            return _INTERRUPTED
+        except Exception as error:
+            _print_traceback(error)
+            return FOUND
+        if tally is not None:
+            # Lightning kills the whole job when one of its processes exits with an error.
+            others.report(bool(guard.incidents))
+            return 0
+        found_elsewhere = others.found_something()
+    wait_for_torchrun_peers(failing=bool(guard.incidents) or found_elsewhere)
+    if guard.incidents:
+        first = guard.incidents[0]
+        complain(f"{counted(len(guard.incidents), 'incident')}, the first: {first.headline}")
+    elif found_elsewhere:
+        complain("a process that the script started had an incident")
+    return FOUND if guard.incidents or found_elsewhere else 0
+
+
+def _print_traceback(error: BaseException) -> None:
+    """As `python script.py` would have, from the script's first frame."""
+    trace = error.__traceback__
+    while trace and trace.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
+        trace = trace.tb_next
+    sys.excepthook(type(error), error.with_traceback(trace), trace)

@@ -1,0 +1,84 @@
+"""A dump as one page, which opens on the answer and has the evidence below it."""
+
+import dataclasses
+import itertools
+import json
+import re
+import textwrap
+from collections.abc import Sequence
+
+from amp_guard.evidence.dump_reader import Dump
+from amp_guard.evidence.dump_writer import stacks_of
+from amp_guard.evidence.page import histogram, timeline
+from amp_guard.evidence.page.limits import tightest_limits
+from amp_guard.evidence.page.module_tree import module_tree
+from amp_guard.evidence.page.rendering import render_template
+from amp_guard.evidence.page.tensor_cards import cards, other_tensors
+from amp_guard.vocabulary.options import GuardConfig
+from amp_guard.vocabulary.records import Frame
+
+_HARMS = {
+    "loss": "The loss was not finite",
+    "gradient": "A gradient was not finite",
+    "state": "A parameter, buffer or optimizer state stopped being finite",
+    "scale": "The gradients overflowed even at the lowest loss scale",
+    "output": "An output was not finite",
+    "strict": "Under strict, any value that is not finite is an incident",
+    "watchpoint": "A watchpoint fired",
+}
+_PROSE = re.compile(r"[a-z]+[,:]? ")
+
+
+def render_report(dump: Dump) -> str:
+    incident = dump.incident
+    limits = tightest_limits(incident)
+    defaults = GuardConfig().to_dict()
+    return render_template(
+        "report.html.j2",
+        dump=dump,
+        incident=incident,
+        harm=_HARMS.get(incident.harm, incident.harm),
+        brief=incident.frame and _unindented(incident.frame),
+        advice=_paragraphs(incident.advice),
+        op_cards=cards(dump, incident.inputs) + cards(dump, incident.outputs),
+        harmed_cards=cards(dump, incident.harmed),
+        batch_cards=cards(dump, other_tensors(dump)),
+        timelines=timeline.timelines(incident, limits),
+        tree=module_tree(incident.module_peaks, incident.module, limits),
+        stacks=stacks_of(incident),
+        options=[
+            (key, json.dumps(value), key in defaults and value != defaults[key])
+            for key, value in dump.options.items()
+        ],
+        file_name=_file_name,
+        sentence=_sentence,
+        histogram_box=histogram,
+        timeline_box=timeline,
+    )
+
+
+def _paragraphs(advice: Sequence[str]) -> list[tuple[bool, str]]:
+    """Whether each is code, and its text. Neighbouring lines of code are one block."""
+    blocks = []
+    for is_code, group in itertools.groupby(advice, key=lambda item: item.startswith("  ")):
+        items = list(group)
+        texts = [textwrap.dedent("\n".join(items))] if is_code else items
+        blocks += [(is_code, text) for text in texts]
+    return blocks
+
+
+def _unindented(frame: Frame) -> Frame:
+    source = frame.source or ""
+    indent = len(source) - len(source.lstrip())
+    start, end = (None if at is None else max(0, at - indent) for at in (frame.start, frame.end))
+    return dataclasses.replace(frame, source=source[indent:], start=start, end=end)
+
+
+def _file_name(path: str) -> str:
+    """The dump may come from another operating system."""
+    return re.split(r"[/\\]", path)[-1]
+
+
+def _sentence(text: str) -> str:
+    """The message's lower-case phrases, capitalised unless they open with a name from the code."""
+    return text[:1].upper() + text[1:] if _PROSE.match(text) else text

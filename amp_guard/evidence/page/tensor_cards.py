@@ -1,0 +1,62 @@
+"""What the page says about each tensor."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from amp_guard.evidence.dump_reader import Dump
+from amp_guard.evidence.page.bad_map import BadMap, bad_map
+from amp_guard.evidence.page.histogram import Histogram, histogram
+from amp_guard.evidence.page.limits import limits_of
+from amp_guard.measure import scan_stats
+from amp_guard.vocabulary.names import dtype_name
+from amp_guard.vocabulary.records import TensorInfo
+
+MOST_CARDS = 16
+
+
+@dataclass(frozen=True)
+class Card:
+    info: TensorInfo
+    histogram: Histogram | None = None
+    bad_map: BadMap | None = None
+    missing: str | None = None
+    """Why there are no charts of a tensor that would have them."""
+
+
+def cards(dump: Dump, infos: Sequence[TensorInfo]) -> list[Card]:
+    return [_card(dump, info) for info in infos[:MOST_CARDS] if info.dtype]
+
+
+def other_tensors(dump: Dump) -> list[TensorInfo]:
+    """The saved tensors that the incident does not describe, which are the batch."""
+    incident = dump.incident
+    described = {info.name for info in [*incident.inputs, *incident.outputs, *incident.harmed]}
+    names = [name for name in dump.tensors if name not in described][:MOST_CARDS]
+    scan = scan_stats(dump.tensors[name] for name in names)
+    return [
+        TensorInfo(
+            name,
+            dtype_name(dump.tensors[name].dtype),
+            shape=tuple(dump.tensors[name].shape),
+            stats=scan.stats(index),
+        )
+        for index, name in enumerate(names)
+    ]
+
+
+def _card(dump: Dump, info: TensorInfo) -> Card:
+    if info.shape == () or limits_of(info.dtype) is None:
+        return Card(info)
+    if (tensor := dump.tensors.get(info.name)) is None:
+        return Card(info, missing=dump.omitted.get(info.name, "the guard no longer had them"))
+    if (limits := limits_of(dtype_name(tensor.dtype))) is None or tensor.numel() < 2:
+        return Card(info)
+    incident, stats = dump.incident, scan_stats([tensor]).stats(0)
+    true_peak = None
+    if info in incident.outputs and not stats.finite:
+        true_peak = incident.true_peak
+    elif info in incident.inputs and incident.op in ("_to_copy", "to", "copy_"):
+        # A cast's input is of interest against the limit of what it was cast to.
+        limits = next(filter(None, (limits_of(out.dtype) for out in incident.outputs)), limits)
+    chart = histogram(tensor, stats, limits, true_peak)
+    return Card(info, chart, None if stats.finite else bad_map(tensor))

@@ -1,0 +1,56 @@
+import json
+import subprocess
+import sys
+from dataclasses import dataclass
+
+import pytest
+
+from amp_guard.cli import main
+
+
+@dataclass
+class Outcome:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        def refuse(word):
+            raise AssertionError(f"{word} is not strict JSON")
+
+        return json.loads(self.out, parse_constant=refuse)
+
+    def assert_refused(self, *words):
+        """Exit 2, with one line that has the words in it."""
+        assert (self.code, self.out) == (2, ""), self
+        assert len(self.err.splitlines()) == 1, self.err
+        for word in words:
+            assert str(word) in self.err
+
+
+@pytest.fixture
+def process(tmp_path):
+    """Runs `amp-guard ARGS` as a process, in the test's folder."""
+
+    def run(*args, launcher=("-m", "amp_guard")):
+        command = [sys.executable, *launcher, *map(str, args)]
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=240)
+        return Outcome(done.returncode, done.stdout, done.stderr)
+
+    return run
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch, capsys):
+    """The same in this process, for the many cases that are not worth importing torch again."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*args):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["amp-guard", *map(str, args)])
+        with pytest.raises(SystemExit) as ending:
+            main()
+        return Outcome(ending.value.code or 0, *capsys.readouterr())
+
+    return run
