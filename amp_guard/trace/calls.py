@@ -39,9 +39,12 @@ def encode_call(
 
 
 def decode_call(
-    call: OpCall, tensors: Mapping[str, torch.Tensor], dtype: torch.dtype | None = None
+    call: OpCall,
+    tensors: Mapping[str, torch.Tensor],
+    dtype: torch.dtype | None = None,
+    device: torch.device | str = "cpu",
 ) -> tuple[Any, list[Any], dict[str, Any]]:
-    """The op and fresh CPU copies of its arguments, with what is floating cast to `dtype`."""
+    """The op and fresh copies of its arguments, with what is floating cast to `dtype`."""
     found = re.fullmatch(r"aten\.(\w+)\.(\w+)", call.overload)
     op = found and getattr(getattr(torch.ops.aten, found[1], None), found[2], None)
     if not isinstance(op, type(torch.ops.aten.add.Tensor)):
@@ -58,11 +61,11 @@ def decode_call(
                     raise ValueError(f"the values of {name} were not kept")
                 tensor = tensors[name].detach()
                 wanted = dtype if dtype and tensor.is_floating_point() else tensor.dtype
-                return tensor.to("cpu", wanted, copy=True)
+                return tensor.to(device, wanted, copy=True)
             case {"float": str(text)}:
                 return float(text)
             case {"device": _}:
-                return torch.device("cpu")
+                return torch.device(device)
             case {"torch": str(name)} if isinstance(vars(torch).get(name), _NAMED):
                 named = vars(torch)[name]
                 return dtype if dtype and getattr(named, "is_floating_point", False) else named

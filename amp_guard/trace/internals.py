@@ -19,6 +19,7 @@ from amp_guard.vocabulary.notices import warn_once
 __all__ = ["TorchDispatchMode"]
 
 StorageKey = weakref.ref
+no_torch_function = torch._C.DisableTorchFunction
 
 
 def private(path: str, feature: str, instead: Any = None) -> Callable[..., Any]:

@@ -112,22 +112,17 @@ def calling_model(root: nn.Module) -> nn.Module:
 
 
 def outermost(module: nn.Module) -> nn.Module:
-    """The top of the tree that `module` hangs in. Slow: it asks the garbage collector.
+    """The top of the largest tree that `module` hangs in. Slow: it asks the garbage collector.
 
     A loop may call `model.encoder(x)` and `model.head(h)`, and never show us `model`.
     """
-    seen = {module}
-    while (parent := _parent(module)) is not None and parent not in seen:
-        seen.add(parent)
-        module = parent
-    return unwrap(module)
-
-
-def _parent(child: nn.Module) -> nn.Module | None:
-    for candidate in gc.get_objects():
-        # Not isinstance: it would wake up lazy proxies by asking for their `__class__`.
-        if issubclass(type(candidate), nn.Module):
-            children = vars(candidate).get("_modules", {})
-            if any(child is module for module in children.values()):
-                return candidate
-    return None
+    # Not isinstance: it would wake up lazy proxies by asking for their `__class__`.
+    every = [found for found in gc.get_objects() if issubclass(type(found), nn.Module)]
+    parents: dict[int, list[nn.Module]] = {}
+    for parent in every:
+        for child in vars(parent).get("_modules", {}).values():
+            parents.setdefault(id(child), []).append(parent)
+    above = [module]
+    for member in above:
+        above += [parent for parent in parents.get(id(member), ()) if parent not in above]
+    return unwrap(max(above, key=lambda member: len(walk(member))))

@@ -45,11 +45,11 @@ def call_from(site: Site, function: Callable[..., Any], args: Any, kwargs: Any) 
 _RESUME_CODE = call_from.__code__
 
 
-def here(*, in_backward: bool = False) -> Site:
+def here(*, in_backward: bool = False, frame: FrameType | None = None) -> Site:
     """The current site; with `in_backward`, only its part inside the autograd engine."""
     stack = []
     modules = []
-    frame: FrameType | None = sys._getframe(1)
+    frame = frame or sys._getframe(1)
     while frame is not None:
         code = frame.f_code
         if code is MODULE_CALL_CODE:

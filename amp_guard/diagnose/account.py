@@ -1,0 +1,223 @@
+"""Writes a harm and its birth up as an Incident."""
+
+import math
+
+import torch
+
+from amp_guard import measure
+from amp_guard.diagnose import causes
+from amp_guard.diagnose.catalog import Catalog
+from amp_guard.diagnose.causes import Cause
+from amp_guard.diagnose.harm import Finding, Harm, Hurt, Victim
+from amp_guard.trace import sites
+from amp_guard.trace.events import Birth, Kind, Mark, Operand
+from amp_guard.trace.sites import Site
+from amp_guard.vocabulary.names import dtype_name
+from amp_guard.vocabulary.numbers import counted, figure, listed
+from amp_guard.vocabulary.records import Hop, Incident, TensorInfo
+
+_MOST_HOPS = 24
+_MOST_VICTIMS = 8
+_DROPPABLE = (Hurt.LOSS, Hurt.GRADIENT, Hurt.SCALE, Hurt.STATE, Hurt.OUTPUT, Hurt.STRICT)
+_PHASES = {Hurt.GRADIENT: "backward", Hurt.SCALE: "backward", Hurt.UPDATE: "optimizer"}
+
+
+class Account:
+    def __init__(self, harm: Harm, catalog: Catalog, stack_depth: int) -> None:
+        self._harm, self._catalog, self._depth = harm, catalog, stack_depth
+        cause = "scale_collapse" if harm.kind is Hurt.SCALE else "unknown"
+        self.incident = Incident(harm.step, _PHASES.get(harm.kind, "forward"), cause)
+        self.incident.harm = harm.kind.public
+        self.incident.loss_scale = harm.loss_scale
+        self.incident.harm_stack = sites.frames(harm.site, stack_depth)
+        self._evidence: dict[str, torch.Tensor] = {}
+
+    def finish(self, batch: list[torch.Tensor]) -> Finding:
+        harm, incident = self._harm, self.incident
+        victims = [victim for victim in harm.victims if not victim.deliberate]
+        incident.harmed_names = [self._name(victim) for victim in victims]
+        tensors = self._evidence | {f"batch {n}": tensor for n, tensor in enumerate(batch)}
+        for name, victim in zip(incident.harmed_names, victims, strict=True):
+            if victim.tensor is not None:
+                tensors.setdefault(name, victim.tensor.detach())
+                if len(incident.harmed) < _MOST_VICTIMS:
+                    incident.harmed.append(_describe_tensor(name, victim.tensor))
+        self._say_what_the_scale_can_do()
+        if harm.clipped:
+            incident.explanation.append("clipping by value then hid the infinities")
+        unrestorable = harm.kind is Hurt.STATE and any(
+            victim.before is None or not math.isfinite(measure.peak(victim.before))
+            for victim in victims
+        )
+        ruined = harm.kind is Hurt.UPDATE or incident.phase == "state"
+        can_drop = harm.kind in _DROPPABLE and not (ruined or unrestorable or harm.stale)
+        return Finding(incident, tensors, can_drop, ruined)
+
+    def blame_site(self, site: Site) -> None:
+        incident = self.incident
+        incident.frame = frame = sites.user_frame(site)
+        incident.module = self._catalog.module(site)
+        incident.stack = sites.frames(site, self._depth)
+        if frame is not None:
+            incident.file, incident.line = frame.file, frame.line
+            incident.context = sites.surroundings(frame)
+
+    def blame_stale_gradients(self) -> None:
+        self.blame_site(self._harm.site)
+        self.incident.phase = "optimizer"
+        self._take(
+            Cause(
+                self.incident.cause if self._harm.kind is Hurt.SCALE else "bad_state",
+                ["the gradients were never cleared: they were non-finite before backward began"],
+                ["call optimizer.zero_grad() on every step, also after one that was skipped"],
+            )
+        )
+
+    def blame_old_state(self, victim: Victim) -> None:
+        self.incident.phase = "state"
+        text = f"{self._name(victim)} was non-finite before this step, written where no guard saw"
+        self._take(Cause("bad_state", [text]))
+
+    def blame(self, mark: Mark, found_by: str) -> None:
+        birth, incident = mark.birth, self.incident
+        event, origin = birth.event, birth.event.origin
+        path = mark.path()
+        self.blame_site(origin.forward if origin.derivative and origin.forward else origin.site)
+        incident.stack = sites.frames(origin.site, self._depth)
+        if origin.forward is not None:
+            incident.forward_stack = sites.frames(origin.forward, self._depth)
+        incident.op, incident.phase, incident.found_by = origin.op, origin.phase, found_by
+        incident.call, incident.hops = event.call, len(path)
+        incident.inputs = [self._describe(operand) for operand in event.inputs]
+        incident.outputs = [self._describe(operand) for operand in event.outputs]
+        incident.event = _event_text(birth)
+        shown = path if len(path) <= _MOST_HOPS else path[: _MOST_HOPS - 4] + path[-4:]
+        incident.spread = [self._hop(step) for step in shown]
+        operands = (*event.inputs, *event.outputs)
+        self._evidence = {o.name: o.tensor for o in operands if o.tensor is not None}
+
+        cause = self._cause(birth)
+        in_backward = any(step.origin.phase == "backward" for step in path)
+        if self._harm.kind in (Hurt.GRADIENT, Hurt.SCALE) and incident.phase == "forward":
+            if in_backward:
+                cause.explanation.append(
+                    "the loss does not use this value, but backward multiplies by it: 0 * inf is NaN"
+                )
+                cause.advice = ["mask or clamp the op's input, not only its output"]
+            else:
+                incident.phase = "optimizer"
+        if self._harm.kind is Hurt.SCALE and (cause.name == "overflow" or birth.kind is not Kind.MADE):
+            cause.name = "scale_collapse"
+        self._take(cause)
+
+    def _take(self, cause: Cause) -> None:
+        incident = self.incident
+        incident.cause, incident.true_peak = cause.name, cause.true_peak
+        incident.explanation += cause.explanation
+        incident.advice += cause.advice
+
+    def _cause(self, birth: Birth) -> Cause:
+        if birth.kind is Kind.MADE:
+            return causes.explain(birth)
+        if birth.kind is Kind.DELIBERATE:
+            if self._harm.kind is Hurt.STRICT:
+                return Cause("invalid", ["the value is deliberate, and strict reports those too"])
+            return Cause(
+                "invalid",
+                ["the value is deliberate, but nothing removed it before it did harm"],
+                ["leave the masked positions out of every sum or mean that follows"],
+            )
+        if birth.kind is Kind.UNINITIALISED:
+            self.incident.phase = "state"
+            return Cause("bad_state", ["this memory was read before it was written"], ["initialise it"])
+        source = birth.source
+        assert source is not None
+        name = self._catalog.storage(source.key)
+        if name is not None or source.is_parameter:
+            self.incident.phase = "state"
+            return Cause(
+                "bad_state",
+                [f"{name or 'a parameter'} was not finite when this step began"],
+                ["initialise it, or resume from a checkpoint in which it is finite"],
+            )
+        self.incident.phase = "input"
+        what = birth.event.batch.get(source.key, f"{source.name} of {birth.event.info.name}")
+        return Cause(
+            "bad_input",
+            [f"{what} was not finite when it arrived{_bad_samples(source)}"],
+            ["drop such samples, or clean them before the step with torch.nan_to_num"],
+        )
+
+    def _say_what_the_scale_can_do(self) -> None:
+        incident, scale = self.incident, self._harm.loss_scale
+        if scale is None or not incident.op or incident.phase not in ("forward", "backward"):
+            return
+        overflowed = incident.true_peak is not None and incident.phase == "backward"
+        dtype = next((i.dtype for i in incident.outputs if i.stats and not i.stats.finite), None)
+        if overflowed and dtype and incident.true_peak:
+            needed = scale * torch.finfo(getattr(torch, dtype)).max / incident.true_peak
+            if needed < scale:
+                incident.state.append(f"this gradient fits only at a loss scale below {figure(needed)}")
+                if needed < 1:
+                    incident.advice.append("or scale the targets or the loss so that the loss is near 1")
+        elif incident.phase == "forward":
+            what = "overflow" if incident.cause == "overflow" else "fault"
+            incident.state.append(f"a lower loss scale cannot fix a forward {what}")
+        elif incident.cause in ("divide_by_zero", "invalid"):
+            incident.state.append("a lower loss scale cannot fix this: it is no overflow")
+
+    def _name(self, victim: Victim) -> str:
+        return ("" if victim.holder is None else self._catalog.tensor(victim.holder)) + victim.label
+
+    def _describe(self, operand: Operand) -> TensorInfo:
+        if operand.dtype is None:
+            return TensorInfo(operand.name, note=f"{operand.argument}: absent")
+        note = self._catalog.storage(operand.key)
+        if operand.stats is None and operand.name.startswith("input"):
+            note = f"{note}; " * bool(note) + "finite, then overwritten in place"
+        layout = dtype_name(operand.layout)
+        dtype, device = dtype_name(operand.dtype), str(operand.device)
+        return TensorInfo(operand.name, dtype, device, operand.shape, layout, operand.stats, note)
+
+    def _hop(self, mark: Mark) -> Hop:
+        origin = mark.origin
+        site = origin.forward if origin.derivative and origin.forward else origin.site
+        frame = sites.user_frame(site)
+        file, line = (frame.file, frame.line) if frame else (None, None)
+        value = "NaN" if mark.has_nan else "inf"
+        return Hop(origin.op, origin.phase, value, self._catalog.module(site), file, line)
+
+
+def _describe_tensor(name: str, tensor: torch.Tensor) -> TensorInfo:
+    operand = Operand.of(name, tensor)
+    stats = measure.scan_stats([tensor]).stats(0)
+    dtype, layout = dtype_name(tensor.dtype), dtype_name(tensor.layout)
+    return TensorInfo(name, dtype, str(tensor.device), operand.shape, layout, stats)
+
+
+def _event_text(birth: Birth) -> str:
+    event = birth.event
+    op = f"aten.{event.info.name}"
+    if event.origin.derivative:
+        op += f", in the derivative of {event.origin.op},"
+    stats = next((output.stats for output in event.outputs if output.bad), None)
+    if stats is None:
+        return f"{op} left this memory uninitialised"
+    counts = {"inf": stats.num_inf, "NaN": stats.num_nan}
+    values = " and ".join(f"{count:,} {name}" for name, count in counts.items() if count)
+    if birth.source is not None:
+        return f"{op} was the first to spread it, to {values}"
+    if birth.kind is Kind.DELIBERATE:
+        return f"{op} wrote {values}, as it was told to"
+    given = "masked" if birth.mask else "finite"
+    return f"{op} made {values} from {given} inputs"
+
+
+def _bad_samples(source: Operand) -> str:
+    tensor = source.tensor
+    if tensor is None or tensor.layout is not torch.strided or tensor.is_nested or not tensor.dim():
+        return ""
+    bad = ~tensor.float().isfinite() if tensor.element_size() == 1 else ~tensor.isfinite()
+    rows = bad.reshape(len(tensor), -1).any(1).nonzero().flatten().tolist()
+    noun = counted(len(rows), "sample").partition(" ")[2]
+    return f": {noun} {listed([str(row) for row in rows], 8)} of {len(tensor):,}"

@@ -1,0 +1,246 @@
+"""Why an op made a non-finite value from finite ones. Each rule says only what it measured."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+
+from amp_guard.diagnose.redo import Redone, redo
+from amp_guard.trace import sites
+from amp_guard.trace.events import Birth, Event, Operand
+from amp_guard.vocabulary.names import bare_op, dtype_name
+from amp_guard.vocabulary.numbers import counted, figure
+from amp_guard.vocabulary.stats import TensorStats
+
+# For each op that divides, the position of its divisor among the inputs.
+_DIVISORS = {"div": 1, "true_divide": 1, "floor_divide": 1, "remainder": 1, "fmod": 1}
+_DIVISORS |= {"addcdiv": 2, "reciprocal": 0, "rsqrt": 0, "pow": 0}
+_LOGS = {"log": 0, "log2": 0, "log10": 0, "xlogy": 1}
+_OTHER_POLES = {"log1p", "atanh", "logit", "erfinv", "lgamma", "digamma", "linalg_slogdet"}
+_NEED_POSITIVE = {"sqrt", "rsqrt", "pow", *_LOGS}
+
+
+@dataclass
+class Cause:
+    name: str
+    explanation: list[str] = field(default_factory=list)
+    advice: list[str] = field(default_factory=list)
+    true_peak: float | None = None
+
+
+@dataclass
+class _Case:
+    birth: Birth
+    event: Event
+    op: str
+    output: Operand
+    stats: TensorStats
+    redone: Redone | None
+
+    @property
+    def dtype(self) -> str:
+        return dtype_name(self.output.dtype)
+
+    @property
+    def epsilon(self) -> str:
+        """One that this dtype can hold, and whose reciprocal it can too."""
+        return "1e-4" if self.output.dtype == torch.float16 else "1e-6"
+
+    def input(self, position: int | None) -> tuple[Operand, TensorStats] | None:
+        if position is None or position >= len(self.event.inputs):
+            return None
+        operand = self.event.inputs[position]
+        return None if operand.stats is None else (operand, operand.stats)
+
+
+def explain(birth: Birth) -> Cause:
+    event = birth.event
+    output = next(operand for operand in event.outputs if operand.bad)
+    assert output.stats is not None
+    redone = None if birth.mask else redo(event, output)
+    case = _Case(birth, event, bare_op(event.info.name), output, output.stats, redone)
+    cause = next(filter(None, (rule(case) for rule in _RULES)))
+    if event.rounded and cause.name != "overflow":
+        _blame_rounding(case, cause)
+    return cause
+
+
+def place(birth: Birth) -> str:
+    """`masked_fill (model.py:12)`."""
+    origin = birth.event.origin
+    frame = sites.user_frame(origin.site)
+    return origin.op + (f" ({frame.file.rpartition('/')[2]}:{frame.line})" if frame else "")
+
+
+def _masked(case: _Case) -> Cause | None:
+    if not case.stats.num_nan or not (case.birth.mask or case.event.constants):
+        return None
+    source = f"from {place(case.birth.mask)}" if case.birth.mask else "that it was handed"
+    op = case.event.origin.op
+    if not any(word in op for word in ("softmax", "logsumexp", "attention")):
+        return Cause(
+            "invalid",
+            [f"a deliberate infinity {source} met a zero or another infinity, which gives NaN"],
+            ["select with torch.where or masked_fill; do not multiply or subtract an infinity"],
+        )
+    rows = "a row is"
+    scores = case.event.inputs[0].tensor
+    call = case.event.call
+    if "softmax" in case.op and scores is not None and call and isinstance(call.args[1], int):
+        count = int(scores.isneginf().all(call.args[1]).sum())
+        rows = f"{counted(count, 'row')} {'is' if count == 1 else 'are'}"
+    return Cause(
+        "invalid",
+        [f"{rows} fully masked (all -inf, {source}), which leaves nothing to normalise"],
+        ["leave at least one position of every row unmasked, or drop such samples"],
+    )
+
+
+def _nothing_to_average(case: _Case) -> Cause | None:
+    if not case.stats.num_nan:
+        return None
+    guard = "divide a sum by a count that is at least 1"
+    weights = [operand.stats for operand in case.event.outputs[1:]]
+    if case.op.startswith("nll_loss") and any(stats and stats.max == 0 for stats in weights):
+        return Cause(
+            "invalid",
+            ["every label is ignore_index, so this is a mean over nothing: 0 / 0"],
+            [f'skip such batches, or use reduction="sum" and {guard}'],
+        )
+    first = case.input(0)
+    if first and first[1].numel == 0:
+        return Cause(
+            "invalid",
+            [f"{first[0].name} is empty, so this is a mean over nothing: 0 / 0"],
+            [f"{guard}:", "  x.sum() / max(x.numel(), 1)"],
+        )
+    if first and case.op in ("var", "std", "var_mean", "std_mean") and first[1].numel == case.stats.numel:
+        return Cause(
+            "invalid",
+            ["the spread of a single value divides by n - 1, which is 0 / 0"],
+            ["pass correction=0"],
+        )
+    return None
+
+
+def _overflow(case: _Case) -> Cause | None:
+    redone = case.redone
+    if redone is None or not math.isfinite(redone.peak) or case.output.dtype is None:
+        return None
+    limit = torch.finfo(case.output.dtype).max
+    text = f"redone in {dtype_name(redone.dtype)} the peak is {figure(redone.peak)}"
+    if redone.peak > limit:
+        text += f"; {case.dtype} ends at {figure(limit)}"
+    else:
+        text += f", which fits: a value inside the op left the range of {case.dtype}"
+    return Cause("overflow", [text], true_peak=redone.peak)
+
+
+def _outside_domain(case: _Case) -> Cause | None:
+    argument = case.input(_LOGS.get(case.op, 0)) if case.op in _NEED_POSITIVE else None
+    if not (argument and argument[1].num_negative and case.stats.num_nan):
+        return None
+    operand, stats = argument
+    return Cause(
+        "invalid",
+        [
+            f"{operand.name} has {counted(stats.num_negative, 'negative value')} (down to "
+            f"{figure(stats.min or 0)}), where {case.op} has no real result"
+        ],
+        [f"find out why it is negative; if that is expected, use x.clamp_min({case.epsilon})"],
+    )
+
+
+def _pole(case: _Case) -> Cause | None:
+    position = {**_DIVISORS, **_LOGS}.get(case.op)
+    argument = case.input(position)
+    origin = case.event.origin
+    by_constant = case.op == "div" and len(case.event.inputs) == 1 and case.redone is not None
+    if by_constant:
+        name = "divide_by_zero" if case.stats.num_inf else "invalid"
+        return Cause(name, ["the divisor is the number 0"])
+    if argument is None or not argument[1].num_zero:
+        return None
+    operand, stats = argument
+    if case.op == "pow" and not _has_negative_exponent(case):
+        return None
+    zeros = f"is zero in {stats.num_zero:,} of {counted(stats.numel, 'place')}"
+    if origin.derivative and bare_op(origin.op) not in ("div", "log"):
+        return Cause(
+            "divide_by_zero",
+            [f"the derivative of {origin.op} has a pole at zero, and {operand.name} {zeros}"],
+            [
+                f"keep the input of {origin.op} away from zero, inside the call:",
+                f"  torch.{bare_op(origin.op)}(x + {case.epsilon}" + (", p)" if origin.op == "pow" else ")"),
+            ]
+            if bare_op(origin.op) in ("sqrt", "pow")
+            else [],
+        )
+    role = "the divisor" if position and case.op not in _LOGS else "the argument"
+    advice = [f"keep {role} away from zero:", f"  x.clamp_min({case.epsilon})"]
+    advice = [] if stats.num_negative else advice
+    if origin.derivative:
+        text = f"the derivative of {origin.op} divides by zero: {operand.name} {zeros}"
+        return Cause("divide_by_zero", [text], advice)
+    if not case.stats.num_inf:
+        return Cause("invalid", [f"0 / 0: {role} ({operand.name}) {zeros}"], advice)
+    text = f"{case.op} has a pole at zero, and {role} ({operand.name}) {zeros}"
+    return Cause("divide_by_zero", [text], advice)
+
+
+def _has_negative_exponent(case: _Case) -> bool:
+    exponents = case.input(1)
+    if exponents:
+        return exponents[1].num_negative > 0
+    exponent = case.event.call.args[1] if case.event.call else -1
+    return isinstance(exponent, int | float) and exponent < 0
+
+
+def _no_alignment(case: _Case) -> Cause | None:
+    if "ctc_loss" not in case.op:
+        return None
+    return Cause(
+        "divide_by_zero",
+        ["a target is too long for its input, so no alignment exists and the loss is -log(0)"],
+        ["pass zero_infinity=True, or drop such samples"],
+    )
+
+
+def _by_result(case: _Case) -> Cause:
+    """With nothing else to go by, the kind of value that came out decides."""
+    redone = case.redone
+    said = []
+    if redone is not None:
+        result = "NaN" if math.isnan(redone.peak) else "infinite"
+        said = [f"redone in {dtype_name(redone.dtype)} it is still {result}"]
+    if case.op in _OTHER_POLES and case.stats.num_inf:
+        return Cause("divide_by_zero", [f"an input lies on a pole of {case.op}", *said])
+    invalid = math.isnan(redone.peak) if redone else not case.stats.num_inf
+    return Cause("invalid" if invalid else "overflow", said)
+
+
+_RULES: tuple[Callable[[_Case], Cause | None], ...] = (
+    _masked,
+    _nothing_to_average,
+    _overflow,
+    _outside_domain,
+    _pole,
+    _no_alignment,
+    _by_result,
+)
+
+
+def _blame_rounding(case: _Case, cause: Cause) -> None:
+    rounded = case.event.rounded
+    assert rounded is not None
+    dtype = dtype_name(rounded.dtype)
+    is_bound = rounded.becomes != 0
+    cause.explanation.append(
+        f"the {'bound' if is_bound else 'epsilon'} {rounded.constant:.10g} given to {rounded.op} "
+        f"rounds to {rounded.becomes:g} in {dtype}, so it guards nothing"
+    )
+    gap = 10 ** math.ceil(math.log10(torch.finfo(rounded.dtype).eps))
+    safe = f"1 - {gap:g}" if is_bound else case.epsilon
+    wider = "float64" if rounded.dtype == torch.float32 else "float32"
+    cause.advice = [f"use {safe}, which {dtype} can hold, or compute this in {wider}"]

@@ -1,0 +1,83 @@
+"""Advice for an overflow. What can be tried on the failed step is tried before it is given."""
+
+import json
+import math
+from collections.abc import Sequence
+
+import torch
+
+from amp_guard.diagnose.catalog import Catalog
+from amp_guard.diagnose.float32 import keep_float32
+from amp_guard.trace.events import Birth, Kind
+from amp_guard.trace.ledger import earliest
+from amp_guard.trace.replay import Outcome, Recording, Wanted, replay
+
+_MOST_MODULES = 6
+
+
+class Trial:
+    """The failed step, to be run again with one thing changed."""
+
+    def __init__(self, recording: Recording, wanted: Sequence[Wanted], backward: bool) -> None:
+        self._recording, self._wanted, self._backward = recording, wanted, backward
+        self.uses_float16 = any(
+            dtype == torch.float16
+            for entry in recording.tape.entries
+            for _, dtype in entry.modes.autocast
+        )
+
+    def run(self, autocast_to: torch.dtype | None = None) -> tuple[bool, Birth | None]:
+        """Whether the harm is gone, and if not, where it is born now."""
+        outcomes = replay(
+            self._recording, self._wanted, backward=self._backward, autocast_to=autocast_to
+        ).outcomes
+        reached = [outcome for outcome in outcomes if isinstance(outcome, Outcome)]
+        cured = len(reached) == len(outcomes) and all(math.isfinite(o.peak) for o in reached)
+        mark = earliest(outcome.mark for outcome in reached)
+        return cured, mark.birth if mark else None
+
+
+def for_overflow(
+    birth: Birth, true_peak: float | None, catalog: Catalog, trial: Trial | None
+) -> list[str]:
+    dtype = next(operand.dtype for operand in birth.event.outputs if operand.bad)
+    fits = true_peak is not None and true_peak < torch.finfo(torch.float32).max
+    if dtype is None or dtype.itemsize >= 4 or (true_peak is not None and not fits):
+        return ["float32 would not hold this either: bound the op's input, or use a stable form"]
+    origin = birth.event.origin
+    advice = []
+    names = _modules_to_keep(birth, catalog, trial) if trial else None
+    if names:
+        these = "this module" if len(names) == 1 else "these modules"
+        advice += [f"run {these} in float32 (tried on this step, and it stays finite):"]
+        advice += [f"  amp_guard.keep_float32(model, {json.dumps(names)})"]
+    elif fits and origin.phase == "forward" and not birth.event.info.moves:
+        in_module = catalog.running(origin.site) is not None
+        if not (in_module and trial):
+            advice += ["compute this in float32: cast the inputs with .float(), with autocast off"]
+    if trial and trial.uses_float16 and trial.run(torch.bfloat16)[0]:
+        tried = "" if names else " (tried on this step)"
+        advice += [f'{"or " if advice else ""}train in bfloat16, precision="bf16-mixed"{tried}']
+    if birth.event.info.moves and origin.phase == "forward" and fits:
+        advice += [f"{'or ' if advice else ''}scale these values down before they are cast"]
+    return advice
+
+
+def _modules_to_keep(birth: Birth | None, catalog: Catalog, trial: Trial) -> list[str] | None:
+    """A value that float32 can hold often overflows in the next module: follow it."""
+    names: list[str] = []
+    model = None
+    while birth is not None and birth.kind is Kind.MADE and len(names) < _MOST_MODULES:
+        origin = birth.event.origin
+        module = catalog.running(origin.forward or origin.site)
+        if module is None or (model is not None and catalog.model_of(module) is not model):
+            return None
+        model, name = catalog.model_of(module), catalog.modules[module]
+        if not name or any(f"{name}.".startswith(f"{kept}.") for kept in names):
+            return None
+        names = [kept for kept in names if not kept.startswith(f"{name}.")] + [name]
+        with keep_float32(model, names):
+            cured, birth = trial.run()
+        if cured:
+            return names
+    return None

@@ -1,0 +1,42 @@
+"""Runs a blamed op again from its inputs, in a wider dtype."""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from amp_guard import measure
+from amp_guard.trace import ops
+from amp_guard.trace.calls import decode_call
+from amp_guard.trace.events import Event, Operand
+from amp_guard.trace.operands import Call
+from amp_guard.trace.state import preserved
+
+
+class Redone(NamedTuple):
+    dtype: torch.dtype
+    peak: float
+
+
+def redo(event: Event, output: Operand) -> Redone | None:
+    """The narrowest wider result that is finite, else the widest; None if the op cannot be run."""
+    tensors = {o.name: o.tensor for o in (*event.outputs, *event.inputs) if o.tensor is not None}
+    if event.call is None or output.dtype is None or output.device is None:
+        return None
+    widest_input = max((t.element_size() for t in tensors.values() if t.is_floating_point()), default=0)
+    found = None
+    for dtype in (torch.float32, torch.float64):
+        if dtype.itemsize <= output.dtype.itemsize or dtype.itemsize < widest_input:
+            continue
+        try:
+            with measure.hidden(), preserved([]):
+                op, args, kwargs = decode_call(event.call, tensors, dtype, output.device)
+                call = Call(ops.describe(op), tuple(args), kwargs, op(*args, **kwargs))
+                position = next(n for n, o in enumerate(event.outputs) if o is output)
+                found = Redone(dtype, measure.peak(call.outputs()[position]))
+        except (RuntimeError, ValueError, TypeError, IndexError):
+            # No kernel in this dtype, no memory, or an input that was not kept.
+            continue
+        if math.isfinite(found.peak):
+            break
+    return found

@@ -1,0 +1,163 @@
+"""An Incident as text. A line is printed only where it was measured."""
+
+import itertools
+import math
+import os
+import shlex
+import textwrap
+
+from amp_guard.vocabulary.names import short_dtype
+from amp_guard.vocabulary.numbers import figure, listed
+from amp_guard.vocabulary.records import Hop, Incident, TensorInfo
+
+_WIDTH = 100
+_LABEL = 9
+_MOST_OPERANDS = 8
+_MOST_HARMED = 3
+_TITLES = {
+    "divide_by_zero": "division by zero",
+    "invalid": "invalid operation",
+    "bad_input": "non-finite input",
+    "bad_state": "non-finite state",
+    "scale_collapse": "loss scale collapse",
+}
+
+
+def headline(incident: Incident) -> str:
+    if incident.cause == "overflow":
+        bad = (info.dtype for info in incident.outputs if info.stats and not info.stats.finite)
+        title = f"{next(bad, None) or ''} overflow".strip()
+    elif incident.cause == "watchpoint":
+        title = f"watchpoint on {listed(incident.harmed_names, 1)}"
+    else:
+        title = _TITLES.get(incident.cause, f"non-finite {incident.harm}")
+    where = f" in {incident.module}" if incident.module else ""
+    return f"{title}{where} at step {incident.step:,} ({incident.phase}, rank {incident.rank})"
+
+
+def render_message(incident: Incident) -> str:
+    facts = [
+        *_labelled("cause", incident.explanation),
+        *_labelled("trend", _trend(incident)),
+        *_labelled("spread", _spread(incident)),
+        *_harmed(incident),
+        *_labelled("state", ["; ".join(incident.state)] if incident.state else []),
+        *_labelled("note", incident.notes),
+    ]
+    report = [f"  amp-guard report {shlex.quote(_shorter(incident.dump))}"] if incident.dump else []
+    next_steps = [*_labelled("help", incident.advice), *_labelled("report", report, indent=False)]
+    operands = [*incident.inputs[:_MOST_OPERANDS], *incident.outputs[:_MOST_OPERANDS]]
+    blocks = [_source(incident), _table(operands), facts, next_steps]
+    body = ["\n".join(f"  {line}".rstrip() for line in block) for block in blocks if block]
+    return "\n\n".join([incident.headline or headline(incident), *body])
+
+
+def _source(incident: Incident) -> list[str]:
+    frame = incident.frame
+    if frame is None:
+        return [incident.event] if incident.event else []
+    lines = [f"{_shorter(frame.file)}:{frame.line} in {frame.function}"]
+    if frame.source is None:
+        return [*lines, incident.event] if incident.event else lines
+    text = frame.source.lstrip()
+    gutter = " " * len(str(frame.line))
+    lines.append(f"{frame.line} |  {text}")
+    carets = ""
+    if frame.start is not None and frame.end is not None:
+        start = max(frame.start - (len(frame.source) - len(text)), 0)
+        carets = " " * start + "^" * max(frame.end - frame.start, 1) + " "
+    if len(carets) + len(incident.event) > _WIDTH:
+        return [*lines, f"{gutter} |  {carets}", f"{gutter} |  {incident.event}"]
+    return [*lines, f"{gutter} |  {carets}{incident.event}"] if carets or incident.event else lines
+
+
+def _table(tensors: list[TensorInfo]) -> list[str]:
+    rows = [(info.name, _kind(info), _values(info)) for info in tensors]
+    widths = [max((len(row[column]) for row in rows), default=0) for column in (0, 1)]
+    return [f"{name:{widths[0]}}  {kind:{widths[1]}}  {values}" for name, kind, values in rows]
+
+
+def _kind(info: TensorInfo) -> str:
+    if info.dtype is None:
+        return "None"
+    layout = "" if info.layout == "strided" else f" {info.layout}"
+    return f"{short_dtype(info.dtype)}[{', '.join(map(str, info.shape))}]{layout} {info.device}"
+
+
+def _values(info: TensorInfo) -> str:
+    stats = info.stats
+    parts = []
+    if stats is not None and stats.min is not None and stats.max is not None:
+        parts.append(f"{figure(stats.min)} .. {figure(stats.max)}")
+    if stats is not None and not stats.finite:
+        counts = {"+inf": stats.num_pos_inf, "-inf": stats.num_neg_inf, "NaN": stats.num_nan}
+        bad = ", ".join(f"{name}: {count:,}" for name, count in counts.items() if count)
+        parts.append(f"{bad} of {stats.numel:,}")
+    if stats is not None and stats.numel == 0:
+        parts.append("empty")
+    return "   ".join([*parts, *([f"({info.note})"] if info.note else [])])
+
+
+def _trend(incident: Incident) -> list[str]:
+    titles = {"module_peak": "peak here", "loss_scale": "loss scale", "grad_norm": "gradient norm"}
+    lines = []
+    for field, title in titles.items():
+        points = [(getattr(record, field), record.step) for record in incident.history]
+        known = [(value, step) for value, step in points if value and math.isfinite(value)]
+        if len(known) < 2:
+            continue
+        (first, first_step), (last, last_step) = known[0], known[-1]
+        if field == "module_peak" or not 0.25 < last / first < 4:
+            lines.append(
+                f"{title} was {figure(first)} at step {first_step:,} "
+                f"and {figure(last)} at step {last_step:,}"
+            )
+    return lines
+
+
+def _spread(incident: Incident) -> list[str]:
+    """The birth's value, the hops at which it changed, and the harm."""
+    if len(incident.spread) < 2:
+        return []
+    parts = [incident.spread[0].value]
+    turns = [
+        (before, hop)
+        for before, hop in itertools.pairwise(incident.spread)
+        if (before.value, before.phase) != (hop.value, hop.phase)
+    ]
+    for before, hop in turns[:3] or [(incident.spread[0], incident.spread[1])]:
+        parts.append(_hop(hop))
+        parts += [hop.value] if hop.value != before.value else []
+    end = listed(incident.harmed_names, 1) or incident.harm
+    return [f"{' > '.join([*parts, end])} ({incident.hops:,} ops in all)"]
+
+
+def _hop(hop: Hop) -> str:
+    name = hop.op + (" backward" if hop.phase == "backward" else "")
+    return name + (f" ({os.path.basename(hop.file)}:{hop.line})" if hop.file else "")
+
+
+def _harmed(incident: Incident) -> list[str]:
+    shown = incident.harmed[:_MOST_HARMED]
+    rest = [name for name in incident.harmed_names if name not in {info.name for info in shown}]
+    lines = [f"  {row}" for row in _table(shown)]
+    lines += [f"  {'and ' * bool(shown)}{listed(rest)}"] if rest else []
+    return _labelled("harmed", lines, indent=False)
+
+
+def _labelled(label: str, items: list[str], *, indent: bool = True) -> list[str]:
+    """An item that starts with two spaces is code or a table row, and is not wrapped."""
+    lines = []
+    for item in items:
+        if item.startswith("  "):
+            lines.append(item if indent else item[2:])
+        else:
+            lines += textwrap.wrap(item, _WIDTH - _LABEL - 2, break_long_words=False, break_on_hyphens=False)
+    return [f"{'' if number else label:{_LABEL}}{line}" for number, line in enumerate(lines)]
+
+
+def _shorter(path: str) -> str:
+    try:
+        return path.removeprefix(os.path.join(os.getcwd(), ""))
+    except OSError:
+        return path

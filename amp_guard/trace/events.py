@@ -1,0 +1,128 @@
+"""What the tracer saw of one op, and what the ledger makes of it."""
+
+from __future__ import annotations
+
+import enum
+import weakref
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+from amp_guard.trace import internals
+from amp_guard.trace.internals import StorageKey
+from amp_guard.trace.ops import OpInfo
+from amp_guard.trace.sites import Site
+from amp_guard.vocabulary.records import OpCall
+from amp_guard.vocabulary.stats import TensorStats
+
+
+class Origin(NamedTuple):
+    """Whom an op is charged to."""
+
+    op: str
+    phase: str
+    site: Site
+    forward: Site | None = None
+    """In backward, the op whose derivative is running."""
+    derivative: bool = False
+    """`op` is that forward op, and what ran is a piece of its built-in derivative."""
+
+
+class Rounded(NamedTuple):
+    """A constant that is lost in the dtype it was used in."""
+
+    constant: float
+    becomes: float
+    dtype: torch.dtype
+    op: str
+    distance: int = 0
+    """How many ops ago."""
+
+
+@dataclass(slots=True)
+class Operand:
+    name: str
+    argument: str | None = None
+    key: StorageKey | None = None
+    dtype: torch.dtype | None = None
+    """None for an optional tensor that was absent."""
+    device: torch.device | None = None
+    shape: tuple[int, ...] = ()
+    layout: torch.layout = torch.strided
+    stats: TensorStats | None = None
+    """None for an input that was finite before the op overwrote it."""
+    tensor: torch.Tensor | None = None
+    """Its values, where they could be kept."""
+    alive: weakref.ref[torch.Tensor] | None = None
+    partial: bool = False
+    """Written in place, and not all of its storage."""
+    is_parameter: bool = False
+
+    @classmethod
+    def of(cls, name: str, tensor: torch.Tensor, argument: str | None = None) -> Operand:
+        shape = () if tensor.is_nested else tuple(tensor.shape)
+        key = internals.storage_key(tensor)
+        operand = cls(name, argument, key, tensor.dtype, tensor.device, shape, tensor.layout)
+        operand.is_parameter = isinstance(internals.base(tensor), torch.nn.Parameter)
+        return operand
+
+    @property
+    def bad(self) -> bool:
+        return self.stats is not None and not self.stats.finite
+
+
+@dataclass(slots=True)
+class Event:
+    info: OpInfo
+    origin: Origin
+    inputs: list[Operand]
+    outputs: list[Operand]
+    constants: list[float] = field(default_factory=list)
+    """The non-finite numbers among its arguments."""
+    call: OpCall | None = None
+    rounded: Rounded | None = None
+    batch: dict[StorageKey | None, str] = field(default_factory=dict)
+    """Which of its inputs were arguments of the running model, in words."""
+
+    def release(self) -> None:
+        for operand in (*self.inputs, *self.outputs):
+            operand.tensor = None
+
+
+class Kind(enum.Enum):
+    MADE = enum.auto()
+    DELIBERATE = enum.auto()
+    OUTSIDE = enum.auto()
+    UNINITIALISED = enum.auto()
+    REMOTE = enum.auto()
+    """It arrived through a collective."""
+
+
+@dataclass(slots=True, eq=False)
+class Birth:
+    kind: Kind
+    order: int
+    event: Event
+    source: Operand | None = None
+    """The input that brought the value in from outside."""
+    mask: Birth | None = None
+    """The deliberate infinities that this NaN was made from."""
+
+
+@dataclass(slots=True, eq=False)
+class Mark:
+    """A storage holds a bad value: where that was born, and the last op it came through."""
+
+    birth: Birth
+    origin: Origin
+    has_nan: bool
+    parent: Mark | None = None
+    length: int = 1
+    alive: weakref.ref[torch.Tensor] | None = None
+
+    def path(self) -> list[Mark]:
+        marks = [self]
+        while marks[-1].parent is not None:
+            marks.append(marks[-1].parent)
+        return marks[::-1]

@@ -1,0 +1,119 @@
+"""Turns an op's arguments and results into the operands of an event."""
+
+import inspect
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from amp_guard.trace import internals, sites
+from amp_guard.trace.events import Operand
+from amp_guard.trace.internals import StorageKey
+from amp_guard.trace.ledger import weakly
+from amp_guard.trace.modules import unwrap
+from amp_guard.trace.nested import tensors_in
+from amp_guard.trace.ops import OpInfo
+
+
+@dataclass(slots=True)
+class Call:
+    """One op, or one item's share of a foreach op."""
+
+    info: OpInfo
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    result: Any = None
+
+    def written(self, *, read_too: bool = False) -> list[torch.Tensor]:
+        info = self.info
+        positions = [p for p in info.written if not (read_too and p in info.unread)]
+        return tensors_in([info.argument(p, self.args, self.kwargs) for p in positions])
+
+    def outputs(self) -> list[torch.Tensor]:
+        returned = tensors_in(self.result)
+        if not self.info.written:
+            return returned
+        return list({id(tensor): tensor for tensor in (*returned, *self.written())}.values())
+
+    def inputs(self) -> Iterator[tuple[str | None, torch.Tensor | None]]:
+        """Each tensor that is read, with its argument's name; None for one that is absent."""
+        info = self.info
+        if not info.arguments:
+            yield from ((None, tensor) for tensor in tensors_in((self.args, self.kwargs)))
+        for position, name in enumerate(info.arguments):
+            value = info.argument(position, self.args, self.kwargs)
+            if value is None and position in info.optional:
+                yield name, None
+            elif position not in info.unread:
+                yield from ((name, tensor) for tensor in tensors_in(value))
+
+    def numbers(self) -> Iterator[Any]:
+        for value in (*self.args, *self.kwargs.values()):
+            yield from value if isinstance(value, list | tuple) else (value,)
+
+    def non_finite_constants(self) -> list[float]:
+        # The order of a norm and the bounds of a clamp are never written to the output.
+        if "norm" in self.info.name or self.info.name == "_cdist_forward":
+            return []
+        return [n for n in self.numbers() if isinstance(n, float) and not math.isfinite(n)]
+
+    def items(self) -> list["Call"]:
+        if not self.info.per_item:
+            return [self]
+        count = max(len(value) for value in self.args if isinstance(value, list | tuple))
+
+        def item(value: Any, index: int) -> Any:
+            is_column = isinstance(value, list | tuple) and len(value) == count
+            return [value[index]] if is_column else value
+
+        return [
+            Call(self.info, tuple(item(a, i) for a in self.args), self.kwargs, item(self.result, i))
+            for i in range(count)
+        ]
+
+
+def input_operands(call: Call) -> list[tuple[Operand, torch.Tensor | None]]:
+    return [
+        (Operand(f"input {n}", name) if t is None else Operand.of(f"input {n}", t, name), t)
+        for n, (name, t) in enumerate(call.inputs())
+    ]
+
+
+def output_operands(call: Call) -> list[tuple[Operand, torch.Tensor]]:
+    outputs = call.outputs()
+    written = {id(tensor) for tensor in call.written()}
+    operands = []
+    for number, tensor in enumerate(outputs):
+        operand = Operand.of(f"output {number}" if len(outputs) > 1 else "output", tensor)
+        operand.alive = weakly(tensor)
+        operand.partial = id(tensor) in written and not fills_storage(tensor, operand.key)
+        operands.append((operand, tensor))
+    return operands
+
+
+def fills_storage(tensor: torch.Tensor, key: StorageKey | None) -> bool:
+    storage = key and key()
+    return not storage or tensor.numel() * tensor.element_size() >= storage.nbytes()
+
+
+def batch_names(operands: list[Operand]) -> dict[StorageKey | None, str]:
+    """For those operands that the running model was called with, which argument each was."""
+    call = sites.outermost_call()
+    if call is None:
+        return {}
+    module, args, kwargs = call
+    model = unwrap(module)
+    parameters = inspect.signature(model.forward).parameters.values()
+    known = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+    labels = [f"{n} (`{known[n]}`)" if n < len(known) else str(n) for n in range(len(args))]
+    wanted = {operand.key for operand in operands}
+    names = {}
+    for label, value in (*zip(labels, args, strict=True), *((f"`{k}`", v) for k, v in kwargs.items())):
+        parts = value.items() if isinstance(value, dict) else [(None, value)]
+        for part, item in parts:
+            for key in wanted.intersection(map(internals.storage_key, tensors_in(item))):
+                entry = "" if part is None else f"entry {part!r} of "
+                names[key] = f"{entry}argument {label} of {type(model).__name__}"
+    return names

@@ -1,0 +1,81 @@
+"""Finds the op of an optimizer fault by doing one parameter's update again, on a copy."""
+
+import copy
+from collections import OrderedDict, defaultdict
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from amp_guard.trace import internals, patches, sites
+from amp_guard.trace.events import Mark
+from amp_guard.trace.ledger import earliest
+from amp_guard.trace.sites import Site
+from amp_guard.trace.state import preserved
+from amp_guard.trace.tracer import Tracer
+
+
+def rehearse(
+    optimizer: Optimizer,
+    parameter: torch.Tensor,
+    site: Site,
+    *,
+    had_state: bool,
+    settings: dict[str, Any] | None = None,
+) -> tuple[list[torch.Tensor], Tracer]:
+    """The parameter and its state after another update with the same gradient.
+
+    The values from before the real update are gone. The copy starts from today's, with zeros where
+    those are not finite, so the caller must compare the result with what really happened.
+    """
+
+    def cleaned(value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return copy.copy(value)
+        return internals.local(value).detach().nan_to_num(0.0, 0.0, 0.0)
+
+    assert parameter.grad is not None
+    twin = torch.nn.Parameter(cleaned(parameter))
+    twin.grad = internals.local(parameter.grad).detach().clone()
+    group = next(g for g in optimizer.param_groups if any(p is parameter for p in g["params"]))
+    stand_in = object.__new__(type(optimizer))
+    for key, value in vars(optimizer).items():
+        # A scheduler's wrapper of `step` is bound to the real optimizer, and so may a hook be.
+        if isinstance(value, Optimizer):
+            raise TypeError("it wraps another optimizer")
+        if key not in ("step", "grad_scale", "found_inf"):
+            vars(stand_in)[key] = OrderedDict() if key.endswith("_hooks") else value
+    stand_in.param_groups = [{**group, **(settings or {}), "params": [twin]}]
+    stand_in.state = defaultdict(dict)
+    if had_state:
+        stand_in.state[twin] = {k: cleaned(v) for k, v in optimizer.state[parameter].items()}
+
+    tracer = Tracer()
+    tracer.obeys_unobserved = tracer.may_defer = False
+    tracer.keeps_inputs_up_to = twin.numel()
+    tracer.origins.updating = True
+    with patches.unobserved(), internals.eager(), preserved([]), tracer:
+        sites.call_from(site, stand_in.step, (), {})
+    return [twin, *state_tensors(stand_in, twin).values()], tracer
+
+
+def locate(
+    optimizer: Optimizer, parameter: torch.Tensor, site: Site, *, had_state: bool
+) -> Mark | None:
+    """The birth, if the rehearsal goes wrong in the same places as the real update did."""
+    again, tracer = rehearse(optimizer, parameter, site, had_state=had_state)
+    real = [parameter, *state_tensors(optimizer, parameter).values()]
+    harmed = []
+    for original, redone in zip(real, again, strict=True):
+        bad = ~internals.local(original).detach().isfinite()
+        redone_bad = ~redone.detach().isfinite()
+        if (redone_bad & ~bad).any():
+            return None
+        if redone_bad.any():
+            harmed.append(tracer.ledger.mark_of(redone))
+    return earliest(harmed)
+
+
+def state_tensors(optimizer: Optimizer, parameter: torch.Tensor) -> dict[str, torch.Tensor]:
+    state = optimizer.state.get(parameter, {})
+    return {k: v for k, v in state.items() if isinstance(v, torch.Tensor) and k != "step"}

@@ -1,0 +1,318 @@
+"""Runs a tape again under the op tracer, on stand-ins, and leaves no trace."""
+
+import contextlib
+import copy
+import math
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from amp_guard import measure
+from amp_guard.trace import internals, patches, sites
+from amp_guard.trace.events import Mark
+from amp_guard.trace.modules import walk
+from amp_guard.trace.nested import map_tensors, tensors_in
+from amp_guard.trace.operands import Call
+from amp_guard.trace.ops import Role
+from amp_guard.trace.state import RandomState, is_copyable, overwrite, preserved
+from amp_guard.trace.tape import Entry, GradientOf, Modes, Reference, Slot, Tape
+from amp_guard.trace.tracer import Tracer
+
+_REFERENCES = (Slot, GradientOf, torch.Tensor)
+
+OldBuffer = tuple[dict[str, Any], str, torch.Tensor]
+"""A module's `_buffers`, a name in it, and that buffer's values before the step."""
+
+
+class ReplayError(Exception):
+    """The step cannot be run again. The message says why."""
+
+
+@dataclass(frozen=True, eq=False)
+class BufferOf:
+    buffers: dict[str, Any]
+    name: str
+
+
+Wanted = Reference | BufferOf
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How one wanted tensor came out in the replay."""
+
+    peak: float
+    mark: Mark | None = None
+
+
+@dataclass
+class Recording:
+    """All that a replay needs."""
+
+    tape: Tape
+    models: list[nn.Module]
+    buffers: list[OldBuffer] = field(default_factory=list)
+    with_all_ranks: bool = False
+    """Every rank is replaying too, so collectives may run."""
+
+
+class Replayed(NamedTuple):
+    outcomes: list[Outcome | str]
+    """For each wanted tensor; a string says why the replay did not reach it."""
+    sent: Mark | None
+
+
+def obstacle(tape: Tape) -> str | None:
+    """Why a replay would mislead, where that can be told in advance."""
+    for entry in tape.entries:
+        for tensor, version in entry.versions if isinstance(entry.function, nn.Module) else ():
+            explained = id(tensor) in tape.saved or internals.storage_key(tensor) in tape.written
+            if internals.version(tensor) != version and not (explained or tensor.requires_grad):
+                return "the model's input has been changed in place"
+    return None
+
+
+def replay(
+    recording: Recording,
+    wanted: Sequence[Wanted],
+    *,
+    backward: bool = True,
+    autocast_to: torch.dtype | None = None,
+) -> Replayed:
+    tape = recording.tape
+    modules = [e.function for e in tape.entries if isinstance(e.function, nn.Module)]
+    modules += [m for e in tape.entries for ref in e.site.modules if (m := ref()) is not None]
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(patches.unobserved(replaying=True))
+        stack.enter_context(internals.eager())
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(preserved([*recording.models, *modules], values=False))
+        player = _Player(recording, [*recording.models, *modules], backward, autocast_to)
+        stack.callback(player.tracer.undo)
+        stack.callback(torch.clear_autocast_cache)
+        player.rewind()
+        with player.tracer:
+            player.play(wanted)
+        return Replayed([player.outcome(item) for item in wanted], player.tracer.ledger.sent)
+
+
+class _UndoingTracer(Tracer):
+    """Also saves whatever the replay is about to write that it did not make itself."""
+
+    keeps_inputs_up_to = 2**26
+    obeys_unobserved = False
+
+    def __init__(self, with_all_ranks: bool) -> None:
+        super().__init__()
+        self.may_defer = False
+        self._with_all_ranks = with_all_ranks
+        self._own: set[internals.StorageKey | None] = set()
+        self._saved: dict[object, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._generators: dict[torch.Generator, torch.Tensor] = {}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = super().__torch_dispatch__(func, types, args, kwargs)
+        given = set(map(internals.storage_key, tensors_in((args, kwargs))))
+        self._own.update(set(map(internals.storage_key, tensors_in(result))) - given)
+        return result
+
+    def intercept(self, call: Call) -> None:
+        if call.info.role is Role.COMMUNICATES and not self._with_all_ranks:
+            raise ReplayError("it talks to other ranks, which are not replaying")
+        self.protect_generators(call.numbers())
+        if call.info.role is Role.COMPUTES:
+            for tensor in call.written():
+                self.protect(tensor)
+
+    def protect(self, tensor: torch.Tensor) -> None:
+        key = internals.storage_key(tensor)
+        if key in self._own:
+            return
+        with measure.hidden():
+            values = internals.local(tensor).detach()
+            if is_copyable(values):
+                region = key, values.storage_offset(), values.shape, values.stride()
+                if region not in self._saved:
+                    self._saved[region] = values, values.clone()
+
+    def protect_generators(self, values: Iterable[Any]) -> None:
+        for value in values:
+            if isinstance(value, torch.Generator):
+                self._generators.setdefault(value, value.get_state())
+
+    def undo(self) -> None:
+        for tensor, values in reversed(self._saved.values()):
+            # FSDP frees its gathered parameters again.
+            if tensor.untyped_storage().nbytes():
+                overwrite(tensor, values)
+        for generator, state in reversed(self._generators.items()):
+            generator.set_state(state)
+
+
+class _Player:
+    def __init__(
+        self,
+        recording: Recording,
+        modules: list[nn.Module],
+        backward: bool,
+        autocast_to: torch.dtype | None,
+    ) -> None:
+        self.recording = recording
+        self.tracer = _UndoingTracer(recording.with_all_ranks)
+        self._parts = list({part: None for module in modules for part in walk(module)})
+        # A sharded model is left in a sound state only by a whole pass.
+        self._backward = backward or recording.with_all_ranks
+        self._autocast_to = autocast_to
+        self._stand_ins: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._results: dict[Entry, list[torch.Tensor]] = {}
+        self._failures: dict[Entry, str] = {}
+
+    def rewind(self) -> None:
+        """Put stand-ins into the modules, so that no real gradient, hook or buffer is reached."""
+        old = {(id(buffers), name): values for buffers, name, values in self.recording.buffers}
+        for part in self._parts:
+            for name, parameter in part._parameters.items():
+                if parameter is not None:
+                    part._parameters[name] = self._stand_in(parameter)  # type: ignore[assignment]
+            for name, buffer in part._buffers.items():
+                values = old.get((id(part._buffers), name))
+                if buffer is not None and values is not None:
+                    twin = self._stand_ins.setdefault(id(buffer), (buffer, values.clone()))[1]
+                    part._buffers[name] = twin
+        for tensor, values in reversed(self.recording.tape.saved.values()):
+            twin = self._stand_in(tensor)
+            self.tracer.protect(twin)
+            overwrite(twin, values)
+
+    def play(self, wanted: Sequence[Wanted]) -> None:
+        entries = list(self.recording.tape.entries)
+        kept = {item.entry for item in wanted if isinstance(item, Slot)}
+        last_use = {entry: entry for entry in entries}
+        last_use.update((slot.entry, entry) for entry in entries for slot in entry.slots())
+        for entry in entries:
+            if self._backward or not entry.is_backward:
+                self._run(entry)
+            # Or every micro-batch's activations would be alive at once.
+            for done in {entry, *(slot.entry for slot in entry.slots())}:
+                if last_use.get(done) is entry and done in self._results:
+                    results = self._results.pop(done)
+                    if done in kept:
+                        self._results[done] = [tensor.detach() for tensor in results]
+
+    def outcome(self, wanted: Wanted) -> Outcome | str:
+        try:
+            is_buffer = isinstance(wanted, BufferOf)
+            value = wanted.buffers.get(wanted.name) if is_buffer else self._resolve(wanted)  # type: ignore[union-attr,arg-type]
+        except ReplayError as error:
+            return str(error)
+        peak = 0.0 if value is None else measure.peak(value)
+        if value is not None and not math.isfinite(peak):
+            return Outcome(peak, self.tracer.ledger.mark_of(value))
+        for entry, reason in self._failures.items() if not isinstance(wanted, Slot) else ():
+            if entry.is_backward or isinstance(entry.function, nn.Module):
+                return reason
+        return Outcome(peak)
+
+    def _run(self, entry: Entry) -> None:
+        try:
+            args, kwargs = map_tensors(self._resolve, entry.arguments, _REFERENCES)
+            if isinstance(entry.function, nn.Module):
+                args = tuple(map(_private_copy, args))
+                kwargs = {key: _private_copy(value) for key, value in kwargs.items()}
+                if entry.training is not None and entry.function.training != entry.training:
+                    entry.function.train(entry.training)
+            if entry.random is not None:
+                self._restore(entry.random)
+            with _entered(entry.modes, self._autocast_to):
+                result = sites.call_from(entry.site, entry.function, args, kwargs)
+            self._results[entry] = tensors_in(result)
+            if entry.is_backward:
+                torch.clear_autocast_cache()
+        except ReplayError as error:
+            self._failures[entry] = str(error)
+        except Exception as error:
+            # A call that the harm does not depend on, such as logging, may fail freely.
+            first_line = str(error).partition("\n")[0][:200]
+            self._failures[entry] = f"{entry.name} raised {type(error).__name__}: {first_line}"
+
+    def _restore(self, random: RandomState) -> None:
+        self.tracer.protect_generators(generator for generator, _ in random.generators)
+        random.restore()
+
+    def _resolve(self, reference: Reference) -> torch.Tensor | None:
+        if isinstance(reference, GradientOf):
+            twin = self._stand_in(reference.parameter)
+            return twin.grad
+        if isinstance(reference, torch.Tensor):
+            return self._stand_in(reference)
+        results = self._results.get(reference.entry, [])
+        if reference.index >= len(results):
+            raise ReplayError(self._failures.get(reference.entry, "a call returned other results"))
+        return results[reference.index]
+
+    def _stand_in(self, tensor: torch.Tensor) -> torch.Tensor:
+        if id(tensor) in self._stand_ins:
+            return self._stand_ins[id(tensor)][1]
+        is_parameter = isinstance(tensor, nn.Parameter)
+        # FSDP knows its parameters by identity. Their gradients have been set aside.
+        if not tensor.requires_grad or (is_parameter and self.recording.with_all_ranks):
+            return tensor
+        with measure.hidden() if not internals.is_sharded(tensor) else contextlib.nullcontext():
+            values = tensor.detach()
+        twin = nn.Parameter(values) if is_parameter else values.requires_grad_()
+        vars(twin).update(vars(tensor))
+        for hook in internals.gradient_hooks(tensor) if tensor.is_leaf else ():
+            twin.register_hook(hook)
+        self._stand_ins[id(tensor)] = tensor, twin
+        self._stand_ins[id(twin)] = twin, twin
+        return twin
+
+
+@contextlib.contextmanager
+def _entered(modes: Modes, autocast_to: torch.dtype | None) -> Iterator[None]:
+    """Autocast is switched by hand: leaving its context would drop the cached weight casts."""
+    current = Modes.now().autocast
+    dtypes = [(device, torch.get_autocast_dtype(device)) for device, _ in modes.autocast]
+    with torch.inference_mode(modes.inference), torch.set_grad_enabled(modes.grad):
+        try:
+            for device, _ in current:
+                torch.set_autocast_enabled(device, False)
+            for device, dtype in modes.autocast:
+                torch.set_autocast_enabled(device, True)
+                torch.set_autocast_dtype(device, autocast_to or dtype)
+            yield
+        finally:
+            for device, dtype in dtypes:
+                torch.set_autocast_enabled(device, False)
+                torch.set_autocast_dtype(device, dtype)
+            for device, _ in current:
+                torch.set_autocast_enabled(device, True)
+
+
+def _private_copy(value: Any, depth: int = 4) -> Any:
+    """A copy of an object that holds tensors, such as a key-value cache, for the model to change."""
+    if type(value) in (list, tuple):
+        items = [_private_copy(item, depth - 1) for item in value] if depth else value
+        return type(value)(items)
+    if not depth or callable(value) or isinstance(value, torch.Tensor | dict):
+        return value
+    attributes = getattr(value, "__dict__", None)
+    if not attributes or not _holds_tensors(value, depth):
+        return value
+    twin = copy.copy(value)
+    vars(twin).update({key: _private_copy(item, depth - 1) for key, item in attributes.items()})
+    return twin
+
+
+def _holds_tensors(value: Any, depth: int) -> bool:
+    if isinstance(value, torch.Tensor):
+        return True
+    if not depth or callable(value):
+        return False
+    items = value if type(value) in (list, tuple) else getattr(value, "__dict__", {}).values()
+    return any(_holds_tensors(item, depth - 1) for item in items)

@@ -1,0 +1,244 @@
+"""The op tracer: scans what every op writes, and feeds the ledger."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from amp_guard import measure
+from amp_guard.measure import Scan
+from amp_guard.trace import internals, operands, ops, patches
+from amp_guard.trace.calls import encode_call
+from amp_guard.trace.events import Event, Kind, Mark, Operand, Origin
+from amp_guard.trace.ledger import Ledger
+from amp_guard.trace.nested import tensors_in
+from amp_guard.trace.operands import Call
+from amp_guard.trace.ops import Role
+from amp_guard.trace.origins import Origins
+from amp_guard.trace.rounding import Roundings, lost_constant
+from amp_guard.vocabulary.errors import NumericsError
+from amp_guard.vocabulary.notices import warn_once
+from amp_guard.vocabulary.stats import TensorStats
+
+_LARGEST_COPY = 2**24
+_LONGEST_QUEUE = 200_000
+
+Observer = Callable[[Event, Mark | None], None]
+
+
+class _Before(NamedTuple):
+    """An input as it was before the op overwrote it. Neither is set if it was large and finite."""
+
+    stats: TensorStats | None
+    copy: torch.Tensor | None
+
+
+class _Queued(NamedTuple):
+    event: Event
+    scans: list[tuple[Scan, list[Operand]]]
+
+
+class Tracer(internals.TorchDispatchMode):
+    """Where scans are deferred, it only queues events; `resolve` feeds them to the ledger."""
+
+    supports_higher_order_operators = True
+    keeps_inputs_up_to = 2**14
+    """Elements of an input that is copied before an in-place op, in case the op then fails."""
+    obeys_unobserved = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.ledger = Ledger()
+        self.origins = Origins()
+        self.muted = False
+        self.may_defer = True
+        self.observer: Observer | None = None
+        """Told of every op with a non-finite output."""
+        self.observe_finite = False
+        self._roundings = Roundings()
+        self._queue: list[_Queued] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self.muted or (self.obeys_unobserved and patches.thread.unobserved):
+            return func(*args, **kwargs)
+        call = Call(ops.describe(func), args, kwargs)
+        origin = self.origins.note(call.info.name, writes_view=_writes_view(call))
+        if any(kind.__module__.startswith("torch.distributed") for kind in types):
+            # A DTensor then runs its local ops, and those come back here.
+            return NotImplemented
+        self.intercept(call)
+        if call.info.role is Role.IGNORED:
+            return func(*args, **kwargs)
+        before = self._safely(self._look_before, call)
+        call.result = func(*args, **kwargs)
+        if before is not None:
+            self._safely(self._look_after, func, call, origin, before)
+        return call.result
+
+    def intercept(self, call: Call) -> None:
+        """A chance for a subclass to act before the op runs."""
+
+    def pending(self) -> list[Scan]:
+        return [scan for queued in self._queue for scan, _ in queued.scans]
+
+    def resolve(self) -> None:
+        measure.read_back(self.pending())
+        queue, self._queue = self._queue, []
+        for event, scans in queue:
+            clean = all(scan.finite for scan, _ in scans)
+            if not clean or self.observe_finite:
+                for scan, scanned in scans:
+                    for index, operand in enumerate(scanned):
+                        operand.stats = scan.stats(index)
+            self._record(event)
+
+    def end_step(self) -> None:
+        self.ledger.prune()
+        self.origins.age()
+        self._roundings.near.clear()
+
+    def _safely(self, function: Callable[..., Any], *args: Any) -> Any:
+        try:
+            with measure.hidden():
+                return function(*args)
+        except NumericsError:
+            raise
+        except Exception as error:
+            warn_once(f"an op could not be traced, and is not checked: {error!r}", key="trace")
+            return None
+
+    def _defers(self, tensors: list[torch.Tensor]) -> bool:
+        return self.may_defer and (bool(self._queue) or any(map(measure.is_deferred, tensors)))
+
+    def _look_before(self, call: Call) -> dict[int, _Before] | Scan | None:
+        if measure.capturing():
+            return None
+        if not call.info.written or call.info.role is not Role.COMPUTES:
+            return {}
+        overwritten = call.written(read_too=True)
+        if self._defers(overwritten):
+            return measure.scan_stats(overwritten)
+        before = {}
+        for tensor in overwritten:
+            if tensor.numel() <= self.keeps_inputs_up_to:
+                before[id(tensor)] = _Before(None, tensor.clone())
+            else:
+                bad = not math.isfinite(measure.peak(tensor))
+                before[id(tensor)] = _Before(_stats(tensor) if bad else None, None)
+        return before
+
+    def _look_after(
+        self, op: Any, call: Call, origin: Origin | None, before: dict[int, _Before] | Scan
+    ) -> None:
+        info = call.info
+        outputs = call.outputs()
+        if info.role is Role.MAY_COPY and outputs:
+            same = internals.storage_key(outputs[0]) is internals.storage_key(call.args[0])
+            outputs = [] if same else outputs
+        if info.role is Role.COMMUNICATES:
+            outputs = tensors_in((call.args, call.result))
+        if not any(t.is_floating_point() or t.is_complex() for t in outputs):
+            return
+        if info.role in (Role.ALLOCATES, Role.COMMUNICATES):
+            moved = [Operand.of("output", tensor) for tensor in outputs]
+            event = Event(info, origin or self.origins.of(info.name), moved, moved)
+            return self._queue.append(_Queued(event, [])) if self._queue else self._record(event)
+        if isinstance(before, Scan) or self._defers(outputs):
+            return self._enqueue(call, origin or self.origins.of(info.name), before)
+        for item in call.items():
+            self._examine(op, item, origin, before)
+
+    def _examine(
+        self, op: Any, call: Call, origin: Origin | None, before: dict[int, _Before]
+    ) -> None:
+        outputs = call.outputs()
+        rounded = None
+        if self._roundings.near:
+            rounded = self._roundings.behind(tensors_in(call.args))
+        passed = rounded
+        if call.info.has_epsilon:
+            passed = lost_constant(call.info.name, outputs[0].dtype, call.numbers()) or rounded
+        if passed:
+            self._roundings.pass_on(passed, outputs)
+
+        clean = all(math.isfinite(measure.peak(tensor)) for tensor in outputs)
+        if clean and not self.observe_finite:
+            if call.info.written and self.ledger.marks:
+                self._clear_marks(call.written())
+            return
+        read = [] if clean or call.info.role is Role.LIFTS else operands.input_operands(call)
+        wrote = operands.output_operands(call)
+        values: list[tuple[Operand, torch.Tensor]] = list(wrote)
+        for operand, tensor in read:
+            operand.stats, tensor = before.get(id(tensor), (None, tensor))
+            if tensor is not None:
+                values.append((operand, tensor))
+        scan = measure.scan_stats([tensor for _, tensor in values])
+        for index, (operand, _) in enumerate(values):
+            operand.stats = scan.stats(index)
+        event = Event(
+            call.info,
+            origin or self.origins.of(call.info.name),
+            [operand for operand, _ in read],
+            [operand for operand, _ in wrote],
+            call.non_finite_constants(),
+            rounded=rounded,
+        )
+        mark = self.ledger.record(event)
+        if mark and mark.birth.event is event and mark.birth.kind is not Kind.DELIBERATE:
+            names = {id(tensor): operand.name for operand, tensor in (*wrote, *read)}
+            event.call = encode_call(op, call.args, call.kwargs, lambda t: names.get(id(t), ""))
+            for operand, tensor in values:
+                small = tensor.numel() <= _LARGEST_COPY
+                operand.tensor = tensor.clone() if small else tensor.detach()
+            if mark.birth.kind is Kind.OUTSIDE:
+                event.batch = operands.batch_names(event.inputs)
+        self._tell(event, mark)
+
+    def _clear_marks(self, written: list[torch.Tensor]) -> None:
+        for tensor in written:
+            key = internals.storage_key(tensor)
+            if key in self.ledger.marks and operands.fills_storage(tensor, key):
+                del self.ledger.marks[key]
+
+    def _enqueue(self, call: Call, origin: Origin, before: object) -> None:
+        """Scan the inputs too: by the time that the numbers are read, they are gone."""
+        overwritten = call.written(read_too=True) if isinstance(before, Scan) else []
+        early = {id(tensor): Operand("") for tensor in overwritten}
+        late: list[tuple[Operand, torch.Tensor]] = []
+        events = []
+        for item in call.items():
+            read = [] if call.info.role is Role.LIFTS else operands.input_operands(item)
+            wrote = operands.output_operands(item)
+            late += wrote
+            for operand, tensor in read:
+                if id(tensor) in early:
+                    early[id(tensor)] = operand
+                elif tensor is not None:
+                    late.append((operand, tensor))
+            inputs, outputs = [o for o, _ in read], [o for o, _ in wrote]
+            events.append(Event(call.info, origin, inputs, outputs, item.non_finite_constants()))
+        scans = [(measure.scan_stats([t for _, t in late]), [operand for operand, _ in late])]
+        if isinstance(before, Scan):
+            scans.append((before, [early[id(tensor)] for tensor in overwritten]))
+        self._queue += [_Queued(event, [] if n else scans) for n, event in enumerate(events)]
+        if len(self._queue) > _LONGEST_QUEUE:
+            self.resolve()
+
+    def _record(self, event: Event) -> None:
+        self._tell(event, self.ledger.record(event))
+
+    def _tell(self, event: Event, mark: Mark | None) -> None:
+        if self.observer is not None and (mark is not None or self.observe_finite):
+            self.observer(event, mark)
+
+
+def _stats(tensor: torch.Tensor) -> TensorStats:
+    return measure.scan_stats([tensor]).stats(0)
+
+
+def _writes_view(call: Call) -> bool:
+    target = call.args[0] if call.info.written[:1] == (0,) else None
+    return isinstance(target, torch.Tensor) and internals.base(target) is not target
