@@ -1,7 +1,75 @@
 """A numerics guard for PyTorch mixed-precision training."""
 
-from amp_guard.vocabulary.errors import NumericsError
-from amp_guard.vocabulary.options import GuardConfig
-from amp_guard.vocabulary.records import Incident
+import importlib
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["GuardConfig", "Incident", "NumericsError"]
+if TYPE_CHECKING:
+    from amp_guard._audit import audit
+    from amp_guard._check import check
+    from amp_guard._check_numerics import check_numerics
+    from amp_guard._keep_float32_callback import KeepFloat32
+    from amp_guard._lightning import NumericsGuard
+    from amp_guard._tensors import all_finite, has_inf, has_nan, tensor_stats
+    from amp_guard.diagnose.float32 import keep_float32
+    from amp_guard.evidence.dump import load_dump
+    from amp_guard.vocabulary.errors import NumericsError
+    from amp_guard.vocabulary.notices import GuardWarning
+    from amp_guard.vocabulary.options import GuardConfig
+    from amp_guard.vocabulary.records import Incident
+    from amp_guard.vocabulary.stats import TensorStats
+    from amp_guard.vocabulary.watchpoints import Watch
+
+__all__ = [
+    "GuardConfig",
+    "GuardWarning",
+    "Incident",
+    "KeepFloat32",
+    "NumericsError",
+    "NumericsGuard",
+    "TensorStats",
+    "Watch",
+    "all_finite",
+    "audit",
+    "check",
+    "check_numerics",
+    "has_inf",
+    "has_nan",
+    "keep_float32",
+    "load_dump",
+    "tensor_stats",
+]
+
+# Loaded on first use: the callbacks need Lightning, and `amp-guard --help` needs not even torch.
+_HOMES = {
+    "GuardConfig": "vocabulary.options",
+    "GuardWarning": "vocabulary.notices",
+    "Incident": "vocabulary.records",
+    "KeepFloat32": "_keep_float32_callback",
+    "NumericsError": "vocabulary.errors",
+    "NumericsGuard": "_lightning",
+    "TensorStats": "vocabulary.stats",
+    "Watch": "vocabulary.watchpoints",
+    "all_finite": "_tensors",
+    "audit": "_audit",
+    "check": "_check",
+    "check_numerics": "_check_numerics",
+    "has_inf": "_tensors",
+    "has_nan": "_tensors",
+    "keep_float32": "diagnose.float32",
+    "load_dump": "evidence.dump",
+    "tensor_stats": "_tensors",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name in ("debugging", "testing"):
+            return importlib.import_module(f"{__name__}.{name}")
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        value = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+        globals()[name] = value
+        return value
+
+    def __dir__() -> list[str]:
+        return [*__all__, "debugging", "testing"]
