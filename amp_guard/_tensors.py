@@ -10,7 +10,7 @@ from torch import Tensor
 
 from amp_guard.measure import Scan, hidden, scan_peaks, scan_stats, stats_of_row
 from amp_guard.measure.mesh import merge_across_ranks, without_partial
-from amp_guard.measure.plain import is_plain
+from amp_guard.measure.plain import PLAIN_TYPES
 from amp_guard.measure.single import quick_peak
 from amp_guard.vocabulary.stats import TensorStats
 from amp_guard_kernels.rows import NEG_INF, POS_INF, Rows
@@ -62,7 +62,9 @@ def has_inf(tensors: Tensors) -> bool:
     """
     leaves: list[Tensor] = []
     _flatten(tensors, leaves)
-    # Not the peak, in which a NaN hides an infinity.
+    if not math.isnan(peak := _peak(leaves)):
+        return peak == math.inf
+    # In a peak, a NaN hides any infinity.
     rows = _measure(scan_stats, [_parts_apart(leaf) for leaf in leaves])
     return bool(rows[:, POS_INF].any() or rows[:, NEG_INF].any())
 
@@ -70,7 +72,7 @@ def has_inf(tensors: Tensors) -> bool:
 def _parts_apart(tensor: Tensor) -> Tensor:
     """`complex(nan, inf)` is counted as a NaN, but it does hold an infinity."""
     with hidden():
-        if tensor.is_complex() and is_plain(tensor):
+        if type(tensor) in PLAIN_TYPES and tensor.is_complex() and tensor.layout is torch.strided:
             return torch.view_as_real(tensor.conj() if tensor.is_conj() else tensor)
     return tensor
 

@@ -1,0 +1,48 @@
+"""Builds scan.cu for the CPU, and launches it where CuPy would."""
+
+import ctypes
+import functools
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from amp_guard_kernels.cuda.launch import SOURCE, queue_scan
+
+SHIM = Path(__file__).with_name("shim.cpp")
+# The fibers jump between stacks, which a fortified longjmp takes for corruption.
+FLAGS = ["-std=c++17", "-O1", "-U_FORTIFY_SOURCE", "-ffp-contract=off", "-fno-strict-aliasing"]
+
+
+def compile_with_shim(*arguments, source=None):
+    if shutil.which("g++") is None:
+        pytest.skip("needs g++")
+    command = ["g++", *FLAGS, f"-I{SOURCE.parent}", f"-I{SHIM.parent}", *arguments]
+    done = subprocess.run(command, input=source, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+@functools.cache
+def library():
+    with tempfile.TemporaryDirectory() as folder:
+        path = f"{folder}/shim.so"
+        # A misaligned load, which x86 forgives and a GPU does not, ends the process.
+        checks = ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
+        compile_with_shim(*checks, "-shared", "-fPIC", str(SHIM), "-o", path)
+        loaded = ctypes.CDLL(path)
+    loaded.run.argtypes = [ctypes.c_void_p, ctypes.c_uint, ctypes.c_char_p]
+    loaded.run.restype = ctypes.c_bool
+    return loaded
+
+
+def launch(name, blocks, argument):
+    assert argument.size == 1
+    assert argument.nbytes == library().argument_size()
+    finished = library().run(getattr(library(), name), blocks, argument.tobytes())
+    assert finished, f"threads of {name} wait at different barriers"
+
+
+def scan(job, batch, previous=None):
+    return queue_scan(job, batch, previous, launch), None
