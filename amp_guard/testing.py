@@ -137,7 +137,7 @@ def _failure(
     wanted = "a finite value" if expected is None else repr(expected[index].item())
     tolerance = f" within rtol={rtol:g}, atol={atol:g}" if rtol or atol else ""
     return AssertionError(
-        f"{where}: expected {wanted}{tolerance}, actual {actual[index].item()!r}. That is the first "
-        f"bad index, {index}; {int(bad.sum()):,} of {bad.numel():,} elements are bad "
+        f"{where}: expected {wanted}{tolerance}, actual {actual[index].item()!r}. That is the "
+        f"first bad index, {index}; {int(bad.sum()):,} of {bad.numel():,} elements are bad "
         f"({dtype_name(actual.dtype)}, shape {list(actual.shape)})."
     )
