@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from amp_guard.diagnose.float32 import keep_float32
+from amp_guard import keep_float32
 
 
 class Scores(nn.Module):
