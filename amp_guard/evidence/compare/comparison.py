@@ -2,12 +2,13 @@
 
 import math
 import os
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from amp_guard.evidence.compare import tables
 from amp_guard.evidence.compare.pairing import is_cast, pair_entries
-from amp_guard.evidence.compare.reading import log_files, read_log
+from amp_guard.evidence.compare.reading import Entry, log_files, read_log
 from amp_guard.evidence.compare.rows import Row, row_of
 from amp_guard.vocabulary import parsing
 from amp_guard.vocabulary.errors import DumpError, OptionError
@@ -45,13 +46,20 @@ def compare_logs(a: AnyPath, b: AnyPath, loss_scale: float = 1) -> Comparison:
         raise OptionError(f"loss_scale={loss_scale!r} is not valid. It takes a number above 0.")
     rows = []
     for first, second in _file_pairs(Path(a), Path(b)):
-        for reference, low in pair_entries(read_log(first), read_log(second)):
-            row = row_of(first.name, reference, low, scale)
-            if row.abnormal or not any(entry and is_cast(entry) for entry in (reference, low)):
-                rows.append(row)
+        rows += _rows(first.name, read_log(first), read_log(second), scale)
     if not any(row.abnormal or (row.reference and row.low) for row in rows):
         raise DumpError(f"{b}: no line pairs with one of {a}; both must log one program at level 3")
     return Comparison(rows, scale)
+
+
+def _rows(worker: str, first: list[Entry], second: list[Entry], scale: float) -> Iterator[Row]:
+    masks = {(entry.numel, entry.num_inf) for entry in first if entry.num_inf}
+    for reference, low in pair_entries(first, second):
+        row = row_of(worker, reference, low, scale)
+        if reference is None and low and not low.num_nan and (low.numel, low.num_inf) in masks:
+            row = replace(row, reasons=())  # autocast's copy of a mask that both runs have
+        if row.abnormal or not any(entry and is_cast(entry) for entry in (reference, low)):
+            yield row
 
 
 def _file_pairs(a: Path, b: Path) -> list[tuple[Path, Path]]:

@@ -59,18 +59,26 @@ def pair_entries(
         last = left, right
 
 
+def _is_backward(key: _Key) -> bool:
+    return key.op.endswith("_grad")
+
+
 def _candidates(keys: list[dict[int, _Key]], start: Pair, stop: Pair) -> list[Pair]:
     places: dict[_Key, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
     for side in (0, 1):
         for index in range(start[side] + 1, stop[side]):
             if index in keys[side]:
                 places[keys[side][index]][side].append(index)
+    # Between backward and a later forward op, the spare lines are the update's, and come first.
+    before, after = keys[0].get(start[0]), keys[0].get(stop[0])
+    from_end = before and after and _is_backward(before) and not _is_backward(after)
+    way = -1 if from_end else 1
     by_doubt: dict[tuple[bool, bool], list[Pair]] = defaultdict(list)
     for key, (left, right) in places.items():
         if left and right:
             # Backward runs once a step in both runs, whatever becomes of the update.
-            doubt = not key.op.endswith("_grad"), len(left) != len(right)
-            by_doubt[doubt] += zip(left, right, strict=False)
+            doubt = not _is_backward(key), len(left) != len(right)
+            by_doubt[doubt] += zip(left[::way], right[::way], strict=False)
     return sorted(by_doubt[min(by_doubt)]) if by_doubt else []
 
 
