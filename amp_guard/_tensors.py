@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from amp_guard.measure import Scan, hidden, scan_peaks, scan_stats, stats_of_row
+from amp_guard.measure.hiding import uncompiled
 from amp_guard.measure.mesh import merge_across_ranks, without_partial
 from amp_guard.measure.plain import PLAIN_TYPES
 from amp_guard.measure.single import quick_peak
@@ -25,6 +26,7 @@ def tensor_stats(tensors: Tensor) -> TensorStats: ...
 def tensor_stats(tensors: Mapping[Key, Tensor]) -> dict[Key, TensorStats]: ...
 @overload
 def tensor_stats(tensors: Sequence[Tensor] | Iterator[Tensor]) -> list[TensorStats]: ...
+@uncompiled
 def tensor_stats(tensors: Any) -> Any:
     """The `TensorStats` of a tensor; of a list or dict of tensors, a list or dict of them.
 
@@ -39,6 +41,7 @@ def tensor_stats(tensors: Any) -> Any:
     return _rebuild(shape, [stats_of_row(row) for row in _measure(scan_stats, leaves)])
 
 
+@uncompiled
 def all_finite(tensors: Tensors) -> bool:
     """Whether a tensor, or every tensor in a list or dict, is free of NaN and infinities.
 
@@ -47,6 +50,7 @@ def all_finite(tensors: Tensors) -> bool:
     return math.isfinite(_peak(tensors))
 
 
+@uncompiled
 def has_nan(tensors: Tensors) -> bool:
     """Whether a tensor, or any tensor in a list or dict, holds a NaN.
 
@@ -55,6 +59,7 @@ def has_nan(tensors: Tensors) -> bool:
     return math.isnan(_peak(tensors))
 
 
+@uncompiled
 def has_inf(tensors: Tensors) -> bool:
     """Whether a tensor, or any tensor in a list or dict, holds an infinity of either sign.
 

@@ -64,14 +64,11 @@ def give_up(device_type: str, error: Exception) -> None:
     """Use plain torch on this type of device from now on."""
     loaded[device_type] = None
     reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-    if device_type == "cpu":
-        message = f"the Numba kernels cannot run ({reason}), so {_FALLBACK}."
-    else:
+    name = "Numba" if device_type == "cpu" else "CUDA"
+    message = f"the {name} kernels cannot run ({reason}), so {_FALLBACK}."
+    if device_type == "cuda" and isinstance(error, ImportError):
         extra = "cuda" + (torch.version.cuda or "12").partition(".")[0]
-        message = (
-            f"the CUDA kernels cannot run ({reason}), so {_FALLBACK}. "
-            f"They need CuPy: pip install 'amp-guard[{extra}]'"
-        )
+        message += f" They need CuPy: pip install 'amp-guard[{extra}]'"
     warn_once(message, key=f"kernels {device_type}")
 
 

@@ -1,6 +1,12 @@
 """Keeps the ops that a scan runs out of sight of the run that it measures."""
 
+import contextlib
+from collections.abc import Callable
+from typing import Any, TypeVar
+
 import torch
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Even `t.dtype` and `t.data_ptr()` reach a TorchFunctionMode. Code that runs no op needs only this.
 no_torch_function = torch._C.DisableTorchFunction
@@ -31,3 +37,16 @@ class hidden:
         torch._C._set_grad_enabled(self._grad)
         for guard in reversed(self._guards):
             guard.__exit__(None, None, None)
+
+
+def uncompiled(function: Function) -> Function:
+    """`torch.compile` breaks its graph at a call, and traces nothing inside it.
+
+    Not `torch.compiler.disable`, which takes seconds to import dynamo and slows every call.
+    """
+    function._torchdynamo_disable = True  # type: ignore[attr-defined]
+    with contextlib.suppress(AttributeError):
+        frames = torch._C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function

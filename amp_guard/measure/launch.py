@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from amp_guard.measure import backends
-from amp_guard.measure.hiding import hidden, no_torch_function
+from amp_guard.measure.hiding import hidden, no_torch_function, uncompiled
 from amp_guard.measure.plain import is_plain, plain_batch
 from amp_guard.measure.result import Scan, Segment
 from amp_guard.measure.unwrap import Unreadable, Valueless, aligned_parts_of, parts_of
@@ -50,6 +50,7 @@ def scan_exponents(tensors: Iterable[Tensor]) -> Scan:
     return _scan(_EXPONENTS, list(tensors))
 
 
+@uncompiled
 def scan_change(
     current: Iterable[Tensor],
     previous: Iterable[Tensor],
@@ -88,6 +89,7 @@ def _aligned(tensor: Tensor) -> list[Tensor]:
     return aligned_parts_of(tensor)
 
 
+@uncompiled
 def _scan(job: Job, tensors: list[Tensor]) -> Scan:
     with no_torch_function():
         if batch := plain_batch(tensors, signed=job.kind is not Kind.PEAK):

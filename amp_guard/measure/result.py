@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from amp_guard.measure.hiding import hidden
+from amp_guard.measure.hiding import hidden, uncompiled
 from amp_guard.measure.summary import norms_of_rows, stats_of_row
 from amp_guard.vocabulary.stats import TensorStats
 from amp_guard_kernels import rows as columns
@@ -57,6 +57,7 @@ class Scan:
         return True
 
     @property
+    @uncompiled
     def rows(self) -> Rows:
         """float64 `[tensors, columns]`, as `amp_guard_kernels.rows` describes."""
         if self._rows is None:
@@ -106,6 +107,7 @@ class Scan:
         return columns.merge(self.kind, np.concatenate(parts), np.concatenate(owners), self._count)
 
 
+@uncompiled
 def read_back(scans: Iterable[Scan]) -> None:
     """Make every scan ready, with one transfer for each device that holds results."""
     with hidden():

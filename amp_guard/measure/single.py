@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from amp_guard.measure import backends
-from amp_guard.measure.hiding import function_mode_active, no_torch_function
+from amp_guard.measure.hiding import function_mode_active, no_torch_function, uncompiled
 from amp_guard.measure.launch import scan_peaks
 from amp_guard.measure.plain import PLAIN_TYPES, WIDEST_ELEMENT
 from amp_guard_kernels.formats import CODES, FLOAT_CODES
@@ -17,6 +17,7 @@ _LARGE = 1 << 21
 _kernel: Callable[[int, int, int], float] | None = None
 
 
+@uncompiled
 def peak(tensor: Tensor) -> float:
     """NaN if the tensor holds one, else its largest magnitude, which may be inf. Waits for a GPU.
 

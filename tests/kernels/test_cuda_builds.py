@@ -34,8 +34,8 @@ def nvrtc():
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
 def test_nvrtc_compiles_it_with_no_spills(nvrtc, architecture):
     program = nvrtc.createProgram(SOURCE.read_text(), SOURCE.name, [], [])
-    # CuPy adds -ftz to every compilation.
-    options = [*OPTIONS, "-ftz=true", f"-arch={architecture}", "--ptxas-options=-v"]
+    added_by_cupy = ["-ftz=true", "--device-as-default-execution-space"]
+    options = [*OPTIONS, *added_by_cupy, f"-arch={architecture}", "--ptxas-options=-v"]
     try:
         try:
             nvrtc.compileProgram(program, options)

@@ -1,12 +1,6 @@
 import pytest
 
 from amp_guard.measure import backends, single
-from amp_guard.vocabulary.notices import forget_warnings
-
-
-@pytest.fixture(autouse=True)
-def _fresh_notices():
-    forget_warnings()
 
 
 @pytest.fixture(params=["compiled", "plain torch"])

@@ -11,8 +11,7 @@ import dataclasses, datetime, math, os, sys, traceback, pytest, torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor import distribute_tensor, init_device_mesh
-from amp_guard import measure
-from amp_guard._tensors import all_finite, has_inf, has_nan, tensor_stats
+from amp_guard import all_finite, has_inf, has_nan, measure, tensor_stats
 
 def check(rank):
     mesh = init_device_mesh("cpu", (2, 2))

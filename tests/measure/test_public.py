@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from amp_guard._tensors import all_finite, has_inf, has_nan, tensor_stats
+from amp_guard import all_finite, has_inf, has_nan, measure, tensor_stats
 from amp_guard.vocabulary.stats import TensorStats
 from tests.measure.kinds import UNREADABLE, VALUELESS
 
@@ -74,11 +74,12 @@ def test_what_cannot_be_read_is_refused(kind):
             function((VALUELESS | UNREADABLE)[kind]())
 
 
+@pytest.mark.usefixtures("either_backend")
 def test_inside_a_compiled_function():
     def double(x):
         y = x * 2
-        return all_finite(y), has_inf(y), tensor_stats(y).max
+        return all_finite(y), has_inf(y), tensor_stats(y).max, measure.scan_peaks([y]).finite
 
     compiled = torch.compile(double, backend="eager")
-    assert compiled(torch.ones(2)) == (True, False, 2)
-    assert compiled(torch.tensor([3e38, 3])) == (False, True, 6)
+    assert compiled(torch.ones(2)) == (True, False, 2, True)
+    assert compiled(torch.tensor([3e38, 3])) == (False, True, 6, False)
