@@ -1,6 +1,6 @@
 """Flan-T5 gives NaN in float16. Audit it, apply the fix, and fine-tune it in float16.
 
-    python examples/audit_flan_t5.py --page audit.html
+    python examples/audit_flan_t5.py --save audit.html
 
 Needs `transformers`, and downloads google/flan-t5-small (300 MB).
 """
@@ -20,7 +20,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--model", default="google/flan-t5-small", help="a name or a folder")
     parser.add_argument("--steps", type=int, default=5)
-    parser.add_argument("--page", help="also save the audit here, as .html or .json")
+    parser.add_argument("--save", help="also save the audit here, as .html or .json")
     args = parser.parse_args()
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -31,8 +31,8 @@ def main() -> None:
 
     result = amp_guard.audit(model, lambda: model(**batch).loss, dtype=torch.float16)
     print(result, end="\n\n")
-    if args.page:
-        result.save(args.page)
+    if args.save:
+        result.save(args.save)
 
     amp_guard.keep_float32(model, result.keep_float32)
     scaler = torch.amp.GradScaler(device, init_scale=result.loss_scale)

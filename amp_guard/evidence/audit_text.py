@@ -3,8 +3,15 @@
 import json
 import math
 
-from amp_guard.diagnose.audit.records import AuditRecord, Finding, ModuleAudit, Spread
+from amp_guard.diagnose.audit.records import (
+    UNBOUNDED_SCALE,
+    AuditRecord,
+    Finding,
+    ModuleAudit,
+    Spread,
+)
 from amp_guard.evidence.page.numbers import number
+from amp_guard.vocabulary.numbers import counted
 
 ROWS = 12
 _FINDINGS = 12
@@ -14,11 +21,11 @@ _BLANK = "-"
 
 def render(audit: AuditRecord, rows: int | None = ROWS) -> str:
     lines = [headline(audit), ""]
-    facts = [(label, [text]) for label, text in measurements(audit)]
-    findings = [f"{place(finding)}: {finding.message}" for finding in audit.findings]
+    findings = [finding_line(finding) for finding in audit.findings]
     if rows is not None and len(findings) > _FINDINGS:
         findings[_FINDINGS:] = [f"and {len(findings) - _FINDINGS} more, in .findings"]
-    for label, texts in [*facts, ("found", findings), ("fix", fix(audit)), ("note", audit.notes)]:
+    facts = [*measurements(audit), ("found", findings), (fix_label(audit), fix(audit))]
+    for label, texts in [*facts, ("note", audit.notes)]:
         for index, text in enumerate(texts):
             lines.append(f"  {'' if index else label:<12}{text}".rstrip())
 
@@ -40,8 +47,8 @@ def headline(audit: AuditRecord) -> str:
         return f"{start}: it is not finite in float32 either"
     if not audit.verified:
         return f"{start}: no set of modules kept in float32 cures it"
-    if count := len(audit.keep_float32):
-        modules = f"{count} module{'s' * (count > 1)}"
+    if audit.keep_float32:
+        modules = counted(len(audit.keep_float32), "module")
         return f"{start}: keep {modules} in float32 ({percent(audit.kept_share)} of the weights)"
     if "lost_updates" in kinds:
         return f"{start}: updates are too small to move the weights"
@@ -50,22 +57,27 @@ def headline(audit: AuditRecord) -> str:
     return f"{start}: no fault found"
 
 
-def measurements(audit: AuditRecord) -> list[tuple[str, str]]:
-    loss = f"{audit.float32_loss:.5g} in float32"
+def measurements(audit: AuditRecord) -> list[tuple[str, list[str]]]:
+    """Labels, each with its lines."""
+    losses = [f"{audit.float32_loss:.5g} in float32"]
     if audit.autocast_loss is not None:
-        loss += f", {_loss(audit.autocast_loss, audit.float32_loss)} in {audit.dtype}"
+        losses.append(_loss(audit.autocast_loss, f"in {audit.dtype}", audit.float32_loss))
     if audit.keep_float32 and audit.fixed_loss is not None:
-        loss += f", {_loss(audit.fixed_loss, audit.float32_loss)} with the fix"
-    facts = [("loss", loss)]
+        losses.append(_loss(audit.fixed_loss, "with the fix", audit.float32_loss))
+    facts = [("loss", losses)]
     if audit.gradient_error is not None:
         fixed = " with the fix" if audit.keep_float32 else ""
-        facts.append(("gradients", f"{percent(audit.gradient_error)} off float32's{fixed}"))
+        facts.append(("gradients", [f"{percent(audit.gradient_error)} off float32's{fixed}"]))
         if audit.loss_scale_range:
-            low, high = map(scale, audit.loss_scale_range)
-            facts.append(("loss scale", f"{scale(audit.loss_scale)}; the range is {low} to {high}"))
+            facts.append(("loss scale", [_scales(audit.loss_scale, *audit.loss_scale_range)]))
     if audit.first_jump is not None:
-        facts.append(("first jump", label(audit.first_jump)))
+        harmless = audit.verified and not audit.keep_float32
+        facts.append(("first jump", [label(audit.first_jump) + ", but the loss holds" * harmless]))
     return facts
+
+
+def fix_label(audit: AuditRecord) -> str:
+    return "fix" if audit.findings else "use"
 
 
 def fix(audit: AuditRecord) -> list[str]:
@@ -89,7 +101,12 @@ def notable(audit: AuditRecord, rows: int | None) -> list[ModuleAudit]:
     modules = list(audit.modules.values())
     ranked = sorted(
         modules,
-        key=lambda m: (m.name not in named, min(m.headroom or _AMPLE, _AMPLE), -(m.error or 0)),
+        key=lambda m: (
+            m.name not in named,
+            not m.narrow,
+            min(m.headroom or _AMPLE, _AMPLE),
+            -(m.error or 0),
+        ),
     )
     chosen = {module.name for module in ranked[:rows]}
     return [module for module in modules if module.name in chosen]
@@ -105,7 +122,7 @@ def table(audit: AuditRecord, modules: list[ModuleAudit]) -> list[list[str]]:
         cells = {
             "module": label(module.name) + " *" * (module.name in audit.keep_float32),
             "peak": _BLANK if module.peak is None else number(module.peak),
-            "headroom": times(module.headroom),
+            "headroom": headroom(audit, module),
             "tiny": _tiny(module.activations, audit.dtype),
             "tiny grads": _tiny(module.gradients or module.weight_gradients, audit.dtype),
             "error": percent(module.error),
@@ -119,6 +136,8 @@ def table(audit: AuditRecord, modules: list[ModuleAudit]) -> list[list[str]]:
 
 def legend(audit: AuditRecord, shown: list[ModuleAudit]) -> list[str]:
     lines = ["*: keep in float32."] * bool(audit.keep_float32)
+    if any(spared(audit, module) for module in shown):
+        lines.append("(headroom): these values are held in float32, where they do no harm.")
     lines.append(f"tiny: would flush to zero / go subnormal in {audit.dtype}, with no loss scale.")
     if len(shown) < len(audit.modules):
         lines.append(f"{len(shown)} of {len(audit.modules)} modules; .table(None) shows all.")
@@ -130,7 +149,27 @@ def label(name: str) -> str:
 
 
 def place(finding: Finding) -> str:
-    return "the loss" if finding.module is None else label(finding.module)
+    """Empty where no one place is to blame."""
+    if finding.module is not None:
+        return label(finding.module)
+    whole_run = finding.kind in ("loss_error", "gradient_overflow", "float32")
+    return "" if whole_run or finding.message.startswith("backward") else "the loss function"
+
+
+def finding_line(finding: Finding) -> str:
+    return ": ".join(filter(None, [place(finding), finding.message]))
+
+
+def spared(audit: AuditRecord, module: ModuleAudit) -> bool:
+    """Its values are too large, but need no fix of their own: a float32 residual stream, say."""
+    tight = module.headroom is not None and module.headroom < audit.margin
+    blamed = any(finding.module == module.name for finding in audit.findings)
+    return tight and audit.verified and not (module.narrow or blamed)
+
+
+def headroom(audit: AuditRecord, module: ModuleAudit) -> str:
+    text = times(module.headroom)
+    return f"({text})" if spared(audit, module) else text
 
 
 def percent(share: float | None) -> str:
@@ -160,7 +199,13 @@ def _tiny(spread: Spread | None, dtype: str) -> str:
     return f"{fit.flushed:.0%} / {fit.subnormal:.0%}"
 
 
-def _loss(value: float, exact: float) -> str:
+def _scales(chosen: float, low: float, high: float) -> str:
+    if high < UNBOUNDED_SCALE:
+        return f"{scale(chosen)}; the range is {scale(low)} to {scale(high)}"
+    return "none is needed" if chosen == 1 else f"{scale(chosen)}; any from {scale(low)} up will do"
+
+
+def _loss(value: float, how: str, exact: float) -> str:
     if not math.isfinite(value) or not exact:
-        return number(value)
-    return f"{value:.5g} ({percent(abs(value / exact - 1))} off)"
+        return f"{number(value)} {how}"
+    return f"{value:.5g} {how}, {percent(abs(value / exact - 1))} off"

@@ -148,6 +148,15 @@ def test_gradients_that_underflow_without_a_scaler():
     assert twin.loss_scale == 1
 
 
+def test_a_scale_that_overflows_inside_a_module_is_lowered_only_as_far_as_needed():
+    model = stack(linear(), Apply(lambda x: x * 1e-2 * 1e-2 * 1e4))
+    loss_fn = loss_of(model)
+    result = audit(model, loss_fn)
+    low, high = result.loss_scale_range
+    assert result.keep_float32 == [] and low < result.loss_scale < high < 2**12
+    assert agrees(model, loss_fn, scale=high) and not agrees(model, loss_fn, scale=2 * high)
+
+
 def test_gradients_too_far_apart_for_any_scale():
     class Branches(nn.Module):
         def __init__(self):

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from amp_guard import audit, keep_float32
-from tests.audit.models import Apply, Attention, loss_of, stack
+from tests.audit.models import WIDTH, Apply, Attention, linear, loss_of, stack
 
 HOSTILE = '<script>alert("x")</script>'
 
@@ -45,6 +45,13 @@ def test_the_printed_call_is_the_fix(model):
     assert "of 18 modules" not in result.table(None)
     names = json.loads(re.search(r"amp_guard.keep_float32\(model, (\[.*\])\)", text)[1])
     assert keep_float32(model, names).names == result.keep_float32 == [f"1.{HOSTILE}"]
+
+
+def test_large_values_that_stay_in_float32_are_told_from_those_that_overflow():
+    model = stack(linear(2e5), nn.Identity(), nn.LayerNorm(WIDTH))
+    lines = audit(model, loss_of(model)).table(None).splitlines()
+    assert re.match(r"  1 \* +[\d,]+ +0\.\d+x ", next(s for s in lines if s.startswith("  1 ")))
+    assert re.match(r"  2 +[\d,]+ +\(0\.\d+x\) ", next(s for s in lines if s.startswith("  2 ")))
 
 
 def test_it_saves_as_strict_json(model, tmp_path):

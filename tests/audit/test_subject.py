@@ -1,6 +1,7 @@
 """The audit leaves everything as it was, copes with wrappers, and refuses bad input."""
 
 import copy
+import itertools
 import random
 
 import numpy as np
@@ -133,6 +134,12 @@ def test_bad_input_is_refused_by_name():
         with torch.autocast("cpu", torch.float16):
             return good()
 
+    def own_backward():
+        loss = good()
+        loss.backward()
+        return loss
+
+    old, one_batch = good(), iter([x])
     foreign = torch.optim.SGD(stack().parameters())
     cases = [
         ("not a NoneType", (None, good), {}),
@@ -147,10 +154,19 @@ def test_bad_input_is_refused_by_name():
             {},
         ),
         ("torch.float16 or torch.bfloat16", (model, good, torch.float32), {}),
-        ("batches is empty", (model, good), {"batches": []}),
-        (r"pass `\[batch\]`", (model, good), {"batches": x}),
+        ("batches is empty", (model, lambda x: good()), {"batches": []}),
+        (r"pass `\[batch\]`", (model, lambda x: good()), {"batches": x}),
         ("margin=0.5", (model, good), {"margin": 0.5}),
         ("none of the model's weights", (model, good), {"optimizer": foreign}),
+        ("called with no arguments.*'batch'", (model, lambda batch: good()), {}),
+        ("called with no arguments.*'input'", (model, nn.MSELoss()), {}),
+        ("called with one batch", (model, good), {"batches": [x]}),
+        ("more than 256", (model, lambda x: good()), {"batches": itertools.cycle([x])}),
+        ("more than 256", (model, lambda x: good()), {"batches": [x] * 300}),
+        ("ran out", (model, lambda: model(next(one_batch)).sum()), {}),
+        (r'Return its `\["loss"\]`', (model, lambda: {"loss": good()}), {}),
+        ("returns an old loss", (model, lambda: old), {}),
+        ("calls backward itself", (model, own_backward), {}),
         ("weight has no values yet", (nn.LazyLinear(2), good), {}),
     ]
     for message, args, kwargs in cases:

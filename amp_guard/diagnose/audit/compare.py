@@ -80,6 +80,11 @@ def compare(subject: Subject, exact: Pass, low: Pass) -> Comparison:
     return result
 
 
+def narrow_modules(runs: list[Comparison]) -> set[str]:
+    """The modules whose own code computes in a narrow dtype."""
+    return {s.owner.name for run in runs for s in run.stretches if s.owner and s.narrow}
+
+
 def _gradient_error(exact: Pass, low: Pass, weights: list[Tensor]) -> float | None:
     """Of the weights together: alone, a bias before a norm has only noise for a gradient."""
     shared = [weight for weight in weights if weight in exact.sketches and weight in low.sketches]

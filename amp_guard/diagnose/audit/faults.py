@@ -11,10 +11,11 @@ import math
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 
-from amp_guard.diagnose.audit.compare import Comparison, Stretch
+from amp_guard.diagnose.audit.compare import Comparison, Stretch, narrow_modules
 from amp_guard.diagnose.audit.formats import Format
 from amp_guard.diagnose.audit.recorder import Call
 from amp_guard.diagnose.audit.reference import Reference, is_kept
+from amp_guard.vocabulary.numbers import figure
 
 # All are relative errors against float32.
 _LOSS_TOLERANCE = 0.01  # or four of the dtype's epsilons, if that is more
@@ -49,7 +50,7 @@ def unharmed(runs: list[Comparison]) -> set[str]:
     harmed = {name for name, s in stretches if s.spoilt or jumped(s, _SLIGHT_JUMP)}
     harmed |= {name for name, s in stretches if s.error == math.inf}
     harmed |= {run.failure[0].name for run in runs if run.failure and run.failure[0]}
-    return {name for name, s in stretches if s.narrow} - harmed
+    return narrow_modules(runs) - harmed
 
 
 class Judge:
@@ -66,8 +67,7 @@ class Judge:
         return self._forward(run, keep, harmed=False)
 
     def all(self, run: Comparison, keep: Collection[str], scale: float) -> list[Fault]:
-        errors = [e for name, e in run.gradient_errors.items() if self._reference.trains(name)]
-        harmed = (run.gradient_error or 0.0) > _HARM or max(errors, default=0.0) > _MODULE_HARM
+        harmed = (run.gradient_error or 0.0) > _HARM or self._worst_gradient(run) > _MODULE_HARM
         return self._forward(run, keep, harmed) or list(self._backward(run, scale, harmed))
 
     def _forward(self, run: Comparison, keep: Collection[str], harmed: bool) -> list[Fault]:
@@ -81,8 +81,7 @@ class Judge:
                 faults.append(fault)
                 break
         if not faults and run.failure:
-            call, text = run.failure
-            faults.append(Fault("exception", call, f"raises under autocast: {text}"))
+            faults.append(Fault("exception", *run.failure))
         if not faults and loss_off:
             message = f"the loss is {run.loss:.5g}, and {run.true_loss:.5g} in float32"
             faults.append(Fault("loss_error", None, message))
@@ -109,9 +108,9 @@ class Judge:
     def _too_large(self, call: Call | None, op: str, peak: float) -> Fault:
         name, limit = self._format.name, self._format.max
         what = "a cast" if op == "to_copy" else op
-        reaches = f"{what} reaches {_size(peak)}"
+        reaches = f"{what} reaches {figure(peak)}"
         if peak > limit:
-            return Fault("overflow", call, f"{reaches}; {name} ends at {_size(limit)}", peak)
+            return Fault("overflow", call, f"{reaches}; {name} ends at {figure(limit)}", peak)
         return Fault("headroom", call, f"{reaches}, {peak / limit:.0%} of {name}'s limit", peak)
 
     def _error_fault(self, stretch: Stretch, harmed: bool, loss_off: bool) -> Fault | None:
@@ -140,31 +139,25 @@ class Judge:
         return abs(run.loss - run.true_loss) > allowed
 
     def _backward(self, run: Comparison, scale: float, harmed: bool) -> Iterator[Fault]:
-        at = f"at a loss scale of {_size(scale)}"
+        at = f"at a loss scale of {figure(scale)}"
         if run.backward_fault and harmed:
             call, op = run.backward_fault
             what = "a cast" if op == "to_copy" else op
             yield Fault("gradient_overflow", call, f"in backward, {what} is not finite {at}")
         elif run.gradient_error == math.inf:
             yield Fault("gradient_overflow", None, f"the gradients are not finite {at}")
-        elif self.worst_gradient(run)[0] > _HARM:
+        elif self._worst_gradient(run) > _HARM:
             calls = {s.owner.name: s.owner for s in run.stretches if s.owner and s.narrow}
             for name, call in calls.items():
                 if self.underflow([name], scale) > _SMALL_JUMP:
                     message = f"its gradients underflow {at}, and others leave no room for more"
                     yield Fault("gradient_underflow", call, message)
 
-    def worst_gradient(self, run: Comparison) -> tuple[float, str]:
-        errors = [
-            (e, name) for name, e in run.gradient_errors.items() if self._reference.trains(name)
-        ]
-        return max(errors, default=(0.0, ""))
+    def _worst_gradient(self, run: Comparison) -> float:
+        errors = (e for name, e in run.gradient_errors.items() if self._reference.trains(name))
+        return max(errors, default=0.0)
 
     def underflow(self, names: Iterable[str], scale: float) -> float:
         """The worst error that underflow is expected to give these modules' gradients."""
         tallies = [tally for name in names for tally in self._reference.gradients_of(name)]
         return max((self._format.underflow_error(t.histogram, scale) for t in tallies), default=0.0)
-
-
-def _size(value: float) -> str:
-    return f"{value:,.0f}" if 1 <= value < 1e7 else f"{value:.3g}"

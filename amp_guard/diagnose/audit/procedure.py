@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from amp_guard.diagnose.audit import summary
-from amp_guard.diagnose.audit.compare import Comparison, compare
+from amp_guard.diagnose.audit import arguments, summary
+from amp_guard.diagnose.audit.compare import Comparison, compare, narrow_modules
 from amp_guard.diagnose.audit.faults import Fault
 from amp_guard.diagnose.audit.formats import NARROW
 from amp_guard.diagnose.audit.records import AuditRecord, Finding
@@ -22,7 +22,6 @@ from amp_guard.diagnose.audit.updates import lost_updates
 from amp_guard.trace.modules import unwrap
 from amp_guard.trace.patches import unobserved
 from amp_guard.vocabulary import parsing
-from amp_guard.vocabulary.errors import OptionError
 from amp_guard.vocabulary.names import dtype_name
 
 # Relative errors against float32 that are worth a word.
@@ -39,17 +38,13 @@ def run_audit(
     optimizer: torch.optim.Optimizer | None,
     margin: float,
 ) -> AuditRecord:
-    dtypes = {dtype_name(narrow): narrow for narrow in NARROW}
-    if dtype_name(dtype) not in dtypes:
-        raise OptionError(
-            f"dtype={dtype!r} is not valid: autocast runs in torch.float16 or torch.bfloat16. "
-            "Either audit also reports how the values fit float8."
-        )
-    if optimizer is not None and not isinstance(optimizer, torch.optim.Optimizer):
-        raise TypeError(f"optimizer must be a torch optimizer, not a {type(optimizer).__name__}.")
+    dtype = arguments.narrow_dtype(dtype)
     margin = parsing.number("margin", margin, least=1)
+    arguments.check_model(model)
+    if optimizer is not None:
+        arguments.check_optimizer(optimizer, model)
     with unobserved():
-        subject = Subject(model, loss_fn, dtypes[dtype_name(dtype)], batches)
+        subject = Subject(model, arguments.steps_of(loss_fn, batches), dtype)
         return _Audit(subject, optimizer, margin).run()
 
 
@@ -95,9 +90,6 @@ class _Audit:
     def _rehearse_update(self, gradients: dict[Tensor, Tensor]) -> None:
         if self.optimizer is None:
             return
-        stepped = {weight for group in self.optimizer.param_groups for weight in group["params"]}
-        if stepped.isdisjoint(self.subject.weights):
-            raise ValueError("the optimizer holds none of the model's weights.")
         try:
             self.updates = lost_updates(self.optimizer, gradients, self.subject.dtype)
         except Exception as error:
@@ -129,7 +121,7 @@ class _Audit:
     def _check_unscaled(self, best: Trial) -> None:
         """If the histograms say that a loss scale is needed, measure what happens without one."""
         judge = self.trials.judge
-        if best.scale == 1 or judge.underflow(best.narrow_modules, 1.0) < _UNSCALED / 2:
+        if best.scale == 1 or judge.underflow(narrow_modules(best.runs), 1.0) < _UNSCALED / 2:
             return
         worse = [
             (error, name)

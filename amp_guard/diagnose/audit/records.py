@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+UNBOUNDED_SCALE = 2.0**60
+"""Where the range of loss scales is cut off."""
+
 
 @dataclass(frozen=True)
 class Fit:
@@ -43,7 +46,7 @@ class ModuleAudit:
     """The gradients of its outputs."""
     weight_gradients: Spread | None
     peak: float | None
-    """The largest value that the audited dtype has to hold: in its outputs, or on the way there."""
+    """The largest value in its outputs, or in a narrow dtype on the way there."""
     headroom: float | None
     """The audited dtype's largest value over `peak`."""
     error: float | None
@@ -57,6 +60,9 @@ class ModuleAudit:
     they were stored in the audited dtype."""
     kept: bool
     """It is in `keep_float32`, or runs only inside modules that are."""
+    narrow: bool
+    """With the fix, its own code still computes in a narrow dtype. If not, it computes in float32
+    or only hands on what its children made."""
 
 
 @dataclass(frozen=True)

@@ -1,22 +1,22 @@
-"""The model under audit: checks what was handed in, and runs it without leaving a trace."""
+"""The model under audit: runs it without leaving a trace."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from amp_guard.diagnose.audit.arguments import Step, run_step
 from amp_guard.diagnose.audit.formats import NARROW, Format
 from amp_guard.diagnose.audit.ops import OpWatcher
 from amp_guard.diagnose.audit.recorder import Pass, Recorder
 from amp_guard.diagnose.float32 import keep_float32
 from amp_guard.trace import internals
-from amp_guard.trace.modules import is_a, names_of, unwrap
+from amp_guard.trace.modules import names_of, unwrap
 from amp_guard.trace.nested import map_tensors
 from amp_guard.trace.state import RandomState, preserved
 
@@ -26,26 +26,14 @@ GradientReader = Callable[[dict[Tensor, Tensor]], None]
 class Subject:
     """Every run of a batch starts from the same weights, buffers and random state."""
 
-    def __init__(
-        self,
-        model: nn.Module,
-        loss_fn: Callable[..., Tensor],
-        dtype: torch.dtype,
-        batches: Iterable[Any] | None,
-    ) -> None:
-        _check_model(model)
-        if not callable(loss_fn):
-            raise TypeError(
-                "loss_fn must be a function that runs the model and returns the loss, such as "
-                f"`lambda: model(x).mean()`, not a {type(loss_fn).__name__}."
-            )
+    def __init__(self, model: nn.Module, steps: list[Step], dtype: torch.dtype) -> None:
         self.model, self.dtype, self.format = model, dtype, Format.of(dtype)
         self.modules = {name: m for m, name in names_of(model).items() if unwrap(m) is m}
         self.weights: list[Tensor] = list(model.parameters())
         self.narrow_weights = [weight for weight in self.weights if weight.dtype in NARROW]
         tensors = [*self.weights, *model.buffers()]
         self.devices = sorted({t.device.type for t in tensors} or {"cpu"})
-        self.steps = [loss_fn] if batches is None else _steps(loss_fn, batches)
+        self.steps = steps
         self._starts = [RandomState.capture()]
 
     def weight_count(self, names: Iterable[str]) -> int:
@@ -122,6 +110,7 @@ class Subject:
         """A `scale` of None is the float32 run."""
         ops = OpWatcher(self.weights, everything=scale is None, roof=roof)
         recorder = Recorder(ops, reference=scale is None)
+        own = {*self.weights, *stand_ins.values()}
         with ExitStack() as stack:
             stack.callback(ops.restore_weights)
             stack.enter_context(recorder.attach(self.modules))
@@ -130,11 +119,10 @@ class Subject:
             try:
                 with ops:
                     with self._autocast(scale is not None):
-                        loss = _checked_loss(self.steps[batch]())
+                        loss = run_step(self.steps[batch], own)
                     recorder.cross(None, True, loss)
                     recorder.record.loss = loss.item()
                     if loss.requires_grad and math.isfinite(recorder.record.loss) and roof is None:
-                        own = {*self.weights, *stand_ins.values()}
                         stack.enter_context(_sparing_leaves(loss, own))
                         scaled = loss.float() * (scale or 1.0)
                         ops.in_backward = True
@@ -144,7 +132,9 @@ class Subject:
                 if scale is None or isinstance(error, torch.OutOfMemoryError | MemoryError):
                     raise
                 text = str(error).strip().partition("\n")[0]
-                recorder.record.failure = (recorder.running, f"{type(error).__name__}: {text}")
+                where = "backward raises" if ops.in_backward else "raises"
+                text = f"{where} under autocast: {type(error).__name__}: {text}"
+                recorder.record.failure = (recorder.running, text)
         found = ((weight, stand_ins.get(weight, weight).grad) for weight in self.weights)
         gradients = {weight: gradient for weight, gradient in found if gradient is not None}
         if read_gradients is not None:
@@ -187,47 +177,3 @@ def _sparing_leaves(loss: Tensor, weights: set[Tensor]) -> Iterator[None]:
     finally:
         for leaf, gradient in saved:
             leaf.grad = gradient
-
-
-def _check_model(model: object) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"audit takes a torch.nn.Module, not a {type(model).__name__}.")
-    for name, weight in model.named_parameters():
-        if nn.parameter.is_lazy(weight) or weight.is_meta:
-            raise ValueError(f"{name} has no values yet. Initialise the model before the audit.")
-    sharded = any(internals.is_sharded(weight) for weight in model.parameters())
-    if sharded or any(is_a(module, "FullyShardedDataParallel") for module in model.modules()):
-        raise ValueError("the model is sharded across ranks. Audit it before sharding it.")
-
-
-def _steps(loss_fn: Callable[..., Tensor], batches: Iterable[Any]) -> list[Callable[..., Tensor]]:
-    if isinstance(batches, Tensor | Mapping | str) or not (
-        isinstance(batches, Iterable) or hasattr(batches, "__getitem__")
-    ):
-        raise TypeError(
-            f"batches takes a list of batches, not a {type(batches).__name__}. "
-            "For one batch, pass `[batch]`."
-        )
-
-    def step(batch: Any) -> Tensor:
-        # Fresh containers, since a loss function may `pop` its labels.
-        return loss_fn(map_tensors(lambda tensor: tensor, batch))
-
-    # A DataLoader draws its seed from the global generator.
-    with preserved([]):
-        steps: list[Callable[..., Tensor]] = [partial(step, batch) for batch in batches]
-    if not steps:
-        raise ValueError("batches is empty, so there is nothing to audit.")
-    return steps
-
-
-def _checked_loss(loss: object) -> Tensor:
-    if not isinstance(loss, Tensor):
-        hint = " Return its `.loss`." if hasattr(loss, "loss") else ""
-        raise TypeError(f"loss_fn must return a tensor, not a {type(loss).__name__}.{hint}")
-    if loss.numel() != 1 or not loss.is_floating_point():
-        raise ValueError(
-            "loss_fn must return one floating-point number, "
-            f"not a {loss.dtype} tensor of shape {tuple(loss.shape)}."
-        )
-    return loss

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 from torch import Tensor
 
-from amp_guard.diagnose.audit.compare import Comparison
+from amp_guard.diagnose.audit.compare import Comparison, narrow_modules
 from amp_guard.diagnose.audit.faults import Fault, jumped
 from amp_guard.diagnose.audit.formats import EXPONENTS, FORMATS
 from amp_guard.diagnose.audit.records import Finding, Fit, ModuleAudit, Spread
@@ -54,6 +54,7 @@ def module_rows(
             *((fault.call.name, fault.peak) for fault in faults if fault.call),
         ]
     )
+    narrow = narrow_modules(fixed or plain)
     rows = {}
     # Some modules hold weights and are never called, such as MultiheadAttention's `out_proj`.
     for name in dict.fromkeys([*reference.calls, *reference.weight_gradients]):
@@ -74,6 +75,7 @@ def module_rows(
             gradient_error=gradient_errors.get(name),
             lost_updates=lost / moved if moved else None,
             kept=name in keep or reference.inside(name, keep),
+            narrow=name in narrow,
         )
     return rows
 

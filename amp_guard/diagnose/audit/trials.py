@@ -8,13 +8,14 @@ from dataclasses import dataclass
 
 import torch
 
-from amp_guard.diagnose.audit.compare import Comparison, compare
+from amp_guard.diagnose.audit.compare import Comparison, compare, narrow_modules
 from amp_guard.diagnose.audit.faults import Fault, Judge, unharmed
+from amp_guard.diagnose.audit.records import UNBOUNDED_SCALE
 from amp_guard.diagnose.audit.reference import Reference
 from amp_guard.diagnose.audit.subject import Subject
 
 _USUAL_SCALE = 2.0**16  # where GradScaler starts
-_LARGEST_POWER = 60
+_LARGEST_POWER = round(math.log2(UNBOUNDED_SCALE))
 _ROOM = 8  # for gradients to grow, or to shrink, as training goes on
 _TOLERATED_UNDERFLOW = 0.005
 _SCALES_TRIED = 6
@@ -28,10 +29,6 @@ class Trial:
     faults: list[Fault]
     scale: float
     scale_range: tuple[float, float] | None = None
-
-    @property
-    def narrow_modules(self) -> set[str]:
-        return _narrow_modules(self.runs)
 
 
 class Trials:
@@ -66,27 +63,36 @@ class Trials:
         wanted = self._choose(self._lowest(names), _power_below(limit, max(peaks, default=0.0)))
         # The float32 run shows gradients only at the borders, so that was a guess.
         ceiling, tried = math.inf, set()
+        fitting: Trial | None = None
         for _ in range(_SCALES_TRIED):
             scale = wanted
             tried.add(scale)
-            runs, scale_range = self.run(keep, scale), None
+            runs = self.run(keep, scale)
             if faults := self._evident(runs, keep):
                 return Trial(keep, runs, faults, scale)
             faults = [fault for run in runs for fault in self.judge.all(run, keep, scale)]
             overflowed = any(run.gradient_error == math.inf for run in runs)
             if overflowed or any(fault.kind == "gradient_overflow" for fault in faults):
-                ceiling, wanted = scale / 2, 1.0
                 if scale == 1:
+                    break
+                ceiling = scale / 2
+                wanted = min(ceiling, math.sqrt(scale * fitting.scale)) if fitting else 1.0
+                wanted = _power_below(wanted, 1.0)
+                if wanted in tried:
                     break
                 continue
             peak = max(run.gradient_peak for run in runs) / scale
-            low = self._lowest(_narrow_modules(runs))
+            low = self._lowest(narrow_modules(runs))
             high = max(scale, min(ceiling, _power_below(limit, peak)))
-            scale_range = (min(low, scale), high)
+            fitting = Trial(keep, runs, faults, scale, (min(low, scale), high))
             wanted = self._choose(low, high)
-            if wanted in tried or low <= scale <= high / 2:
+            # After an overflow, a scale of 1 only served to measure the peak.
+            if wanted in tried or (low <= scale <= high / 2 and (scale > 1 or len(tried) == 1)):
                 break
-        return Trial(keep, runs, faults, scale, scale_range)
+        if fitting and fitting.scale_range:
+            low, high = fitting.scale_range
+            fitting.scale_range = (low, max(fitting.scale, min(high, ceiling)))
+        return fitting or Trial(keep, runs, faults, scale)
 
     def _evident(self, runs: list[Comparison], keep: frozenset[str]) -> list[Fault]:
         """Where a large value has done no harm yet, make it overflow and see whether it would."""
@@ -121,10 +127,6 @@ class Trials:
             return 1.0
         comfortable = min(high / _ROOM, max(_USUAL_SCALE, low * _ROOM))
         return max(comfortable, min(low, high / 2), 1.0)
-
-
-def _narrow_modules(runs: list[Comparison]) -> set[str]:
-    return {s.owner.name for run in runs for s in run.stretches if s.owner and s.narrow}
 
 
 def _power_below(limit: float, peak: float) -> float:
