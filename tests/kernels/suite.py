@@ -83,6 +83,13 @@ class KernelSuite:
             tensors.append(tensor)
         self.check(tensors, [PEAK, STATS])
 
+    @pytest.mark.parametrize("dtype", FLOATS[:3], ids=str)
+    def test_an_outlier_costs_no_digits_wherever_it_stands(self, dtype):
+        tensors = [normal(8192, seed=n).to(dtype) for n in range(32)]
+        for n, tensor in enumerate(tensors):
+            tensor[n % 4] = 900 + 10 * n
+        self.check([tensor.to(self.device) for tensor in tensors], [STATS])
+
     def test_neighbouring_memory_is_not_read(self):
         tensors = []
         for dtype in FLOATS:

@@ -58,7 +58,9 @@ constexpr i64 INF_BITS = 0x7ffLL << 52;
 
 DEVICE double infinity() { return __longlong_as_double(INF_BITS); }
 DEVICE double not_a_number() { return __longlong_as_double(0xfffLL << 51); }
-DEVICE double power_of_two(int exponent) { return __longlong_as_double(i64(exponent + 1023) << 52); }
+DEVICE double power_of_two(int exponent) {
+  return __longlong_as_double(i64(exponent + 1023) << 52);
+}
 // Magnitudes order as these bits do, with NaN above infinity.
 DEVICE i64 magnitude_bits(double x) { return __double_as_longlong(x) & SIGNLESS; }
 DEVICE bool is_finite(double x) { return magnitude_bits(x) < INF_BITS; }
@@ -73,7 +75,9 @@ DEVICE i64 to_key(double x) {
 DEVICE double from_key(i64 key) { return __longlong_as_double(key < 0 ? -key | ~SIGNLESS : key); }
 
 // The exponent of a power of two near `x` whose reciprocal is a normal number too.
-DEVICE int unit_exponent(double x) { return clamped(int(magnitude_bits(x) >> 52) - 1023, -1022, 1022); }
+DEVICE int unit_exponent(double x) {
+  return clamped(int(magnitude_bits(x) >> 52) - 1023, -1022, 1022);
+}
 
 template <int EXPONENT_BITS, int FRACTION_BITS> DEVICE double small_float(u32 bits, int bias) {
   int exponent = bits >> FRACTION_BITS & ((1 << EXPONENT_BITS) - 1);
@@ -97,7 +101,9 @@ FLOAT_OP(float_min, "min.f32")
 FLOAT_OP(one_if_above, "set.gt.f32.f32")
 #else
 DEVICE float from_half(u16 x) {
-  if ((x & 0x7c00) == 0x7c00) return __uint_as_float(u32(x >> 15) << 31 | 0xffu << 23 | (x & 0x3ff));
+  if ((x & 0x7c00) == 0x7c00) {
+    return __uint_as_float(u32(x >> 15) << 31 | 0xffu << 23 | (x & 0x3ff));
+  }
   return float(small_float<5, 10>(x, 15));
 }
 DEVICE double widen(float x) { return x; }
@@ -416,7 +422,11 @@ template <int CODE> DEVICE float float_at(const Vector& vector, int index) {
   return __uint_as_float(index % 2 ? word & 0xffff0000u : word << 16);
 }
 
-// One thread's running totals. Deviations are from its first finite value, so that they do not
+DEVICE float median(float a, float b, float c) {
+  return float_max(float_min(a, b), float_min(float_max(a, b), c));
+}
+
+// One thread's running totals. Deviations are from one of its first values, so that they do not
 // cancel, and everything is multiplied by 2^-exponent, which is 1 except for float64 data.
 struct Totals {
   u32 nans = 0, pos_infs = 0, neg_infs = 0, finite = 0, negatives = 0, positives = 0;
@@ -455,21 +465,24 @@ struct Totals {
   // not finite, or if they are so large or so small that float32 cannot hold their squares.
   template <int CODE, int N> DEVICE bool add_tile(const Vector (&vectors)[N]) {
     constexpr int LANES = CODE == FLOAT32 ? 4 : 8, ELEMENTS = N * LANES;
-    float first = float_at<CODE>(vectors[0], 0), top = first, bottom = first;
+    // A median, because deviations from an outlier would lose digits when they cancel.
+    float pivot = median(float_at<CODE>(vectors[0], 0), float_at<CODE>(vectors[0], 1),
+                         float_at<CODE>(vectors[0], 2));
+    float top = pivot, bottom = pivot;
     float sum = 0, square = 0, size = 0, above = 0, below = 0;
 #pragma unroll
     for (int i = 0; i < ELEMENTS; ++i) {
-      float x = float_at<CODE>(vectors[i / LANES], i % LANES), d = x - first;
+      float x = float_at<CODE>(vectors[i / LANES], i % LANES), d = x - pivot;
       top = float_max(top, x), bottom = float_min(bottom, x);
       above += one_if_above(x, 0), below += one_if_above(0, x);
-      sum += d, square += d * d, size += fabsf(x);
+      sum += d, square = fmaf(d, d, square), size += fabsf(x);
     }
     if (!(size < 1e17f && (size > 1e-10f || above + below == 0))) return false;
     high = larger(high, to_key(widen(top))), low = smaller(low, to_key(widen(bottom)));
     positives += u32(above), negatives += u32(below);
-    if (!finite) centre = widen(first);
+    if (!finite) centre = widen(pivot);
     finite += ELEMENTS;
-    double offset = widen(first) - centre, total = widen(sum) + ELEMENTS * offset;
+    double offset = widen(pivot) - centre, total = widen(sum) + ELEMENTS * offset;
     deviations += total;
     squares += widen(square) + offset * (widen(sum) + total);
     magnitudes += widen(size);
@@ -579,7 +592,9 @@ KERNEL(scan_range) {
 KERNEL(merge_range) { merge_sums<1>(launch); }
 
 // A product that is rounded before it is added to, as on the CPU, so that the counts agree.
-DEVICE double tolerance(double rtol, double atol, double size) { return atol + __dmul_rn(rtol, size); }
+DEVICE double tolerance(double rtol, double atol, double size) {
+  return atol + __dmul_rn(rtol, size);
+}
 
 KERNEL(scan_change) {
   Table table(launch);
@@ -627,7 +642,9 @@ KERNEL(merge_exponents) {
   i64 first = table.first_piece(blockIdx.x), stop = table.cell(PIECES_END, blockIdx.x);
   for (int n = threadIdx.x; n < EXPONENTS_WIDTH; n += THREADS) {
     double total = 0;
-    for (i64 piece = first; piece < stop; ++piece) total += launch.pieces[piece * EXPONENTS_WIDTH + n];
+    for (i64 piece = first; piece < stop; ++piece) {
+      total += launch.pieces[piece * EXPONENTS_WIDTH + n];
+    }
     launch.rows[i64(blockIdx.x) * EXPONENTS_WIDTH + n] = total;
   }
 }
