@@ -1,14 +1,35 @@
+import logging
+
 import pytest
 import torch
 
-from amp_guard.vocabulary.notices import forget_warnings
+from amp_guard.vocabulary.notices import forget_warnings, logger
 
 MODEL_FILES = ["*.json", "model.safetensors", "*.model", "*.txt"]
 
 
+class _Failures(logging.Handler):
+    def __init__(self):
+        super().__init__()
+        self.errors = []
+
+    def emit(self, record):
+        if record.levelno == logging.DEBUG and record.exc_info:
+            self.errors.append(record.exc_info[1])
+
+
 @pytest.fixture(autouse=True)
-def _fresh_notices():
+def own_failures():
+    """The guard swallows its own errors, so a test fails on any that it has not cleared."""
     forget_warnings()
+    handler = _Failures()
+    logger.addHandler(handler)
+    logger.setLevel(logging.DEBUG)
+    yield handler.errors
+    logger.removeHandler(handler)
+    logger.setLevel(logging.NOTSET)
+    if handler.errors:
+        raise AssertionError("the guard's own code failed") from handler.errors[0]
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -106,7 +106,9 @@ class Account:
                 cause.advice = ["mask or clamp the op's input, not only its output"]
             else:
                 incident.phase = "optimizer"
-        if self._harm.kind is Hurt.SCALE and (cause.name == "overflow" or birth.kind is not Kind.MADE):
+        if self._harm.kind is Hurt.SCALE and (
+            cause.name == "overflow" or birth.kind is not Kind.MADE
+        ):
             cause.name = "scale_collapse"
         self._take(cause)
 
@@ -129,7 +131,9 @@ class Account:
             )
         if birth.kind is Kind.UNINITIALISED:
             self.incident.phase = "state"
-            return Cause("bad_state", ["this memory was read before it was written"], ["initialise it"])
+            return Cause(
+                "bad_state", ["this memory was read before it was written"], ["initialise it"]
+            )
         source = birth.source
         assert source is not None
         name = self._catalog.storage(source.key)
@@ -157,9 +161,13 @@ class Account:
         if overflowed and dtype and incident.true_peak:
             needed = scale * torch.finfo(getattr(torch, dtype)).max / incident.true_peak
             if needed < scale:
-                incident.state.append(f"this gradient fits only at a loss scale below {figure(needed)}")
+                incident.state.append(
+                    f"this gradient fits only at a loss scale below {figure(needed)}"
+                )
                 if needed < 1:
-                    incident.advice.append("or scale the targets or the loss so that the loss is near 1")
+                    incident.advice.append(
+                        "or scale the targets or the loss so that the loss is near 1"
+                    )
         elif incident.phase == "forward":
             what = "overflow" if incident.cause == "overflow" else "fault"
             incident.state.append(f"a lower loss scale cannot fix a forward {what}")

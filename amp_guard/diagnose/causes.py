@@ -115,7 +115,11 @@ def _nothing_to_average(case: _Case) -> Cause | None:
             [f"{first[0].name} is empty, so this is a mean over nothing: 0 / 0"],
             [f"{guard}:", "  x.sum() / max(x.numel(), 1)"],
         )
-    if first and case.op in ("var", "std", "var_mean", "std_mean") and first[1].numel == case.stats.numel:
+    if (
+        first
+        and case.op in ("var", "std", "var_mean", "std_mean")
+        and first[1].numel == case.stats.numel
+    ):
         return Cause(
             "invalid",
             ["the spread of a single value divides by n - 1, which is 0 / 0"],
@@ -172,7 +176,8 @@ def _pole(case: _Case) -> Cause | None:
             [f"the derivative of {origin.op} has a pole at zero, and {operand.name} {zeros}"],
             [
                 f"keep the input of {origin.op} away from zero, inside the call:",
-                f"  torch.{bare_op(origin.op)}(x + {case.epsilon}" + (", p)" if origin.op == "pow" else ")"),
+                f"  torch.{bare_op(origin.op)}(x + {case.epsilon}"
+                + (", p)" if origin.op == "pow" else ")"),
             ]
             if bare_op(origin.op) in ("sqrt", "pow")
             else [],

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 import torch
@@ -52,6 +53,8 @@ class Victim:
     """The parameter or buffer that it is, or belongs to."""
     before: torch.Tensor | None = None
     """A buffer's values before the step."""
+    key: Hashable = None
+    """Under which the run remembers it."""
     mark: Mark | None = None
     deliberate: bool = False
     """Set by the inquiry."""
@@ -71,6 +74,8 @@ class Harm:
     """Clipping by value has since hidden the infinities."""
     optimizer: Optimizer | None = None
     had_state: bool = True
+    late: bool = False
+    """It is judged a step after it happened, so the gradients that did it are gone."""
 
 
 @dataclass(eq=False)
@@ -82,6 +87,8 @@ class Finding:
     """Dropping the step would leave the run as if the batch had never come."""
     ruined: bool = False
     """The weights or the optimizer's state are damaged already."""
+    spoilt: list[str] = field(default_factory=list)
+    """Buffers that the same step made non-finite."""
 
     @property
     def signature(self) -> tuple[object, ...]:

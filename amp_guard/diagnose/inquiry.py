@@ -73,13 +73,18 @@ class Inquiry:
             return False
         mark = earliest(victim.mark for victim in harm.victims)
         # Where scans are deferred, the live tracer has the op and not its values.
-        return mark is None or (mark.birth.kind in (Kind.MADE, Kind.OUTSIDE) and not mark.birth.event.call)
+        return mark is None or (
+            mark.birth.kind in (Kind.MADE, Kind.OUTSIDE) and not mark.birth.event.call
+        )
 
     def _replay(self, harms: list[Harm]) -> None:
         if self.no_replay or not (harms or self.recording.with_all_ranks):
             return
         victims = [v for harm in harms for v in harm.victims if v.wanted is not None]
-        wanted = [*(v.wanted for v in victims if v.wanted is not None), *(w for w, _ in self.losses)]
+        wanted = [
+            *(v.wanted for v in victims if v.wanted is not None),
+            *(w for w, _ in self.losses),
+        ]
         # A loss that the lists do not excuse settles it, and backward need not run.
         lists = self.config.skipped_ops or self.config.skipped_modules or self.config.checked_ops
         settled = bool(harms) and harms[0].kind is Hurt.LOSS and not lists
@@ -102,7 +107,9 @@ class Inquiry:
             outcome = self._outcomes.get(id(victim))
             if isinstance(outcome, Outcome) and _refines(outcome.mark, victim.mark):
                 victim.mark, replayed = outcome.mark, True
-        if harm.kind is Hurt.UPDATE and not any(v.mark and v.mark.birth.event.call for v in harm.victims):
+        if harm.kind is Hurt.UPDATE and not any(
+            v.mark and v.mark.birth.event.call for v in harm.victims
+        ):
             found_by = "rehearsal" if self._rehearse(harm) else found_by
         if harm.kind in _MAY_BE_MEANT:
             for victim in harm.victims:
@@ -140,10 +147,17 @@ class Inquiry:
 
     def _rehearse(self, harm: Harm) -> bool:
         victim = harm.victims[0]
-        if harm.optimizer is None or victim.holder is None or victim.holder.grad is None:
+        if harm.optimizer is None or victim.holder is None:
             return False
         try:
-            mark = rehearsal.locate(harm.optimizer, victim.holder, harm.site, had_state=harm.had_state)
+            mark = rehearsal.locate(
+                harm.optimizer,
+                victim.holder,
+                harm.site,
+                # With the gradient gone, only the state that it left can repeat its effect.
+                had_state=harm.had_state or harm.late,
+                with_gradient=not harm.late,
+            )
         except Exception:
             # An optimizer that needs a closure or its neighbours cannot update one parameter.
             return False
@@ -178,9 +192,13 @@ class Inquiry:
         if parameter is None or optimizer is None or parameter.dtype != torch.float16:
             return []
         advice = ["keep the parameters in float32, and get float16 from autocast"]
-        if mark.birth.event.rounded and parameter.grad is not None and "eps" in optimizer.defaults:
+        if mark.birth.event.rounded and not harm.late and "eps" in optimizer.defaults:
             again, _ = rehearsal.rehearse(
-                optimizer, parameter, harm.site, had_state=harm.had_state, settings={"eps": _SAFE_EPSILON}
+                optimizer,
+                parameter,
+                harm.site,
+                had_state=harm.had_state,
+                settings={"eps": _SAFE_EPSILON},
             )
             if measure.scan_peaks(again).finite:
                 advice.append(f"or give the optimizer eps={_SAFE_EPSILON:g} (tried on this update)")
@@ -200,9 +218,23 @@ class Inquiry:
 
     def _batch(self) -> list[torch.Tensor]:
         """What the step was given, the models' own arguments first."""
-        entries = sorted(self.recording.tape.entries, key=lambda e: not isinstance(e.function, nn.Module))
-        given = {id(t): t for entry in entries for t, _ in entry.versions if t.dim() and not t.requires_grad}
+        entries = sorted(
+            self.recording.tape.entries, key=lambda e: not isinstance(e.function, nn.Module)
+        )
+        given = {
+            id(t): t
+            for entry in entries
+            for t, _ in entry.versions
+            if t.dim() and not t.requires_grad
+        }
         return list(given.values())[:32]
+
+
+def bare_finding(harm: Harm, catalog: Catalog) -> Finding:
+    """All that the scans know, for when the inquiry itself fails."""
+    incident = Account(harm, catalog, 0).incident
+    incident.notes.append("the op is not known: the guard failed while it looked for it")
+    return Finding(incident, ruined=harm.kind is Hurt.UPDATE)
 
 
 def _refines(replayed: Mark | None, live: Mark | None) -> bool:
@@ -216,12 +248,12 @@ def _is_meant(victim: Victim, kind: Hurt) -> bool:
     if victim.mark is not None:
         idle = kind is Hurt.LEFTOVER and victim.mark.birth.kind is Kind.UNINITIALISED
         return idle or victim.mark.birth.kind is Kind.DELIBERATE
-    if victim.tensor is None or kind not in (Hurt.STATE, Hurt.LEFTOVER):
+    if kind is Hurt.LEFTOVER:
+        # No op made it: it is a view or a copy of data.
+        return True
+    if victim.tensor is None or kind is not Hurt.STATE:
         return False
     stats = measure.scan_stats([victim.tensor]).stats(0)
-    if kind is Hurt.LEFTOVER:
-        # No op made it: it is a view or a copy of data, or the block could not be replayed.
-        return not isinstance(victim.before, torch.Tensor)
     # With no birth to go by: an infinity set between steps, or in every place, is a reset.
     was_set = victim.before is not None and not _finite(victim.before)
     return not stats.num_nan and (was_set or stats.num_inf == stats.numel)

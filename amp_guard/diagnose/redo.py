@@ -23,7 +23,9 @@ def redo(event: Event, output: Operand) -> Redone | None:
     tensors = {o.name: o.tensor for o in (*event.outputs, *event.inputs) if o.tensor is not None}
     if event.call is None or output.dtype is None or output.device is None:
         return None
-    widest_input = max((t.element_size() for t in tensors.values() if t.is_floating_point()), default=0)
+    widest_input = max(
+        (t.element_size() for t in tensors.values() if t.is_floating_point()), default=0
+    )
     found = None
     for dtype in (torch.float32, torch.float64):
         if dtype.itemsize <= output.dtype.itemsize or dtype.itemsize < widest_input:

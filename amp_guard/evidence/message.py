@@ -152,7 +152,9 @@ def _labelled(label: str, items: list[str], *, indent: bool = True) -> list[str]
         if item.startswith("  "):
             lines.append(item if indent else item[2:])
         else:
-            lines += textwrap.wrap(item, _WIDTH - _LABEL - 2, break_long_words=False, break_on_hyphens=False)
+            lines += textwrap.wrap(
+                item, _WIDTH - _LABEL - 2, break_long_words=False, break_on_hyphens=False
+            )
     return [f"{'' if number else label:{_LABEL}}{line}" for number, line in enumerate(lines)]
 
 

@@ -5,7 +5,9 @@ Where one is missing, its stand-in gives up the one feature that needs it and sa
 
 import contextlib
 import functools
+import math
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from types import CodeType
@@ -87,11 +89,27 @@ def hide_from_dynamo(code: CodeType, *, callees: bool) -> None:
         frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, inner))
 
 
+_stance = contextlib.ExitStack()
+_eager_lock = threading.Lock()
+_eager_users = 0
+
+
 @contextlib.contextmanager
 def eager() -> Iterator[None]:
     """Compiled code runs eagerly inside. Without this a dispatch mode leaves it eager for good."""
-    with torch.compiler.set_stance("force_eager"):
+    global _eager_users
+    # The stance is the process's, and threads need not leave in the order that they came.
+    with _eager_lock:
+        if not _eager_users:
+            _stance.enter_context(torch.compiler.set_stance("force_eager"))
+        _eager_users += 1
+    try:
         yield
+    finally:
+        with _eager_lock:
+            _eager_users -= 1
+            if not _eager_users:
+                _stance.close()
 
 
 def optimizer_hooks() -> tuple[dict[Any, Any], dict[Any, Any]]:
@@ -105,6 +123,12 @@ def optimizer_hooks() -> tuple[dict[Any, Any], dict[Any, Any]]:
     except AttributeError:
         warn_once("this torch hides its optimizer hooks, so only GradScaler steps are checked.")
         return {}, {}
+
+
+def loader_iterators() -> list[type]:
+    """The class whose `__next__` makes a DataLoader's batches. Without it, those are recorded."""
+    found = getattr(torch.utils.data.dataloader, "_BaseDataLoaderIter", None)
+    return [found] if found else []
 
 
 def loss_scale(scaler: Any) -> torch.Tensor | None:
@@ -133,6 +157,12 @@ def base(tensor: torch.Tensor) -> torch.Tensor:
 
 def is_sharded(tensor: object) -> bool:
     return hasattr(tensor, "_local_tensor")
+
+
+def replicas(sharded: Any) -> int:
+    """How many ranks hold each part of a DTensor."""
+    sizes = zip(sharded.placements, sharded.device_mesh.shape, strict=True)
+    return math.prod(size for placement, size in sizes if placement.is_replicate())
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:

@@ -75,6 +75,12 @@ def has_parameters(module: nn.Module) -> bool:
     return any(child is not None and has_parameters(child) for child in module._modules.values())
 
 
+def is_trainable(module: nn.Module) -> bool:
+    if any(p is not None and p.requires_grad for p in module._parameters.values()):
+        return True
+    return any(child is not None and is_trainable(child) for child in module._modules.values())
+
+
 def needs_all_ranks(models: Iterable[nn.Module]) -> bool:
     """Whether a forward pass of these models talks to other ranks."""
     for module in (module for model in models for module in walk(model)):
@@ -111,15 +117,26 @@ def calling_model(root: nn.Module) -> nn.Module:
     return model
 
 
+def owner_of(parameter: torch.Tensor) -> nn.Module | None:
+    """The model that holds `parameter`. Slow: it asks the garbage collector."""
+    for module in _every_module():
+        if any(own is parameter for own in vars(module).get("_parameters", {}).values()):
+            return outermost(module)
+    return None
+
+
+def _every_module() -> list[nn.Module]:
+    # Not isinstance: it would wake up lazy proxies by asking for their `__class__`.
+    return [found for found in gc.get_objects() if issubclass(type(found), nn.Module)]
+
+
 def outermost(module: nn.Module) -> nn.Module:
     """The top of the largest tree that `module` hangs in. Slow: it asks the garbage collector.
 
     A loop may call `model.encoder(x)` and `model.head(h)`, and never show us `model`.
     """
-    # Not isinstance: it would wake up lazy proxies by asking for their `__class__`.
-    every = [found for found in gc.get_objects() if issubclass(type(found), nn.Module)]
     parents: dict[int, list[nn.Module]] = {}
-    for parent in every:
+    for parent in _every_module():
         for child in vars(parent).get("_modules", {}).values():
             parents.setdefault(id(child), []).append(parent)
     above = [module]

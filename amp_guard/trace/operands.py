@@ -110,7 +110,10 @@ def batch_names(operands: list[Operand]) -> dict[StorageKey | None, str]:
     labels = [f"{n} (`{known[n]}`)" if n < len(known) else str(n) for n in range(len(args))]
     wanted = {operand.key for operand in operands}
     names = {}
-    for label, value in (*zip(labels, args, strict=True), *((f"`{k}`", v) for k, v in kwargs.items())):
+    for label, value in (
+        *zip(labels, args, strict=True),
+        *((f"`{k}`", v) for k, v in kwargs.items()),
+    ):
         parts = value.items() if isinstance(value, dict) else [(None, value)]
         for part, item in parts:
             for key in wanted.intersection(map(internals.storage_key, tensors_in(item))):

@@ -10,13 +10,15 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch.compiler import is_compiling
+from torch.nn import Parameter
 from torch.overrides import TorchFunctionMode
 
+from amp_guard import measure
 from amp_guard.trace import internals, patches, sites
 from amp_guard.trace.nested import tensors_in
 from amp_guard.trace.state import RandomState, is_copyable
 from amp_guard.trace.tape import Entry, GradientOf, Saved, Tape
-from amp_guard.vocabulary.notices import warn_once
+from amp_guard.vocabulary.notices import own_failure
 
 _TORCH = os.path.dirname(torch.__file__)
 # These walk over every gradient on every step. They make no bad value, and recording them would
@@ -25,9 +27,12 @@ _GRADIENT_CHORES = frozenset(
     os.path.join(_TORCH, *path.split("/"))
     for path in ("nn/utils/clip_grad.py", "optim/optimizer.py", "utils/_foreach_utils.py")
 )
+_SCALER = os.path.join(_TORCH, "amp", "grad_scaler.py")
 _APPLY = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
-_RANDOM = re.compile(r"rand|drop|bernoulli|multinomial|normal|uniform|gumbel|poisson|rrelu|sample|"
-    r"exponential|cauchy|geometric|gamma|binomial|attention|orthogonal")
+_RANDOM = re.compile(
+    r"rand|drop|bernoulli|multinomial|normal|uniform|gumbel|poisson|rrelu|sample|"
+    r"exponential|cauchy|geometric|gamma|binomial|attention|orthogonal"
+)
 _UNRECORDED = frozenset(
     {"size", "dim", "numel", "item", "tolist", "numpy", "stride", "element_size", "data_ptr"}
     | {"__len__", "__bool__", "__float__", "__int__", "__index__", "__format__", "__repr__"}
@@ -75,6 +80,11 @@ class Recorder(TorchFunctionMode):
         self.tape = tape
         self.owner = owner
         self.active = True
+        self.records_parameter_writes = False
+        """Off until training starts: a replay must not initialise the model again."""
+        internals.hide_from_dynamo(Recorder._before.__code__, callees=True)
+        internals.hide_from_dynamo(Recorder._after.__code__, callees=True)
+        internals.hide_from_dynamo(Recorder.__torch_function__.__code__, callees=False)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -100,11 +110,16 @@ class Recorder(TorchFunctionMode):
             return None
         if not traits.recorded and traits.name not in ("grad", "grad="):
             return None
-        if sys._getframe(2).f_code.co_filename in _GRADIENT_CHORES:
+        caller = sys._getframe(2).f_code.co_filename
+        if caller == _SCALER:
+            return None
+        if caller in _GRADIENT_CHORES:
             if traits.writes and traits.name != "detach_":
                 self.owner.before_gradient_write(traits.name)
             return None
         if internals.in_functorch() or internals.current_node() is not None:
+            return None
+        if measure.capturing() or torch.jit.is_tracing():
             return None
         with internals.no_torch_function():
             if traits.writes or kwargs.get("inplace") or "out" in kwargs:
@@ -112,13 +127,14 @@ class Recorder(TorchFunctionMode):
             else:
                 targets = []
             # The owner may find harm and raise, which must reach the user.
+            self.owner.tape_grew()
             for target in targets:
                 self._announce(self.tape.owner(target), traits.name)
             try:
                 return self._record(function, traits, args, kwargs, targets)
             except Exception as error:
                 self.tape.gaps.append(f"a call of {traits.name} could not be recorded")
-                warn_once(f"a torch call could not be recorded for replay: {error!r}", key="record")
+                own_failure("a torch call could not be recorded for replay", error)
                 return None
 
     def _announce(self, written: object, name: str) -> None:
@@ -143,8 +159,10 @@ class Recorder(TorchFunctionMode):
         in_function = not torch.is_grad_enabled() and self.note_custom_function()
         if in_function:
             return None
-        replayable = all([self._save(tape.owner(target), traits.name) for target in targets])
-        self.owner.tape_grew()
+        owners = [tape.owner(target) for target in targets]
+        if not self.records_parameter_writes and any(isinstance(o, Parameter) for o in owners):
+            return None
+        replayable = all([self._save(owner, traits.name) for owner in owners])
         entry = tape.add(function, traits.name, args, kwargs, sites.here())
         if not replayable:
             # Its effect is in the tensor already, and there is no copy to start again from.
@@ -159,7 +177,7 @@ class Recorder(TorchFunctionMode):
             with internals.no_torch_function():
                 self.tape.finish(entry, result)
         except Exception as error:
-            warn_once(f"a torch call could not be recorded for replay: {error!r}", key="record")
+            own_failure("a torch call could not be recorded for replay", error)
 
     def _save(self, written: object, name: str) -> bool:
         """Keep what a write is about to destroy. False if the write cannot be run again."""
@@ -168,7 +186,7 @@ class Recorder(TorchFunctionMode):
         self.tape.written.add(internals.storage_key(written))
         if name in _OVERWRITES or id(written) in self.tape.saved:
             return True
-        is_parameter = isinstance(written, torch.nn.Parameter)
+        is_parameter = isinstance(written, Parameter)
         limit = _LARGEST_SAVED_PARAMETER if is_parameter else _LARGEST_SAVED
         return written.numel() <= limit and self.save(written)
 
@@ -234,5 +252,3 @@ def _first_argument(first: Any = None, /, *args: Any, **kwargs: Any) -> Any:
 
 def _nothing(*args: Any, **kwargs: Any) -> None:
     return None
-
-

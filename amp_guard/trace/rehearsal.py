@@ -21,6 +21,7 @@ def rehearse(
     site: Site,
     *,
     had_state: bool,
+    with_gradient: bool = True,
     settings: dict[str, Any] | None = None,
 ) -> tuple[list[torch.Tensor], Tracer]:
     """The parameter and its state after another update with the same gradient.
@@ -34,9 +35,11 @@ def rehearse(
             return copy.copy(value)
         return internals.local(value).detach().nan_to_num(0.0, 0.0, 0.0)
 
-    assert parameter.grad is not None
     twin = torch.nn.Parameter(cleaned(parameter))
-    twin.grad = internals.local(parameter.grad).detach().clone()
+    if with_gradient and parameter.grad is not None:
+        twin.grad = internals.local(parameter.grad).detach().clone()
+    else:
+        twin.grad = torch.zeros_like(twin)
     group = next(g for g in optimizer.param_groups if any(p is parameter for p in g["params"]))
     stand_in = object.__new__(type(optimizer))
     for key, value in vars(optimizer).items():
@@ -60,10 +63,17 @@ def rehearse(
 
 
 def locate(
-    optimizer: Optimizer, parameter: torch.Tensor, site: Site, *, had_state: bool
+    optimizer: Optimizer,
+    parameter: torch.Tensor,
+    site: Site,
+    *,
+    had_state: bool,
+    with_gradient: bool,
 ) -> Mark | None:
     """The birth, if the rehearsal goes wrong in the same places as the real update did."""
-    again, tracer = rehearse(optimizer, parameter, site, had_state=had_state)
+    again, tracer = rehearse(
+        optimizer, parameter, site, had_state=had_state, with_gradient=with_gradient
+    )
     real = [parameter, *state_tensors(optimizer, parameter).values()]
     harmed = []
     for original, redone in zip(real, again, strict=True):

@@ -177,6 +177,10 @@ class _Player:
         old = {(id(buffers), name): values for buffers, name, values in self.recording.buffers}
         for part in self._parts:
             for name, parameter in part._parameters.items():
+                values = old.get((id(part._parameters), name))
+                if parameter is not None and values is not None:
+                    frozen = nn.Parameter(values.clone(), requires_grad=False)
+                    self._stand_ins.setdefault(id(parameter), (parameter, frozen))
                 if parameter is not None:
                     part._parameters[name] = self._stand_in(parameter)  # type: ignore[assignment]
             for name, buffer in part._buffers.items():
@@ -194,9 +198,16 @@ class _Player:
         kept = {item.entry for item in wanted if isinstance(item, Slot)}
         last_use = {entry: entry for entry in entries}
         last_use.update((slot.entry, entry) for entry in entries for slot in entry.slots())
+        leaves: dict[Entry, list[tuple[torch.Tensor, Slot]]] = {}
+        for tensor, slot in self.recording.tape.alive():
+            if tensor.is_leaf and tensor.requires_grad:
+                leaves.setdefault(slot.entry, []).append((tensor, slot))
         for entry in entries:
             if self._backward or not entry.is_backward:
                 self._run(entry)
+            for leaf, slot in leaves.get(entry, ()):
+                if slot.index < len(self._results.get(entry, ())):
+                    self._stand_ins[id(leaf)] = leaf, self._results[entry][slot.index]
             # Or every micro-batch's activations would be alive at once.
             for done in {entry, *(slot.entry for slot in entry.slots())}:
                 if last_use.get(done) is entry and done in self._results:

@@ -21,7 +21,13 @@ from amp_guard.vocabulary.records import Frame
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _STDLIB = sysconfig.get_paths()["stdlib"] + os.sep
-_TRAINERS = ("lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities", "accelerate")
+_TRAINERS = (
+    "lightning",
+    "pytorch_lightning",
+    "lightning_fabric",
+    "lightning_utilities",
+    "accelerate",
+)
 
 
 class Site(NamedTuple):

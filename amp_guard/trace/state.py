@@ -102,5 +102,7 @@ def is_copyable(value: object) -> bool:
         type(value) is torch.Tensor
         and value.layout is torch.strided
         and not (value.is_meta or value.is_quantized or value.is_nested)
-        and not any(size > 1 and not step for size, step in zip(value.shape, value.stride(), strict=True))
+        and not any(
+            size > 1 and not step for size, step in zip(value.shape, value.stride(), strict=True)
+        )
     )

@@ -118,7 +118,11 @@ class Tape:
         for index, tensor in enumerate(tensors_in(result)):
             known = self._slot(tensor) is not None or id(tensor) in self._counted
             # An in-place op returns its argument, which keeps the name it has.
-            if not known and not isinstance(tensor, nn.Parameter) and id(tensor) not in self.gradients:
+            if (
+                not known
+                and not isinstance(tensor, nn.Parameter)
+                and id(tensor) not in self.gradients
+            ):
                 self._made[id(tensor)] = weakref.ref(tensor), Slot(entry, index)
 
     def reference(self, tensor: torch.Tensor) -> Reference:
@@ -131,7 +135,9 @@ class Tape:
         if slot is not None:
             return slot
         parameter = self.gradients.get(id(tensor))
-        return GradientOf(parameter) if parameter is not None and parameter.grad is tensor else tensor
+        return (
+            GradientOf(parameter) if parameter is not None and parameter.grad is tensor else tensor
+        )
 
     def owner(self, tensor: torch.Tensor) -> Reference:
         """What a write to `tensor` lands in, through views, `.data` and `detach()`."""
@@ -161,11 +167,7 @@ class Tape:
     def _graphs(self, entries: list[Entry]) -> set[Entry]:
         """Those of `entries` whose results still have a graph, with their ancestors."""
         found = {slot.entry for tensor, slot in self.alive() if tensor.grad_fn is not None}
-        found = found.union(self.functions.values()).intersection(entries)
-        for entry in reversed(entries):
-            if entry in found:
-                found.update(slot.entry for slot in entry.slots())
-        return found
+        return ancestors(entries, found.union(self.functions.values()))
 
     def keep(self, entries: list[Entry]) -> None:
         """Drop all other entries. What they made now counts as coming from outside."""
@@ -192,7 +194,9 @@ class Tape:
         fresh: dict[Entry, None] = {}
         if is_stale is not None:
             for entry in self.entries:
-                usable = not (entry.is_backward or is_stale(entry)) and entry.carried < _LONGEST_CARRY
+                usable = (
+                    not (entry.is_backward or is_stale(entry)) and entry.carried < _LONGEST_CARRY
+                )
                 if usable and all(slot.entry in fresh for slot in entry.slots()):
                     entry.carried += 1
                     fresh[entry] = None
@@ -210,6 +214,15 @@ class Tape:
             if type(tensor) is torch.Tensor and not tensor.is_nested:
                 size = tensor.numel() * tensor.element_size()
                 self.held_bytes += size if size < _LARGEST_COUNTED else 0
+
+
+def ancestors(entries: list[Entry], of: set[Entry]) -> set[Entry]:
+    """Those of `entries` that are in `of`, with all that they took an argument from."""
+    found = of.intersection(entries)
+    for entry in reversed(entries):
+        if entry in found:
+            found.update(slot.entry for slot in entry.slots())
+    return found
 
 
 def _dropped(*args: Any, **kwargs: Any) -> None:

@@ -18,7 +18,7 @@ from amp_guard.trace.ops import Role
 from amp_guard.trace.origins import Origins
 from amp_guard.trace.rounding import Roundings, lost_constant
 from amp_guard.vocabulary.errors import NumericsError
-from amp_guard.vocabulary.notices import warn_once
+from amp_guard.vocabulary.notices import own_failure
 from amp_guard.vocabulary.stats import TensorStats
 
 _LARGEST_COPY = 2**24
@@ -106,7 +106,7 @@ class Tracer(internals.TorchDispatchMode):
         except NumericsError:
             raise
         except Exception as error:
-            warn_once(f"an op could not be traced, and is not checked: {error!r}", key="trace")
+            own_failure("an op could not be traced, and is not checked", error)
             return None
 
     def _defers(self, tensors: list[torch.Tensor]) -> bool:

@@ -28,5 +28,11 @@ def warn_once(message: str, *, key: str | None = None) -> None:
             logger.warning("amp_guard: %s", message)
 
 
+def own_failure(what: str, error: Exception) -> None:
+    """The guard's own code has failed. That is said once, and the run goes on."""
+    logger.debug("amp_guard: %s", what, exc_info=error)
+    warn_once(f"{what}: {type(error).__name__}: {error}", key=what)
+
+
 def forget_warnings() -> None:
     _said.clear()

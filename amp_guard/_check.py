@@ -1,0 +1,43 @@
+"""`amp_guard.check()`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from amp_guard.cycle import Guard
+from amp_guard.vocabulary.options import GuardConfig, make_config
+
+
+def check(
+    model: nn.Module | None = None,
+    optimizer: Optimizer | Sequence[Optimizer] | None = None,
+    scaler: torch.amp.GradScaler | None = None,
+    *,
+    config: GuardConfig | Mapping[str, Any] | None = None,
+    **options: Any,
+) -> Guard:
+    """Guard a training loop, or one step of it.
+
+    ```python
+    with amp_guard.check() as guard:
+        train()
+    ```
+
+    A non-finite value that does harm raises `NumericsError`, which names the op, module and line
+    that made it. The model, optimizer and scaler are found as they run; pass `model` to have
+    modules named as it names them. `options` are those of `GuardConfig`, and win over `config`.
+    """
+    optimizers = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
+    given = [each for each in optimizers if each is not None]
+    if model is not None and not isinstance(model, nn.Module):
+        hint = " Pass options as config=..." if isinstance(model, Mapping | GuardConfig) else ""
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}.{hint}")
+    for each in given:
+        if not hasattr(each, "param_groups"):
+            raise TypeError(f"optimizer must be a torch optimizer, not {type(each).__name__}.")
+    if scaler is not None and not isinstance(scaler, torch.amp.GradScaler):
+        raise TypeError(f"scaler must be a torch.amp.GradScaler, not {type(scaler).__name__}.")
+    return Guard(make_config(config, options), model, given)  # type: ignore[arg-type]

@@ -1,0 +1,157 @@
+"""Follows model calls: puts each root on the tape, and looks at what modules return."""
+
+import weakref
+from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
+
+import torch
+from torch import nn
+
+from amp_guard import measure
+from amp_guard.cycle.checks import OutputCheck, is_floating
+from amp_guard.cycle.cycle import Cycle
+from amp_guard.cycle.tidying import Tidier
+from amp_guard.cycle.updates import Updates, stands_down
+from amp_guard.cycle.verdict import judge
+from amp_guard.trace import internals, modules, patches, sites
+from amp_guard.trace.nested import tensors_in
+from amp_guard.trace.patches import Finish
+from amp_guard.trace.state import RandomState
+from amp_guard.trace.tape import Entry
+from amp_guard.vocabulary.notices import warn_once
+
+_owners: WeakKeyDictionary[nn.Module, weakref.ref[nn.Module]] = WeakKeyDictionary()
+_writes_its_input: WeakSet[nn.Module] = WeakSet()
+
+
+class Forward:
+    def __init__(self, cycle: Cycle, updates: Updates, tidier: Tidier) -> None:
+        self._cycle, self._updates, self._tidier = cycle, updates, tidier
+        self._inside = False
+        self._probe = cycle.instruments.shield(self._probe_outputs)
+        self._leave = cycle.instruments.shield(self._leave_root)
+
+    def module_call(self, module: nn.Module, args: Any, kwargs: Any) -> Finish | None:
+        cycle = self._cycle
+        if not self._inside:
+            if isinstance(module, nn.parallel.DistributedDataParallel):
+                cycle.ddp = weakref.ref(module)
+            if _is_redirected(module) or stands_down():
+                return None
+            if modules.has_parameters(module):
+                return self._enter_root(module, args, kwargs)
+        if not (self._probing and (self._inside or cycle.window.models)):
+            return None
+        return lambda result, ok: self._probe(module, result) if ok else None
+
+    def check_outputs(self, outputs: Any) -> None:
+        """Judge what a validation, test or predict step returned, and all that led to it."""
+        cycle = self._cycle
+        if cycle.covered:
+            if tensors := list(filter(is_floating, tensors_in(outputs))):
+                cycle.window.waiting.append(OutputCheck(tensors, cycle.tape, sites.here()))
+            self._tidier.tidy(with_verdict=True)
+
+    @property
+    def _probing(self) -> bool:
+        config = self._cycle.config
+        wanted = config.depth == "module" or any(w.target == "outputs" for w in config.watch)
+        return self._cycle.covered and wanted
+
+    def _enter_root(self, module: nn.Module, args: Any, kwargs: Any) -> Finish | None:
+        cycle, instruments = self._cycle, self._cycle.instruments
+        if self._updates.is_running():
+            return None
+        with_grad = torch.is_grad_enabled()
+        if not with_grad and instruments.recorder.note_custom_function():
+            return self._deafen(None, module)
+        self._updates.catch_up()
+        model = self._owner(module)
+        cycle.adopt(model, trained=with_grad and modules.is_trainable(module))
+        if not cycle.covered:
+            return self._deafen(None, module)
+        window = cycle.window
+        if with_grad or module.training:
+            window.hold(model, cycle.run, every_buffer=cycle.config.skip_bad_steps > 0)
+        cycle.run.hidden_models.discard(model)
+        window.site = sites.here()
+        entry = cycle.tape.add(module, type(module).__name__, args, kwargs, window.site)
+        entry.random, entry.training = RandomState.capture(), module.training
+        if module in _writes_its_input:
+            for tensor, _ in entry.versions:
+                instruments.recorder.save(tensor)
+        if self._probing and model not in window.probes.peaks and modules.is_compiled(module):
+            warn_once("module outputs inside compiled code are not looked at.")
+        return self._deafen(entry, module)
+
+    def _deafen(self, entry: Entry | None, module: nn.Module) -> Finish:
+        self._inside = True
+        patches.thread.deaf = not self._probing
+        self._cycle.instruments.lift()
+        return lambda result, ok: self._leave(entry, module, result, ok)
+
+    def _leave_root(self, entry: Entry | None, module: nn.Module, result: Any, ok: bool) -> None:
+        cycle, window = self._cycle, self._cycle.window
+        self._inside = patches.thread.deaf = False
+        cycle.instruments.lower()
+        if entry is None:
+            return
+        if not ok:
+            return cycle.tape.keep([other for other in cycle.tape.entries if other is not entry])
+        cycle.tape.finish(entry, result)
+        if any(internals.version(tensor) != version for tensor, version in entry.versions):
+            _writes_its_input.add(module)
+        outputs = list(filter(is_floating, tensors_in(result)))
+        idle, postponed = not entry.modes.grad, False
+        if self._probing:
+            self._probe_outputs(module, outputs)
+        elif cycle.is_shown("outputs"):
+            self._show(module, outputs)
+        if idle and outputs:
+            check = OutputCheck(outputs, cycle.tape, entry.site)
+            window.waiting.append(check)
+            window.probes.note(modules.unwrap(module), check.scan)
+            postponed = not check.scan.ready
+            # A teacher's output is part of a step, which may be dropped or has to be agreed on.
+            if not (postponed or check.scan.finite or cycle.config.skip_bad_steps or cycle.ranks()):
+                judge(cycle)
+        elif outputs and not self._probing:
+            window.probes.note(modules.unwrap(module), measure.scan_peaks(outputs))
+        self._tidier.after_call(idle=idle, deferred=postponed)
+
+    def _probe_outputs(self, module: nn.Module, result: Any) -> None:
+        cycle = self._cycle
+        if internals.in_functorch() or measure.capturing():
+            return
+        outputs = list(filter(is_floating, tensors_in(result)))
+        tell = self._log_gradient if cycle.config.level >= 2 else None
+        for tensor in outputs:
+            cycle.window.probes.probe(module, tensor, tell)
+        if cycle.is_shown("outputs") and modules.unwrap(module) is module:
+            self._show(module, outputs)
+
+    def _show(self, module: nn.Module, outputs: list[torch.Tensor]) -> None:
+        name = self._cycle.catalog().modules.get(modules.unwrap(module))
+        if name is not None and outputs:
+            self._cycle.show("outputs", [name] * len(outputs), outputs)
+
+    def _log_gradient(self, module: nn.Module, gradient: torch.Tensor) -> None:
+        name = self._cycle.catalog().modules.get(module, "")
+        self._cycle.log("outputs_grad", [name], [gradient])
+
+    def _owner(self, root: nn.Module) -> nn.Module:
+        owner = _owners[root]() if root in _owners else None
+        if owner is None:
+            owner = modules.calling_model(root)
+            _owners[root] = weakref.ref(owner)
+        return owner
+
+
+def _is_redirected(module: nn.Module) -> bool:
+    """Lightning reaches `training_step` through the wrapper's `forward`, which it has replaced."""
+    model = modules.unwrap(module)
+    return "forward" in vars(model) and _replaced_by_lightning(vars(model)["forward"])
+
+
+def _replaced_by_lightning(forward: Any) -> bool:
+    return getattr(forward, "__module__", "").startswith(("lightning", "pytorch_lightning"))

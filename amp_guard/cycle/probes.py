@@ -1,0 +1,79 @@
+"""The peaks of module outputs and, below step depth, of their gradients."""
+
+import functools
+import math
+import weakref
+from collections.abc import Callable
+
+import torch
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+
+from amp_guard import measure
+from amp_guard.measure import Scan
+from amp_guard.trace import internals
+from amp_guard.vocabulary.notices import own_failure
+
+OnGradient = Callable[[nn.Module, torch.Tensor], None]
+
+
+class Probes:
+    def __init__(self) -> None:
+        self.peaks: dict[nn.Module, float] = {}
+        """In the order in which the modules finished. NaN or inf if any output was."""
+        self.first_bad_gradient: nn.Module | None = None
+        self._readings: list[tuple[nn.Module, bool, float | Scan]] = []
+        self._hooks: list[RemovableHandle] = []
+        self._last: tuple[weakref.ref[torch.Tensor], int, float | Scan] | None = None
+
+    def note(self, module: nn.Module, reading: float | Scan) -> None:
+        self._readings.append((module, False, reading))
+
+    def probe(self, module: nn.Module, tensor: torch.Tensor, tell: OnGradient | None) -> None:
+        # A container often hands on the very tensor that its last child returned.
+        last, version = self._last, internals.version(tensor)
+        if last and last[0]() is tensor and last[1] == version and not tensor.is_inference():
+            return self.note(module, last[2])
+        reading = _read(tensor)
+        self.note(module, reading)
+        if not isinstance(tensor, nn.Parameter):
+            self._last = weakref.ref(tensor), version, reading
+        if tensor.grad_fn is not None:
+            hook = functools.partial(self._on_gradient, module, tell)
+            self._hooks.append(tensor.register_hook(torch.utils.hooks.unserializable_hook(hook)))
+
+    def scans(self) -> list[Scan]:
+        return [reading for _, _, reading in self._readings if isinstance(reading, Scan)]
+
+    def digest(self) -> None:
+        readings, self._readings = self._readings, []
+        for module, is_gradient, reading in readings:
+            peak = float(reading.peaks.max(initial=0)) if isinstance(reading, Scan) else reading
+            if not is_gradient:
+                earlier = self.peaks.get(module, 0.0)
+                self.peaks[module] = earlier if math.isnan(earlier) or earlier > peak else peak
+            elif self.first_bad_gradient is None and not math.isfinite(peak):
+                self.first_bad_gradient = module
+
+    @property
+    def largest(self) -> float | None:
+        return max(filter(math.isfinite, self.peaks.values()), default=None)
+
+    def unhook(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+
+    def _on_gradient(
+        self, module: nn.Module, tell: OnGradient | None, gradient: torch.Tensor | None
+    ) -> None:
+        try:
+            if gradient is not None and not measure.capturing():
+                self._readings.append((module, True, _read(gradient)))
+                if tell is not None:
+                    tell(module, gradient)
+        except Exception as error:
+            own_failure("a gradient could not be checked", error)
+
+
+def _read(tensor: torch.Tensor) -> float | Scan:
+    return measure.scan_peaks([tensor]) if measure.is_deferred(tensor) else measure.peak(tensor)

@@ -1,0 +1,143 @@
+"""Reads a step's numbers back in one go, agrees with the other ranks, and acts."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+from amp_guard import measure
+from amp_guard.cycle import investigation, reporting
+from amp_guard.cycle.checks import Check
+from amp_guard.cycle.cycle import Cycle
+from amp_guard.cycle.gradients import GradientCheck
+from amp_guard.cycle.ranks import Ranks
+from amp_guard.diagnose.harm import Finding, Harm, Hurt
+from amp_guard.measure import Scan
+from amp_guard.trace.modules import needs_all_ranks
+from amp_guard.vocabulary.errors import NumericsError
+from amp_guard.vocabulary.notices import own_failure
+from amp_guard.vocabulary.records import Hit
+
+_ORDER = [Hurt.UPDATE, Hurt.LOSS, Hurt.GRADIENT, Hurt.SCALE, Hurt.STATE, Hurt.OUTPUT, Hurt.LEFTOVER]
+# After this many harmful steps in a row, only every `_RETRY`th is looked into.
+_STREAK = 3
+_RETRY = 50
+
+
+@dataclasses.dataclass
+class _Reading:
+    harms: list[Harm] = dataclasses.field(default_factory=list)
+    hits: list[Hit] = dataclasses.field(default_factory=list)
+    squared_norm: float | None = None
+    squared_shards: float = 0.0
+
+
+def judge(
+    cycle: Cycle,
+    checks: Sequence[Check] = (),
+    *,
+    gradients: GradientCheck | None = None,
+    ranks: Ranks | None = None,
+    may_drop: bool = False,
+    with_last_update: bool = True,
+    also_read: Sequence[Scan] = (),
+) -> None:
+    """Judge `checks` and all that was waiting. With `ranks`, every rank must be here too."""
+    window, run = cycle.window, cycle.run
+    found, window.early = [window.early], None
+    checks = [*window.waiting, *checks, *filter(None, [gradients])]
+    window.waiting = []
+    if with_last_update:
+        checks = [*cycle.late, *checks]
+        found.insert(0, cycle.carried)
+        cycle.late, cycle.carried = [], None
+    if ranks is not None and not run.ranks_met:
+        ranks.meet()
+        run.ranks_met = True
+
+    reading = _Reading()
+    try:
+        _read_back(cycle, checks, also_read)
+        _find_harms(cycle, checks, gradients, reading)
+        _evaluate_watches(cycle, ranks, reading)
+    except NumericsError:
+        raise
+    except Exception as error:
+        # The other ranks must not be left waiting in the collective below.
+        own_failure("a step could not be checked", error)
+    held = next(filter(None, found), None)
+    acting = [hit for hit in reading.hits if hit.action != "warn" and hit.not_evaluated is None]
+    harmful, alarmed = bool(reading.harms or held), bool(acting)
+    if ranks is not None:
+        cycle.block.agreements += 1
+        mine = [harmful, alarmed, window.overflowed, reading.squared_shards]
+        harms, alarms, overflows, reading.squared_shards = ranks.sum(mine)
+        harmful, alarmed, window.overflowed = harms > 0, alarms > 0, overflows > 0
+    if reading.squared_norm is not None:
+        window.grad_norm = math.sqrt(reading.squared_norm + reading.squared_shards)
+
+    reporting.report_hits(cycle, reading.hits)
+    if harmful:
+        _act_on_harm(cycle, reading.harms, held, ranks, may_drop)
+    if alarmed:
+        reporting.act_on_hits(cycle, acting, ranks, may_drop=may_drop and window.restorable)
+
+
+def _read_back(cycle: Cycle, checks: Sequence[Check], others: Sequence[Scan]) -> None:
+    window, tracer, lines = cycle.window, cycle.instruments.tracer, cycle.block.lines
+    scans = [scan for check in checks for scan in check.scans()]
+    scans += [*others, *window.probes.scans(), *filter(None, [window.scale_scan])]
+    scans += tracer.pending() if tracer is not None else []
+    scans += cycle.watcher.pending() if cycle.watcher is not None else []
+    scans += lines.scans() if lines is not None else []
+    if not all(scan.ready for scan in scans):
+        measure.read_back(scans)
+    if tracer is not None:
+        tracer.resolve()
+    if lines is not None:
+        lines.flush()
+    window.probes.digest()
+
+
+def _find_harms(
+    cycle: Cycle, checks: Sequence[Check], gradients: GradientCheck | None, reading: _Reading
+) -> None:
+    window = cycle.window
+    harms = [harm for check in checks for harm in check.harms(cycle.run.step)]
+    for harm in harms:
+        harm.loss_scale = None if harm.kind is Hurt.UPDATE else window.loss_scale
+    reading.harms = sorted(harms, key=lambda harm: _ORDER.index(harm.kind))
+    if gradients is not None:
+        window.overflowed = gradients.overflowed
+        reading.squared_norm, reading.squared_shards, window.grad_peak = gradients.sizes()
+        if math.isnan(reading.squared_norm):
+            reading.squared_shards = math.nan
+
+
+def _evaluate_watches(cycle: Cycle, ranks: Ranks | None, reading: _Reading) -> None:
+    if cycle.watcher is not None:
+        gather = None if ranks is None else ranks.gather
+        reading.hits = cycle.watcher.evaluate(overflowed=cycle.window.overflowed, gather=gather)
+
+
+def _act_on_harm(
+    cycle: Cycle, harms: list[Harm], held: Finding | None, ranks: Ranks | None, may_drop: bool
+) -> None:
+    window, run, config = cycle.window, cycle.run, cycle.config
+    if run.latest is not None:
+        damaged = bool(held and held.ruined) or any(harm.kind is Hurt.UPDATE for harm in harms)
+        run.ruined |= damaged if ranks is None else any(ranks.gather(damaged))
+    if window.incident is not None:
+        # One incident a step: what follows from it is no news.
+        return
+    drops = may_drop and run.dropped_in_a_row < config.skip_bad_steps
+    persists = run.streak >= _STREAK and run.streak % _RETRY > 0 and not drops
+    if config.level > 0 and run.latest is not None and (run.ruined or persists):
+        return reporting.count_again(cycle, run.latest)
+
+    together = ranks if ranks is not None and needs_all_ranks(window.models) else None
+    finding = investigation.investigate(cycle, harms, together)
+    finding = held or finding
+    if ranks is not None:
+        finding = investigation.agree(finding, ranks)
+    if finding is not None:
+        reporting.report(cycle, finding, ranks, may_drop=may_drop)
