@@ -113,7 +113,7 @@ def _matches(actual: Tensor, expected: Tensor, rtol: float, atol: float) -> Tens
     if _is_integral(actual) and _is_integral(expected) and not (rtol or atol):
         return (got == want) & (actual.long() == expected.long())  # float64 ends at 2^53
     if got.dtype != want.dtype:
-        got, want = got.cdouble(), want.cdouble()
+        got, want = got.to(torch.complex128), want.to(torch.complex128)
     close = torch.isclose(got, want, rtol, atol, equal_nan=True)
     if _is_integral(actual) or (expected.is_complex() and not actual.is_complex()):
         return close

@@ -1,6 +1,6 @@
 """Paddle's tensor checker: a strict guard that is switched on and off."""
 
-from amp_guard import cycle
+from amp_guard.cycle import Guard
 from amp_guard.debugging._config import TensorCheckerConfig, guard_config, window
 from amp_guard.debugging._switches import Switch
 from amp_guard.vocabulary.options import GuardConfig
@@ -25,7 +25,7 @@ def enable_tensor_checker(checker_config: TensorCheckerConfig) -> None:
     if not (checker_config.enable and due):
         switch.off()
     elif not (switch.is_on and unchanged):
-        switch.on(lambda: cycle.Guard(config))
+        switch.on(lambda: Guard(config))
 
 
 def disable_tensor_checker() -> None:

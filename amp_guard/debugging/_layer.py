@@ -9,8 +9,8 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from amp_guard import cycle
 from amp_guard._check_numerics import check_numerics
+from amp_guard.cycle import Guard
 from amp_guard.debugging import _checker
 from amp_guard.trace import internals
 from amp_guard.trace.nested import tensors_in
@@ -30,7 +30,7 @@ def check_layer_numerics(func: Callable[P, R]) -> Callable[P, R]:
 
     def run(*args: P.args, **kwargs: P.kwargs) -> R:
         config, first = _checker.latest_config(), internals.next_sequence_nr()
-        with contextlib.nullcontext() if _checker.switch.is_on else cycle.Guard(config):
+        with contextlib.nullcontext() if _checker.switch.is_on else Guard(config):
             result = func(*args, **kwargs)
         # A dispatch mode cannot be entered midway through backward, so hooks stand in for it.
         for node in _nodes(result, range(first, internals.next_sequence_nr())):

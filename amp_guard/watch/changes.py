@@ -38,7 +38,7 @@ class ChangeWatches:
     def before_update(self, step: int, names: tuple[str, ...], params: Sequence[Tensor]) -> None:
         self._before = {}
         with hidden():
-            for index in np.flatnonzero(self.matcher.mask(names, step).any(0)):
+            for index in np.flatnonzero(self.matcher.mask(names, step).any(0)).tolist():
                 try:
                     copy = _values(params[index]).clone()
                 except Unreadable:

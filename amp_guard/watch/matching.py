@@ -53,7 +53,7 @@ class Matcher:
         """Call before and after each update: a watch is idle once it has seen a step through."""
         if self._settled:
             return
-        for index in np.flatnonzero(self._overdue):
+        for index in np.flatnonzero(self._overdue).tolist():
             if not any(row[index] for row in self._by_name.values()):
                 warn_once(self._idle_notice(self.watches[index]), key=repr(self.watches[index]))
         self._settled = bool(self._overdue.all())

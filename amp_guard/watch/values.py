@@ -1,5 +1,6 @@
 """The watches on one target's values: everything but the change conditions."""
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -119,7 +120,7 @@ class ValueWatches:
                 in_range[index][start:stop][places] = counts.rows[:, IN_RANGE]
             obstacles.update((start + i, why) for i, why in each.stats.obstacles.items())
             for index, seen in self._initialised.items():
-                seen.update(each.stats.names[i] for i in np.flatnonzero(mask[index, start:stop]))
+                seen.update(itertools.compress(each.stats.names, mask[index, start:stop]))
             if self._spikes and not overflowed:
                 yield from self._judge_spikes(each, start, float(scales[start]))
             start = stop

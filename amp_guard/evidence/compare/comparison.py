@@ -44,7 +44,7 @@ def compare_logs(a: AnyPath, b: AnyPath, loss_scale: float = 1) -> Comparison:
     scale = parsing.number("loss_scale", loss_scale)
     if not 0 < scale < math.inf:
         raise OptionError(f"loss_scale={loss_scale!r} is not valid. It takes a number above 0.")
-    rows = []
+    rows: list[Row] = []
     for first, second in _file_pairs(Path(a), Path(b)):
         rows += _rows(first.name, read_log(first), read_log(second), scale)
     if not any(row.abnormal or (row.reference and row.low) for row in rows):
