@@ -1,4 +1,4 @@
-"""Watches through `amp_guard.check`, on a model whose gradients can be worked out on paper."""
+"""Watches through `amp_guard.check`."""
 
 import contextlib
 import runpy
@@ -8,45 +8,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch import nn
 
 import amp_guard
 from amp_guard import GuardWarning, NumericsError, Watch, measure
-from tests.watch.ranks import run_on_two_ranks
+from tests.watch.line import Line, train
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
-
-
-class Line(nn.Module):
-    """The output is `w * x`, so as a loss its gradient is `x`. `w` starts at 1."""
-
-    def __init__(self):
-        super().__init__()
-        self.fc = nn.Linear(1, 1, bias=False)
-        nn.init.ones_(self.fc.weight)
-        self.register_buffer("seen", torch.zeros(1))
-
-    def forward(self, x):
-        self.seen += 1
-        return self.fc(x)
-
-
-def train(model, inputs, scaler=None, unscale=False, clip=None):
-    optimizer = torch.optim.SGD(model.parameters(), lr=1 / 64)
-    for x in inputs:
-        optimizer.zero_grad()
-        with torch.autocast("cpu", torch.float16, enabled=scaler is not None):
-            loss = model(torch.tensor([[float(x)]])).float().sum()
-        (scaler.scale(loss) if scaler else loss).backward()
-        if unscale:
-            scaler.unscale_(optimizer)
-        if clip:
-            nn.utils.clip_grad_norm_(model.parameters(), clip)
-        if scaler:
-            scaler.step(optimizer)
-            scaler.update()
-        else:
-            optimizer.step()
 
 
 def hits_of(watch, inputs, depth="step", **training):
@@ -162,12 +129,11 @@ def test_what_cannot_be_evaluated_is_recorded_and_does_not_act():
 
 
 def test_a_spikes_history_outlives_a_block():
-    model, hits = Line(), []
+    model = Line()
     for x in [1] * 10 + [16]:
         with amp_guard.check(watch=[Watch("spike", "grads")]) as guard:
             train(model, [x])
-        hits = guard.hits
-    assert [(hit.step, hit.name, hit.value) for hit in hits] == [(10, "grad_norm", 16)]
+    assert [(hit.step, hit.name, hit.value) for hit in guard.hits] == [(10, "grad_norm", 16)]
 
 
 @pytest.mark.parametrize("target", ["outputs", "grads", "params", "buffers"])
@@ -200,26 +166,6 @@ def test_twenty_watches_on_all_gradients_cost_one_scan(monkeypatch):
 
     # It is the scan that the guard makes of the gradients anyway.
     assert work(20) == work(1) == work(0)
-
-
-def on_a_rank():
-    rank, results = torch.distributed.get_rank(), {}
-    for action in "skip", "raise":
-        model = Line()
-        watch = Watch("too_large", "loss", action=action, max_gt=10)
-        try:
-            with amp_guard.check(watch=[watch]):
-                train(nn.parallel.DistributedDataParallel(model), [1, 16 if rank else 1, 1])
-            raised = None
-        except NumericsError as error:
-            raised = [error.incident.cause, error.incident.step, error.incident.rank]
-        results[action] = [model.fc.weight.item(), raised]
-    return results
-
-
-def test_ranks_agree_on_a_hit_that_only_one_of_them_has(tmp_path):
-    expected = {"skip": [62 / 64, None], "raise": [63 / 64, ["watchpoint", 1, 1]]}
-    assert run_on_two_ranks(on_a_rank, tmp_path) == [expected, expected]
 
 
 def test_the_example_warns_long_before_its_first_nan(capsys):

@@ -1,20 +1,37 @@
-"""Two real ranks: a watch on a DTensor judges the whole, and every rank gets the same hits."""
+"""Two real ranks: they agree on a watch's action, and a DTensor is judged as a whole."""
 
 import math
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch import nn
 
+import amp_guard
+from amp_guard import NumericsError, Watch
+from amp_guard.watch import Watcher
+from tests.watch.line import Line, train
 from tests.watch.ranks import run_on_two_ranks
 
 
-def main():
+def agreement():
+    rank, results = dist.get_rank(), {}
+    for action in "skip", "raise":
+        model = Line()
+        watch = Watch("too_large", "loss", action=action, max_gt=10)
+        try:
+            with amp_guard.check(watch=[watch]):
+                train(nn.parallel.DistributedDataParallel(model), [1, 16 if rank else 1, 1])
+            raised = None
+        except NumericsError as error:
+            raised = [error.incident.cause, error.incident.step, error.incident.rank]
+        results[action] = [model.fc.weight.item(), raised]
+    return results
+
+
+def shards():
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
-
-    from amp_guard.vocabulary.watchpoints import Watch
-    from amp_guard.watch import Watcher
 
     mesh = init_device_mesh("cpu", (2,))
     whole = torch.tensor([-4.0, 0.0, 0.0, 3.0, 5.0])
@@ -49,8 +66,22 @@ def main():
     return {**found, "collectives": len(calls)}
 
 
-def test_shards_are_merged_and_replicas_count_once(tmp_path):
-    first, second = run_on_two_ranks(main, tmp_path)
+def main():
+    return {"agreement": agreement(), "shards": shards()}
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    return run_on_two_ranks(main, tmp_path_factory.mktemp("ranks"))
+
+
+def test_ranks_agree_on_a_hit_that_only_one_of_them_has(ranks):
+    expected = {"skip": [62 / 64, None], "raise": [63 / 64, ["watchpoint", 1, 1]]}
+    assert [rank["agreement"] for rank in ranks] == [expected, expected]
+
+
+def test_shards_are_merged_and_replicas_count_once(ranks):
+    first, second = (rank["shards"] for rank in ranks)
     assert first == second
     assert first == {
         "threshold sharded": pytest.approx(math.sqrt(46.8 / 4)),
