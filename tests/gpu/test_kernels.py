@@ -12,7 +12,7 @@ from amp_guard import measure
 from amp_guard.measure import backends
 from amp_guard_kernels import cuda
 from tests.kernels.suite import KernelSuite, normal
-from tests.measure.kinds import READABLE, matrix
+from tests.measure import kinds
 
 pytestmark = [
     pytest.mark.gpu,
@@ -50,13 +50,7 @@ def mixed_batch():
 
 
 def every_scan(tensors):
-    return [
-        measure.scan_peaks(tensors),
-        measure.scan_stats(tensors),
-        measure.scan_range(tensors, 0, 1),
-        measure.scan_exponents(tensors),
-        measure.scan_change(tensors, tensors, 0, 0),
-    ]
+    return [*kinds.every_scan(tensors), measure.scan_change(tensors, tensors, 0, 0)]
 
 
 def keep_busy():
@@ -157,7 +151,7 @@ def test_several_devices():
     ["transposed", "sliced", "expanded", "conjugate", "uncoalesced", "csr", "jagged", "empty"],
 )
 def test_unusual_tensors(kind):
-    tensor, plain = READABLE[kind](matrix(-math.inf).cuda())
+    tensor, plain = kinds.READABLE[kind](kinds.matrix(-math.inf).cuda())
     expected = measure.scan_stats([plain.cpu()]).rows
     np.testing.assert_allclose(measure.scan_stats([tensor]).rows, expected, rtol=1e-5)
 

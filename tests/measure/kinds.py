@@ -3,6 +3,8 @@
 import torch
 from torch.utils._pytree import tree_map_only
 
+from amp_guard import measure
+
 
 class Tagged(torch.Tensor):
     """A subclass with storage of its own."""
@@ -120,3 +122,12 @@ def matrix(bad=None):
     if bad is not None:
         x[1, 2] = bad
     return x
+
+
+def every_scan(tensors):
+    return [
+        measure.scan_peaks(tensors),
+        measure.scan_stats(tensors),
+        measure.scan_range(tensors, 0, 5),
+        measure.scan_exponents(tensors),
+    ]

@@ -11,22 +11,13 @@ import torch
 
 from amp_guard import measure
 from amp_guard.vocabulary.notices import GuardWarning
-from tests.measure.kinds import READABLE, UNREADABLE, VALUELESS, matrix
+from tests.measure.kinds import READABLE, UNREADABLE, VALUELESS, every_scan, matrix
 from tests.measure.modes import CallLog, OpLog
 
 pytestmark = [
     pytest.mark.usefixtures("either_backend"),
     pytest.mark.filterwarnings("ignore:.*(prototype|beta state|quantize|invariant)"),
 ]
-
-
-def every_scan(tensors):
-    return [
-        measure.scan_peaks(tensors),
-        measure.scan_stats(tensors),
-        measure.scan_range(tensors, 0, 5),
-        measure.scan_exponents(tensors),
-    ]
 
 
 @pytest.mark.parametrize("bad", [None, math.nan, -math.inf])

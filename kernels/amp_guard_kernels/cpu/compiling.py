@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numba
-from numba.extending import register_jitable
+from numba import extending
 
 # No kernel allocates or raises, so none needs reference counts or checks for division by zero.
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
@@ -37,7 +37,12 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def helper(function: Callable[..., Any]) -> Callable[..., Any]:
     """A function that only kernels call."""
-    return register_jitable(**_OPTIONS)(function)
+    return extending.register_jitable(**_OPTIONS)(function)
+
+
+def intrinsic(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A helper that emits LLVM IR. Calls omit its first parameter, which Numba's types demand."""
+    return extending.intrinsic(function)
 
 
 def _ignoring_errors(method: Callable[..., Any]) -> Callable[..., Any]:

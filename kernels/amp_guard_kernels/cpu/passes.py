@@ -10,8 +10,8 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
 
+from amp_guard_kernels.cpu.compiling import intrinsic
 from amp_guard_kernels.cpu.primitives import BLOCK_BYTES
 from amp_guard_kernels.cpu.vectors import CACHE_LINE, F32, F64, I32, I64, Emitter, Value, filled
 from amp_guard_kernels.formats import BFLOAT16, DTYPES, FLOAT16, FLOAT32

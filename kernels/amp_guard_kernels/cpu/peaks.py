@@ -4,9 +4,8 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic
 
-from amp_guard_kernels.cpu.compiling import helper, kernel
+from amp_guard_kernels.cpu.compiling import helper, intrinsic, kernel
 from amp_guard_kernels.cpu.primitives import (
     BLOCK_BYTES,
     doubles_at,

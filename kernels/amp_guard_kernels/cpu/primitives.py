@@ -4,9 +4,8 @@ from typing import Any
 
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
 
-from amp_guard_kernels.cpu.compiling import helper
+from amp_guard_kernels.cpu.compiling import helper, intrinsic
 from amp_guard_kernels.cpu.vectors import F64, I8, I64
 
 BLOCK_BYTES = 16384  # with the block being prefetched, fits the L1 cache

@@ -7,10 +7,9 @@ from typing import Any
 import torch
 from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic
 
 from amp_guard_kernels import formats as f
-from amp_guard_kernels.cpu.compiling import helper
+from amp_guard_kernels.cpu.compiling import helper, intrinsic
 from amp_guard_kernels.cpu.primitives import (
     BLOCK_BYTES,
     constant_table,
