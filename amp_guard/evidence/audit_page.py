@@ -22,6 +22,7 @@ def render(audit: AuditRecord) -> str:
         zones=axis.zones(FORMATS[audit.dtype]),
         notable=audit_text.notable(audit, audit_text.ROWS),
         modules=modules,
+        any_spared=any(audit_text.spared(audit, module) for module in modules),
         formats=[
             (format, _overall(activations, name), _overall(gradients, name))
             for name, format in FORMATS.items()

@@ -30,6 +30,8 @@ class Stretch:
     """The worst among what `owner` has been handed so far, by its caller and its children."""
     spoilt: bool = False
     """A tensor holds NaN or +inf, and in float32 does not."""
+    hands_narrow: bool = False
+    """A tensor has a narrow dtype."""
 
     narrow: bool = False
     """An op put out a narrow dtype."""
@@ -109,6 +111,7 @@ def _stretches(exact: Pass, low: Pass) -> list[Stretch]:
     for border in low.borders:
         stretch = Stretch(border.call, border.leaving, border.owner)
         stretch.true_peak, stretch.error_before = true_peaks[border.owner], handed[border.owner]
+        stretch.hands_narrow = any(snapshot.narrow for snapshot in border.tensors)
         if narrow := [op for op in border.ops if op.narrow]:
             stretch.narrow = True
             stretch.peak, stretch.op = max((op.peak, op.name) for op in narrow)

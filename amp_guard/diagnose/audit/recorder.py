@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from amp_guard.diagnose.audit import sampling
+from amp_guard.diagnose.audit.formats import NARROW
 from amp_guard.diagnose.audit.ops import OpResult, OpWatcher
 from amp_guard.measure import Scan, hidden, read_back, scan_exponents, scan_stats
 from amp_guard.trace import internals
@@ -50,6 +51,7 @@ class Snapshot:
     """What is kept of a tensor that went into or came out of a module."""
 
     shape: tuple[int, ...]
+    narrow: bool
     measured: Measured
     sample: Any  # a tensor until the pass is finished, then an array
     gradients: list[Measured] = field(default_factory=list)
@@ -142,7 +144,8 @@ class Recorder:
             return known[2]
         with hidden():
             sample = sampling.sample(tensor)
-        snapshot = Snapshot(tuple(tensor.shape), Measured.of(tensor, self._reference), sample)
+        measured = Measured.of(tensor, self._reference)
+        snapshot = Snapshot(tuple(tensor.shape), tensor.dtype in NARROW, measured, sample)
         self._seen[id(tensor)] = (weakref.ref(tensor), internals.version(tensor), snapshot)
         self._snapshots.append(snapshot)
         if self._reference:
@@ -151,7 +154,8 @@ class Recorder:
 
     def _watch_gradients(self, name: str, output: Any) -> None:
         for tensor in _readable(output):
-            snapshot = Snapshot((), Measured.of(tensor, False), torch.empty(0, dtype=torch.float32))
+            nothing = torch.empty(0, dtype=torch.float32)
+            snapshot = Snapshot((), False, Measured.of(tensor, False), nothing)
             self._snapshots.append(snapshot)
             self.record.outputs.append((name, snapshot))
             self._on_gradient(tensor, snapshot)

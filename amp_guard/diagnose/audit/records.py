@@ -46,7 +46,7 @@ class ModuleAudit:
     """The gradients of its outputs."""
     weight_gradients: Spread | None
     peak: float | None
-    """The largest value in its outputs, or in a narrow dtype on the way there."""
+    """If it is `narrow`, the largest narrow value that it makes; if not, its largest output."""
     headroom: float | None
     """The audited dtype's largest value over `peak`."""
     error: float | None

@@ -47,14 +47,16 @@ def module_rows(
     errors, fixed_errors = _output_errors(plain), _output_errors(fixed)
     gradient_errors = _largest(item for run in fixed for item in run.gradient_errors.items())
     stretches = [stretch for run in fixed or plain for stretch in run.stretches]
+    narrow = narrow_modules(fixed or plain)
+    # A float32 output would hide how large the module's narrow values are.
+    widening = narrow - {s.call.name for s in stretches if s.call and s.leaving and s.hands_narrow}
     peaks = _largest(
         [
-            *((name, tally.peak) for name, tally in reference.activations.items()),
+            *((name, t.peak) for name, t in reference.activations.items() if name not in widening),
             *((s.owner.name, min(s.peak, s.true_peak)) for s in stretches if s.owner),
             *((fault.call.name, fault.peak) for fault in faults if fault.call),
         ]
     )
-    narrow = narrow_modules(fixed or plain)
     rows = {}
     # Some modules hold weights and are never called, such as MultiheadAttention's `out_proj`.
     for name in dict.fromkeys([*reference.calls, *reference.weight_gradients]):

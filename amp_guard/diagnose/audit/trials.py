@@ -86,8 +86,7 @@ class Trials:
             high = max(scale, min(ceiling, _power_below(limit, peak)))
             fitting = Trial(keep, runs, faults, scale, (min(low, scale), high))
             wanted = self._choose(low, high)
-            # After an overflow, a scale of 1 only served to measure the peak.
-            if wanted in tried or (low <= scale <= high / 2 and (scale > 1 or len(tried) == 1)):
+            if wanted in tried or max(low, wanted / _ROOM) <= scale <= high / 2:
                 break
         if fitting and fitting.scale_range:
             low, high = fitting.scale_range
