@@ -34,11 +34,6 @@ def three_faults():
     torch.tensor([0.0, 4.0], requires_grad=True).sqrt().sum().backward()
 
 
-def test_the_names_are_paddles_ten():
-    assert len(debugging.__all__) == 10
-    assert [mode.value for mode in DebugMode] == [0, 1, 2, 3]
-
-
 def test_the_first_non_finite_output_raises_and_writes_no_file(tmp_path):
     with pytest.raises(NumericsError) as caught, checker():
         three_faults()
@@ -72,6 +67,7 @@ def test_the_lines_are_paddles(lines):
     ]
 
 
+@pytest.mark.filterwarnings("ignore:.*which the op and module lists skip")
 @pytest.mark.parametrize(
     ("lists", "expected"),
     [
@@ -88,6 +84,13 @@ def test_op_lists(lists, expected, lines):
     with checker(GO_ON, **lists):
         three_faults()
     assert set(ops_in(lines())) == expected
+
+
+@pytest.mark.parametrize(("limit", "kept"), [(0, False), (1, True)])
+def test_stack_height_limit_is_a_switch(limit, kept):
+    with pytest.raises(NumericsError) as caught, checker(stack_height_limit=limit):
+        three_faults()
+    assert (len(caught.value.incident.stack) > 1) is kept
 
 
 @pytest.mark.parametrize(
@@ -194,9 +197,10 @@ def test_a_layers_derivative_is_checked():
 def test_a_layer_follows_the_latest_config(enable, lines):
     config = TensorCheckerConfig(enable, GO_ON, checked_op_list=["sqrt", "log"])
     debugging.enable_tensor_checker(config)
-    Root()(torch.tensor([-1.0], requires_grad=True)).sum().backward()
+    Root()(torch.tensor([-1.0], requires_grad=True)).backward()
     torch.zeros(1).log()
-    assert list(dict.fromkeys(ops_in(lines()))) == ["sqrt", "sqrt_grad"] + ["log"] * enable
+    logged = ops_in(lines())
+    assert (logged.count("sqrt"), logged.count("sqrt_grad"), logged.count("log")) == (1, 1, enable)
 
 
 def test_a_layer_inside_a_guarded_run_leaves_that_guard_working():

@@ -173,3 +173,13 @@ def test_the_example_warns_long_before_its_first_nan(capsys):
     summary = capsys.readouterr().out.splitlines()[-1]
     warned, failed = (int(word.strip(",.")) for word in summary.split() if word[0].isdigit())
     assert 20 < warned < failed - 50
+
+
+def test_not_changed_finds_a_parameter_that_no_optimizer_has():
+    model = torch.nn.Linear(1, 1)
+    optimizer = torch.optim.SGD([model.weight], lr=0.1)
+    with amp_guard.check(model, watch=["not_changed"]) as guard:
+        for _ in range(3):
+            model(torch.ones(1)).sum().backward()
+            optimizer.step()
+    assert {hit.name for hit in guard.hits} == {"bias"}
