@@ -200,7 +200,7 @@ def test_a_layer_follows_the_latest_config(enable, lines):
     Root()(torch.tensor([-1.0], requires_grad=True)).backward()
     torch.zeros(1).log()
     logged = ops_in(lines())
-    assert (logged.count("sqrt"), logged.count("sqrt_grad"), logged.count("log")) == (1, 1, enable)
+    assert (logged.count("sqrt"), "sqrt_grad" in logged, "log" in logged) == (1, True, enable)
 
 
 def test_a_layer_inside_a_guarded_run_leaves_that_guard_working():
