@@ -10,13 +10,13 @@ from amp_guard.cli.output import (
     FOUND,
     Json,
     complain,
-    counted,
     print_json,
     print_table,
     say,
     text,
     working,
 )
+from amp_guard.vocabulary.numbers import counted
 
 if TYPE_CHECKING:
     from amp_guard.evidence.compare import Comparison

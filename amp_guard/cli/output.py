@@ -63,10 +63,6 @@ def alarm(count: int, style: str = "bold red") -> Text:
     return Text(f"{count:,}", style if count else "dim")
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 @contextlib.contextmanager
 def working(label: str, total_bytes: int | None = None) -> Iterator[Callable[[int], None]]:
     """Progress on a terminal's stderr, gone when done. Yields a function to add bytes done."""

@@ -11,13 +11,13 @@ from amp_guard.cli.output import (
     Json,
     alarm,
     complain,
-    counted,
     print_json,
     print_table,
     say,
     text,
     working,
 )
+from amp_guard.vocabulary.numbers import counted
 
 if TYPE_CHECKING:
     from amp_guard.diagnose.checkpoints import CheckpointScan

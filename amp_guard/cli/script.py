@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import amp_guard
-from amp_guard.cli.output import FOUND, complain, counted
+from amp_guard.cli.output import FOUND, complain
 from amp_guard.cli.ranks import OtherRanks, wait_for_torchrun_peers
 from amp_guard.vocabulary.errors import OptionError
+from amp_guard.vocabulary.numbers import counted
 from amp_guard.vocabulary.options import GuardConfig
 
 _INTERRUPTED = 130

@@ -6,7 +6,8 @@ from typing import Annotated
 import typer
 from rich.text import Text
 
-from amp_guard.cli.output import Json, complain, counted, print_json, say, text
+from amp_guard.cli.output import Json, complain, print_json, say, text
+from amp_guard.vocabulary.numbers import counted
 
 _FIELDS = ("step", "rank", "phase", "cause", "op", "module", "file", "line", "headline")
 _MOST_RANKS_LISTED = 8

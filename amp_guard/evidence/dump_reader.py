@@ -60,6 +60,15 @@ def load_dump(path: str | os.PathLike[str]) -> Dump:
     )
 
 
+def why_missing(dump: Dump, name: str) -> str:
+    """Why a tensor that the incident describes has no values in the dump."""
+    if name in dump.omitted:
+        return dump.omitted[name]
+    if dump.writer.world_size > 1 and dump.incident.rank != dump.writer.rank:
+        return f"see the dump of rank {dump.incident.rank}, where the fault was born"
+    return "the guard did not keep its values"
+
+
 def dump_folder(path: str | os.PathLike[str]) -> Path:
     """The dump's folder, if `path` is one or names one of its files."""
     folder = Path(path)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from amp_guard.evidence.dump_reader import Dump
+from amp_guard.evidence.dump_reader import Dump, why_missing
 from amp_guard.evidence.dump_replay_ops import (
     Refused,
     arithmetic,
@@ -56,7 +56,7 @@ def replay(dump: Dump) -> Replay:
     call = dump.incident.call
     try:
         if call is None:
-            raise Refused(f"it records no op to run (its cause is {dump.incident.cause})")
+            raise Refused("it records no call of an op; amp-guard show tells what is known")
         name = arithmetic(call.overload)
         inputs = _inputs(call, dump)
         trials = [_run(name, call, dump, None)]
@@ -72,8 +72,7 @@ def _inputs(call: OpCall, dump: Dump) -> list[Tensor]:
     names = list(_references([call.args, list(call.kwargs.values())]))
     for name in names:
         if name not in dump.tensors:
-            why = dump.omitted.get(name, "the guard no longer had its values")
-            raise Refused(f"{name} is not in it: {why}")
+            raise Refused(f"{name} is not in it: {why_missing(dump, name)}")
     inputs = [dump.tensors[name] for name in names]
     require_small("inputs", sum(tensor.numel() for tensor in inputs))
     return inputs

@@ -21,9 +21,15 @@ class Node:
     """None for a container that was never called."""
     worst: float | None = None
     """The largest finite peak in this module and those inside it."""
+    broken: bool = False
+    """This module's output, or that of one inside it, was not finite."""
     blamed: bool = False
     holds_blame: bool = False
     children: list["Node"] = field(default_factory=list)
+
+    @property
+    def own_broken(self) -> bool:
+        return self.peak is not None and not math.isfinite(self.peak)
 
 
 @dataclass(frozen=True)
@@ -64,7 +70,8 @@ class ModuleTree:
 def module_tree(
     peaks: Mapping[str, float], blamed: str | None, limits: Limits
 ) -> ModuleTree | None:
-    if not peaks:
+    """None where there is nothing to compare: only the model's own output was measured."""
+    if not any(peaks):
         return None
     root = Node("(model)", "")
     nodes = {"": root}
@@ -92,7 +99,8 @@ def _settle(node: Node, blamed: str | None) -> None:
         node.peak, node.children = only.peak, only.children
     peaks = [node.peak, *(child.worst for child in node.children)]
     node.worst = max((p for p in peaks if p is not None and math.isfinite(p)), default=None)
+    node.broken = node.own_broken or any(child.broken for child in node.children)
     node.blamed = node.path == blamed
     node.holds_blame = node.blamed or any(child.holds_blame for child in node.children)
-    # What only passed a bad value on has no finite peak, and goes last.
-    node.children.sort(key=lambda child: (not child.holds_blame, -(child.worst or 0.0)))
+    # What only passed a bad value on goes last.
+    node.children.sort(key=lambda c: (not c.holds_blame, c.broken, -(c.worst or 0.0)))

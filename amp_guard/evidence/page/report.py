@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from amp_guard.evidence.dump_reader import Dump
 from amp_guard.evidence.dump_writer import stacks_of
 from amp_guard.evidence.page import histogram, timeline
+from amp_guard.evidence.page.legs import legs
 from amp_guard.evidence.page.limits import tightest_limits
 from amp_guard.evidence.page.module_tree import module_tree
 from amp_guard.evidence.page.rendering import render_template
@@ -40,6 +41,7 @@ def render_report(dump: Dump) -> str:
         harm=_HARMS.get(incident.harm, incident.harm),
         brief=incident.frame and _unindented(incident.frame),
         advice=_paragraphs(incident.advice),
+        legs=legs(incident),
         op_cards=cards(dump, incident.inputs) + cards(dump, incident.outputs),
         harmed_cards=cards(dump, incident.harmed),
         batch_cards=cards(dump, other_tensors(dump)),
@@ -51,6 +53,7 @@ def render_report(dump: Dump) -> str:
             for key, value in dump.options.items()
         ],
         file_name=_file_name,
+        short_path=_short_path,
         sentence=_sentence,
         histogram_box=histogram,
         timeline_box=timeline,
@@ -77,6 +80,11 @@ def _unindented(frame: Frame) -> Frame:
 def _file_name(path: str) -> str:
     """The dump may come from another operating system."""
     return re.split(r"[/\\]", path)[-1]
+
+
+def _short_path(path: str) -> str:
+    """A library's file from its package down, as where it is installed is of no interest."""
+    return re.split(r"(?:site|dist)-packages[/\\]", path)[-1]
 
 
 def _sentence(text: str) -> str:

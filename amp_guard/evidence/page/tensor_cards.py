@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from amp_guard.evidence.dump_reader import Dump
+from amp_guard.evidence.dump_reader import Dump, why_missing
 from amp_guard.evidence.page.bad_map import BadMap, bad_map
 from amp_guard.evidence.page.histogram import Histogram, histogram
 from amp_guard.evidence.page.limits import limits_of
@@ -48,7 +48,7 @@ def _card(dump: Dump, info: TensorInfo) -> Card:
     if info.shape == () or limits_of(info.dtype) is None:
         return Card(info)
     if (tensor := dump.tensors.get(info.name)) is None:
-        return Card(info, missing=dump.omitted.get(info.name, "the guard no longer had them"))
+        return Card(info, missing=why_missing(dump, info.name))
     if (limits := limits_of(dtype_name(tensor.dtype))) is None or tensor.numel() < 2:
         return Card(info)
     incident, stats = dump.incident, scan_stats([tensor]).stats(0)
@@ -58,5 +58,7 @@ def _card(dump: Dump, info: TensorInfo) -> Card:
     elif info in incident.inputs and incident.op in ("_to_copy", "to", "copy_"):
         # A cast's input is of interest against the limit of what it was cast to.
         limits = next(filter(None, (limits_of(out.dtype) for out in incident.outputs)), limits)
+    if stats.max is None and true_peak is None:
+        return Card(info)  # no value is finite, and the counts say all that a chart would
     chart = histogram(tensor, stats, limits, true_peak)
     return Card(info, chart, None if stats.finite else bad_map(tensor))

@@ -25,6 +25,7 @@ _TITLES = {
 _ACTIVATIONS = ("output_peak", "module_peak")
 # Keeps the arithmetic of an axis finite for any value in a dump.
 _FAR = 1e300
+_NARROWEST = 0.04
 
 
 @dataclass(frozen=True)
@@ -123,6 +124,9 @@ def _axis(
             [Tick((TOP + FLOOR) / 2, m) for m in marks.values()],
             False,
         )
+    # The labels have three digits, and would all read the same on a narrower axis.
+    margin = max(0.0, _NARROWEST * abs(high) - (high - low)) / 2
+    low, high = low - margin, high + margin
     if logarithmic:
         scale = math.log2 if binary else math.log10
     low, high = scale(low), scale(high)
