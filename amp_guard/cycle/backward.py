@@ -124,7 +124,7 @@ class Backward:
             judge(cycle, window.state_checks(cycle.run, window.site))
 
     def _start_over_if_abandoned(self) -> None:
-        """The loop has thrown its gradients away, so earlier backward passes are no part of this."""
+        """The loop has thrown its gradients away, and the earlier backward passes with them."""
         cycle, window, tape = self._cycle, self._cycle.window, self._cycle.tape
         if not window.abandoned:
             return

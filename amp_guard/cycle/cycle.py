@@ -171,8 +171,9 @@ class Cycle:
 
     def lines(self) -> Lines | None:
         config, block = self.config, self.block
-        if block.lines is None and (config.level >= 2 or (config.strict and config.dump_dir)):
-            block.lines = Lines(config, self.folder, own_rank())
+        if block.lines is None and (config.level >= 2 or config.strict):
+            to_disk = config.dump_dir or (config.level >= 2 and config.max_dumps)
+            block.lines = Lines(config, self.folder if to_disk else None, own_rank())
         return block.lines
 
     def is_shown(self, target: str) -> bool:

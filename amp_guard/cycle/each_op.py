@@ -18,7 +18,7 @@ class EachOp:
     def __call__(self, event: Event, mark: Mark | None) -> None:
         cycle = self._cycle
         origin = event.origin if mark is None else mark.birth.event.origin
-        skipped = cycle.config.skips(origin.op, self._module(origin))
+        skipped = cycle.config.skips(origin.op, self._module(origin), origin.phase)
         if not skipped and (lines := cycle.lines()):
             lines.note_op(event, self._module(event.origin))
         if mark is not None and cycle.config.strict:

@@ -78,7 +78,9 @@ class Instruments:
                 self.tracer.muted = True
             try:
                 return function(*args)
-            except (NumericsError, RankError):
+            except (NumericsError, RankError) as error:
+                # The frames below this one are ours, and hold the step's tensors.
+                error.__traceback__ = None
                 raise
             except Exception as error:
                 own_failure("a check failed, and was left out", error)

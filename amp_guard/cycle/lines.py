@@ -28,7 +28,7 @@ class Lines:
             self.flush()
 
     def note_op(self, event: Event, module: str | None) -> None:
-        op = event.info.name + "_grad" * (event.origin.phase == "backward")
+        op = event.origin.op + "_grad" * (event.origin.phase == "backward")
         for output in event.outputs:
             if output.stats and output.dtype and output.device:
                 self._write(op, (module or "", output.dtype, output.device), output.stats)

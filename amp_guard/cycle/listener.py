@@ -80,11 +80,10 @@ class Listener:
         # Replicas come to the same verdict on an update, and a guard a step must stay cheap.
         if block.agreements == 1 and not any(map(internals.is_sharded, cycle.trainable())):
             ranks = None
-        if window.backwards and cycle.covered and not window.abandoned:
-            if len(cycle.blocks) == 1:
-                self._updates.judge_without_optimizer(ranks=ranks, may_drop=True)
-                self._drop_unfinished()
-                return
+        outermost = len(cycle.blocks) == 1
+        if outermost and window.backwards and cycle.covered and not window.abandoned:
+            self._updates.judge_without_optimizer(ranks=ranks, may_drop=True)
+            return self._drop_unfinished()
         checks: list[Check] = window.state_checks(cycle.run, sites.here())
         if (
             block.judges_leftovers
@@ -97,7 +96,7 @@ class Listener:
                 tracer.resolve()
             checks.append(LeftoverCheck(cycle.tape, tracer and tracer.ledger, sites.here()))
         judge(cycle, checks, ranks=ranks, may_drop=bool(window.backwards))
-        if len(cycle.blocks) == 1:
+        if outermost:
             self._drop_unfinished()
 
     def _drop_unfinished(self) -> None:

@@ -13,6 +13,7 @@ from amp_guard import measure
 from amp_guard.measure import Scan
 from amp_guard.trace import internals
 from amp_guard.vocabulary.notices import own_failure
+from amp_guard.vocabulary.numbers import worse
 
 OnGradient = Callable[[nn.Module, torch.Tensor], None]
 
@@ -50,8 +51,7 @@ class Probes:
         for module, is_gradient, reading in readings:
             peak = float(reading.peaks.max(initial=0)) if isinstance(reading, Scan) else reading
             if not is_gradient:
-                earlier = self.peaks.get(module, 0.0)
-                self.peaks[module] = earlier if math.isnan(earlier) or earlier > peak else peak
+                self.peaks[module] = worse(self.peaks.get(module, 0.0), peak)
             elif self.first_bad_gradient is None and not math.isfinite(peak):
                 self.first_bad_gradient = module
 

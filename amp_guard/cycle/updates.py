@@ -101,9 +101,8 @@ class Updates:
 
     def step_ends(self, optimizer: Optimizer, frame: FrameType) -> None:
         update = self._update
-        if update is not None and update.frame is not None:
-            if update.frame is frame or not _is_on_stack(update.frame):
-                self._end()
+        if update and update.frame and (update.frame is frame or not _is_on_stack(update.frame)):
+            self._end()
 
     def is_running(self) -> bool:
         update = self._update
@@ -183,6 +182,9 @@ class Updates:
         if self._last is not None and first is not None and shares_step:
             run.optimizers[first].add(optimizer)
             window.incident, window.dropped = self._last[1].incident, self._last[1].dropped
+        if cycle.config.level == 0 and not window.dropped:
+            # The loop has caught the error, and is about to apply the gradients all the same.
+            window.incident = None
         if not cycle.covered:
             return
         own, others = parameters_of([optimizer]), parameters_of(partners)

@@ -101,7 +101,7 @@ class Account:
         if self._harm.kind in (Hurt.GRADIENT, Hurt.SCALE) and incident.phase == "forward":
             if in_backward:
                 cause.explanation.append(
-                    "the loss does not use this value, but backward multiplies by it: 0 * inf is NaN"
+                    "the loss drops this value, but backward multiplies by it: 0 * inf is NaN"
                 )
                 cause.advice = ["mask or clamp the op's input, not only its output"]
             else:

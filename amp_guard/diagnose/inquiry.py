@@ -45,6 +45,7 @@ class Inquiry:
     _outcomes: dict[int, Outcome | str] = field(default_factory=dict)
     _sent: Mark | None = None
     _differs: str | None = None
+    _peaks: dict[nn.Module, float] = field(default_factory=dict)
 
     def first_finding(self, harms: list[Harm]) -> Finding | None:
         """None if every bad value was meant, or is excused by the lists."""
@@ -57,11 +58,12 @@ class Inquiry:
             finding = self._follow(harm)
             if finding is None:
                 continue
-            if self.config.skips(finding.incident.op, finding.incident.module):
+            incident = finding.incident
+            if self.config.skips(incident.op, incident.module, incident.phase):
                 if not harm.kind.ruins:
                     self.passed_over.append(finding)
                     continue
-                finding.incident.notes.append(
+                incident.notes.append(
                     "the op and module lists skip this birth, but the skip does not apply: "
                     "a non-finite gradient, weight or buffer would ruin the run"
                 )
@@ -90,7 +92,7 @@ class Inquiry:
         settled = bool(harms) and harms[0].kind is Hurt.LOSS and not lists
         backward = not settled and any(harm.kind in (*_FROM_BACKWARD, Hurt.STATE) for harm in harms)
         try:
-            outcomes, sent = replay(self.recording, wanted, backward=backward)
+            outcomes, sent, self._peaks = replay(self.recording, wanted, backward=backward)
         except Exception as error:
             self.no_replay = f"it failed with {type(error).__name__}: {error}"
             return
@@ -139,6 +141,10 @@ class Inquiry:
         else:
             account.incident.notes.append(self._why_unknown(victims))
         finding = account.finish(self._batch())
+        if replayed:
+            names = self.catalog.modules
+            peaks = ((names.get(module), peak) for module, peak in self._peaks.items())
+            finding.incident.module_peaks = {name: peak for name, peak in peaks if name is not None}
         if mark is not None and account.incident.op and finding.signature not in self.known:
             # Advice is a courtesy: running out of memory here must not lose the finding.
             with contextlib.suppress(Exception):

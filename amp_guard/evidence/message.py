@@ -107,7 +107,8 @@ def _trend(incident: Incident) -> list[str]:
         if len(known) < 2:
             continue
         (first, first_step), (last, last_step) = known[0], known[-1]
-        if field == "module_peak" or not 0.25 < last / first < 4:
+        change = first / last if field == "loss_scale" else last / first
+        if field == "module_peak" or change >= 4:
             lines.append(
                 f"{title} was {figure(first)} at step {first_step:,} "
                 f"and {figure(last)} at step {last_step:,}"

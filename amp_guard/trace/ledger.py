@@ -26,7 +26,7 @@ class Ledger:
         """The earliest bad value that this rank gave to a collective."""
 
     def mark_of(self, tensor: torch.Tensor) -> Mark | None:
-        """Ask only about a tensor that is non-finite: a mark may be on another part of its storage."""
+        """Ask only about a non-finite tensor: a mark may be on another part of its storage."""
         return self.marks.get(internals.storage_key(tensor))
 
     def alive(self) -> list[torch.Tensor]:
@@ -80,7 +80,7 @@ class Ledger:
             handed = any(math.isnan(c) or not has_nan for c in event.constants)
             return self._born(Kind.DELIBERATE if handed else Kind.MADE, event, has_nan)
 
-        source, best = min(carried, key=lambda pair: _claim(*pair, has_nan))
+        _, best = min(carried, key=lambda pair: _claim(*pair, has_nan))
         fresh = best.origin is event.origin
         if fresh and event.info.moves and not event.origin.site.modules:
             # Collating a batch or sending it to a device does not spread it yet.

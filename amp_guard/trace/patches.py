@@ -22,6 +22,7 @@ from amp_guard.trace import internals
 from amp_guard.vocabulary.notices import warn_once
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+OnOutput = Callable[[nn.Module, Any], None]
 Finish = Callable[[Any, bool], None]
 """Called with a wrapped function's result, and whether it returned at all."""
 
@@ -44,7 +45,8 @@ class _Thread(threading.local):
     deaf = False
     """Module calls are not reported: a root is running, and its insides are of no interest."""
     unobserved = False
-    replaying = False
+    replaying: OnOutput | None = None
+    """During a replay, who hears what each module returns."""
 
 
 thread = _Thread()
@@ -53,9 +55,13 @@ thread = _Thread()
 def _call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if is_compiling() or thread.deaf:
         return _MODULE_CALL.original(module, *args, **kwargs)
-    if thread.replaying and isinstance(module, nn.parallel.DistributedDataParallel):
-        # The wrapper would wait for ranks that are not replaying.
-        return module.module(*args, **kwargs)
+    if thread.replaying:
+        if isinstance(module, nn.parallel.DistributedDataParallel):
+            # The wrapper would wait for ranks that are not replaying.
+            return module.module(*args, **kwargs)
+        result = _MODULE_CALL.original(module, *args, **kwargs)
+        thread.replaying(module, result)
+        return result
     finish = thread.listener and thread.listener.module_call(module, args, kwargs)
     if not finish:
         return _MODULE_CALL.original(module, *args, **kwargs)
@@ -177,7 +183,7 @@ def detach() -> None:
 
 
 @contextlib.contextmanager
-def unobserved(*, replaying: bool = False) -> Iterator[None]:
+def unobserved(*, replaying: OnOutput | None = None) -> Iterator[None]:
     """An enclosing guard ignores what runs inside."""
     saved = thread.listener, thread.deaf, thread.unobserved, thread.replaying
     thread.listener, thread.deaf, thread.unobserved, thread.replaying = None, False, True, replaying

@@ -162,9 +162,9 @@ class Recorder(TorchFunctionMode):
         owners = [tape.owner(target) for target in targets]
         if not self.records_parameter_writes and any(isinstance(o, Parameter) for o in owners):
             return None
-        replayable = all([self._save(owner, traits.name) for owner in owners])
+        saved = [self._save(owner, traits.name) for owner in owners]
         entry = tape.add(function, traits.name, args, kwargs, sites.here())
-        if not replayable:
+        if not all(saved):
             # Its effect is in the tensor already, and there is no copy to start again from.
             entry.function = _first_argument
         if traits.random:

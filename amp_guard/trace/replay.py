@@ -21,6 +21,7 @@ from amp_guard.trace.ops import Role
 from amp_guard.trace.state import RandomState, is_copyable, overwrite, preserved
 from amp_guard.trace.tape import Entry, GradientOf, Modes, Reference, Slot, Tape
 from amp_guard.trace.tracer import Tracer
+from amp_guard.vocabulary.numbers import worse
 
 _REFERENCES = (Slot, GradientOf, torch.Tensor)
 
@@ -64,6 +65,8 @@ class Replayed(NamedTuple):
     outcomes: list[Outcome | str]
     """For each wanted tensor; a string says why the replay did not reach it."""
     sent: Mark | None
+    peaks: dict[nn.Module, float]
+    """Of each module's outputs, in the order in which the modules finished."""
 
 
 def obstacle(tape: Tape) -> str | None:
@@ -86,8 +89,14 @@ def replay(
     tape = recording.tape
     modules = [e.function for e in tape.entries if isinstance(e.function, nn.Module)]
     modules += [m for e in tape.entries for ref in e.site.modules if (m := ref()) is not None]
+    peaks: dict[nn.Module, float] = {}
+
+    def note(module: nn.Module, result: Any) -> None:
+        for tensor in tensors_in(result) if not internals.in_functorch() else ():
+            peaks[module] = worse(peaks.get(module, 0.0), measure.peak(tensor))
+
     with contextlib.ExitStack() as stack:
-        stack.enter_context(patches.unobserved(replaying=True))
+        stack.enter_context(patches.unobserved(replaying=note))
         stack.enter_context(internals.eager())
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         stack.enter_context(torch.inference_mode(False))
@@ -98,7 +107,8 @@ def replay(
         player.rewind()
         with player.tracer:
             player.play(wanted)
-        return Replayed([player.outcome(item) for item in wanted], player.tracer.ledger.sent)
+        outcomes = [player.outcome(item) for item in wanted]
+        return Replayed(outcomes, player.tracer.ledger.sent, peaks)
 
 
 class _UndoingTracer(Tracer):
@@ -306,7 +316,7 @@ def _entered(modes: Modes, autocast_to: torch.dtype | None) -> Iterator[None]:
 
 
 def _private_copy(value: Any, depth: int = 4) -> Any:
-    """A copy of an object that holds tensors, such as a key-value cache, for the model to change."""
+    """A copy of an object that holds tensors, such as a key-value cache, which may be changed."""
     if type(value) in (list, tuple):
         items = [_private_copy(item, depth - 1) for item in value] if depth else value
         return type(value)(items)

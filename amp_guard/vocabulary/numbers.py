@@ -17,3 +17,8 @@ def counted(count: int, noun: str) -> str:
 def listed(items: list[str], most: int = 4) -> str:
     rest = f" and {len(items) - most:,} more" if len(items) > most else ""
     return ", ".join(items[:most]) + rest
+
+
+def worse(peak: float, other: float) -> float:
+    """The larger of two peaks. NaN is the largest."""
+    return peak if math.isnan(peak) or peak > other else other

@@ -72,11 +72,18 @@ class GuardConfig:
     def covers(self, step: int) -> bool:
         return self.steps is None or self.steps[0] <= step < self.steps[1]
 
-    def skips(self, op: str | None, module: str | None) -> bool:
-        """Whether the op and module lists pass over what is born here."""
-        if op_matches(op, self.skipped_ops) or module_matches(module, self.skipped_modules):
+    def skips(self, op: str | None, module: str | None, phase: str = "forward") -> bool:
+        """Whether the op and module lists pass over what is born here.
+
+        In backward, `sqrt_grad` names the derivative of `sqrt`, as it does in log lines.
+        """
+        names = [] if op is None else [op, f"{op}_grad"] if phase == "backward" else [op]
+        if any(op_matches(name, self.skipped_ops) for name in names):
             return True
-        return bool(self.checked_ops) and op is not None and not op_matches(op, self.checked_ops)
+        if module_matches(module, self.skipped_modules):
+            return True
+        checked = any(op_matches(name, self.checked_ops) for name in names)
+        return bool(self.checked_ops and names) and not checked
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data that `config=` takes back."""
