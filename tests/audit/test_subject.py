@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn import functional as F
 
-from amp_guard import audit, keep_float32
+from amp_guard import audit, check, keep_float32
 from tests.audit.models import WIDTH, Attention, batch, loss_of, stack
 
 
@@ -93,6 +93,14 @@ def test_a_model_that_is_already_fixed_needs_nothing_more_and_stays_fixed():
     keep_float32(model, "1")
     assert audit(model, loss_of(model)).keep_float32 == []
     assert "forward" in vars(model[1])
+
+
+@pytest.mark.parametrize("depth", ["step", "op"])
+def test_a_guard_around_it_ignores_its_overflows(depth):
+    model = stack(Attention(500.0))
+    with check(model, depth=depth, max_dumps=0) as guard:
+        assert audit(model, loss_of(model)).keep_float32 == ["1"]
+    assert not guard.incidents
 
 
 def test_a_frozen_model_is_audited_forward_only():

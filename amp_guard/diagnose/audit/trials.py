@@ -86,7 +86,8 @@ class Trials:
             high = max(scale, min(ceiling, _power_below(limit, peak)))
             fitting = Trial(keep, runs, faults, scale, (min(low, scale), high))
             wanted = self._choose(low, high)
-            if wanted in tried or max(low, wanted / _ROOM) <= scale <= high / 2:
+            # A scale that is near enough saves a run. One of 1 would read as "no scaler".
+            if wanted in tried or max(low, wanted / _ROOM**2, 2) <= scale <= high / 2:
                 break
         if fitting and fitting.scale_range:
             low, high = fitting.scale_range
