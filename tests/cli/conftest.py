@@ -1,11 +1,18 @@
 import json
+import os
 import subprocess
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 
 from amp_guard.cli import main
+from tests.evidence.failures import dump_of
+
+# Ranks talk over the loopback interface only, and no colour is forced on the output.
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+SETTINGS = {"GLOO_SOCKET_IFNAME": LOOPBACK, "OMP_NUM_THREADS": "1", "FORCE_COLOR": ""}
 
 
 @dataclass
@@ -30,12 +37,25 @@ class Outcome:
 
 
 @pytest.fixture
+def overflow(tmp_path) -> Path:
+    """The dump of attention scores that overflowed float16."""
+    return dump_of("attention_scores_overflow", tmp_path / "dumps")
+
+
+@pytest.fixture
 def process(tmp_path):
     """Runs `amp-guard ARGS` as a process, in the test's folder."""
 
     def run(*args, launcher=("-m", "amp_guard")):
         command = [sys.executable, *launcher, *map(str, args)]
-        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=240)
+        done = subprocess.run(
+            command,
+            cwd=tmp_path,
+            env=os.environ | SETTINGS,
+            capture_output=True,
+            text=True,
+            timeout=240,
+        )
         return Outcome(done.returncode, done.stdout, done.stderr)
 
     return run
