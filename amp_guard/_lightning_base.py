@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 
 def _bases() -> tuple[type, ...]:
-    bases = {}
+    bases: dict[type, None] = {}
     for package in ("lightning.pytorch", "pytorch_lightning"):
         with contextlib.suppress(ImportError):
             bases[importlib.import_module(package).Callback] = None

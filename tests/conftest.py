@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from amp_guard.vocabulary.notices import forget_warnings, logger
+from tests.support import torch_state
 
 MODEL_FILES = ["*.json", "model.safetensors", "*.model", "*.txt"]
 
@@ -30,6 +31,20 @@ def own_failures():
     logger.setLevel(logging.NOTSET)
     if handler.errors:
         raise AssertionError("the guard's own code failed") from handler.errors[0]
+
+
+@pytest.fixture
+def sandbox(tmp_path, monkeypatch):
+    """An empty working folder, and a check that the guard leaves torch as it found it."""
+    monkeypatch.chdir(tmp_path)
+    before = torch_state()
+    yield tmp_path
+    assert torch_state() == before
+
+
+@pytest.fixture(params=["step", "module", "op"])
+def depth(request):
+    return request.param
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -1,6 +1,7 @@
 """Follows the loss: its scaling, its backward pass, and edits of the gradients after it."""
 
 import weakref
+from functools import partial
 from typing import Any
 
 import torch
@@ -35,14 +36,14 @@ class Backward:
             return None
         losses = tensors_in((args, kwargs))
         self._cycle.instruments.lift()
-        return lambda result, ok: self._after_scale(scaler, losses, result if ok else ())
+        return partial(self._after_scale, scaler, losses)
 
     def unscale(self, scaler: Any, args: Any, kwargs: Any) -> Finish | None:
         if not (self._cycle.covered and scaler.is_enabled()) or self._updates.is_running():
             return None
         optimizer = args[0] if args else kwargs["optimizer"]
         self._cycle.instruments.lift()
-        return lambda result, ok: self._after_unscale(optimizer, ok)
+        return partial(self._after_unscale, optimizer)
 
     def backward(self, function: Any, args: Any, kwargs: Any) -> Finish | None:
         cycle = self._cycle
@@ -59,7 +60,7 @@ class Backward:
             self._record(function, args, kwargs, scaled)
         deaf, patches.thread.deaf, self._running = patches.thread.deaf, True, True
         cycle.instruments.lift()
-        return lambda result, ok: self._after(deaf, ok)
+        return partial(self._after, deaf)
 
     def before_gradient_write(self, name: str) -> None:
         cycle, window = self._cycle, self._cycle.window
@@ -71,7 +72,7 @@ class Backward:
             cycle.seal(cycle.trainable(), scaled=True)
         window.gradients.edits.add(name)
 
-    def _note_scale(self, scaler: Any, losses: list[torch.Tensor], result: Any) -> None:
+    def _note_scale(self, scaler: Any, losses: list[torch.Tensor], result: Any, ok: bool) -> None:
         cycle, tape = self._cycle, self._cycle.tape
         cycle.instruments.lower()
         scale, results = internals.loss_scale(scaler), tensors_in(result)
@@ -84,7 +85,7 @@ class Backward:
             tape.finish(tape.add(_scale, "scale", (loss, scale), {}, sites.here()), scaled)
         del self._scaled[:-_MOST_SCALED]
 
-    def _seal_unscaled(self, optimizer: Any, ok: bool) -> None:
+    def _seal_unscaled(self, optimizer: Any, result: Any, ok: bool) -> None:
         self._cycle.instruments.lower()
         if ok and not stands_down():
             self._cycle.seal(parameters_of([optimizer]), scaled=False)
@@ -108,7 +109,7 @@ class Backward:
                     cycle.show("loss", ["loss"], [loss], check.scan)
         tape.add(function, "backward", args, kwargs, window.site).is_backward = True
 
-    def _leave_backward(self, deaf: bool, ok: bool) -> None:
+    def _leave_backward(self, deaf: bool, result: Any, ok: bool) -> None:
         cycle, window = self._cycle, self._cycle.window
         patches.thread.deaf, self._running = deaf, False
         cycle.instruments.lower()
@@ -120,7 +121,7 @@ class Backward:
         bad = last is not None and last.scan.ready and not last.scan.finite
         if cycle.run.hidden_updates:
             self._updates.judge_without_optimizer()
-        elif bad and window.trained and not (cycle.config.skip_bad_steps or cycle.ranks()):
+        elif bad and window.trained and not cycle.inside_root and not cycle.waits_for_update():
             judge(cycle, window.state_checks(cycle.run, window.site))
 
     def _start_over_if_abandoned(self) -> None:

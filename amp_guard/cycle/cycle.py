@@ -6,6 +6,7 @@ import os
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any, Protocol
 
 import torch
@@ -31,6 +32,10 @@ from amp_guard.vocabulary.records import Hit, Incident
 from amp_guard.watch import Watcher
 
 DEFAULT_FOLDER = "amp_guard_dumps"
+
+_hidden_models: weakref.WeakKeyDictionary[Any, weakref.WeakSet[nn.Module]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 class Holder(Protocol):
@@ -70,6 +75,7 @@ class Cycle:
         self.tape = Tape()
         self.window = Window()
         self.covered = True
+        self.inside_root = False
         self.watcher: Watcher | None = None
         self.tracer: Tracer | None = None
         self.late: list[UpdateCheck] = []
@@ -119,9 +125,13 @@ class Cycle:
         elif own is not None:
             run = own
         else:
-            run = Run() if trained and (self.run.models or self.run.optimizers) else self.run
-        if trained or (own is None and not run.optimizers):
+            run = Run() if trained and self.run.claimed else self.run
+        if trained or (own is None and not run.claimed):
             runs[owner] = run
+        run.claimed |= trained
+        if window.trained and run is not self.run:
+            for model in filter(self.run.models.__contains__, window.models):
+                runs[model], run.models[model] = run, None
         if isinstance(owner, nn.Module):
             window.models[owner] = None
             if trained:
@@ -135,7 +145,6 @@ class Cycle:
         self.window.probes.unhook()
         self.window = Window()
         self.refresh()
-        self.hold_hidden_models()
 
     def close(self) -> None:
         """Let go of the model and the batch now: this object waits for the garbage collector."""
@@ -143,9 +152,18 @@ class Cycle:
         self.window, self.late, self.carried, self._catalog = Window(), [], None, None
         self.blocks = []
 
-    def hold_hidden_models(self) -> None:
-        for model in self.run.hidden_models if self.covered else ():
-            self.window.hold(model, self.run, every_buffer=self.config.skip_bad_steps > 0)
+    def models_behind(self, compiled: Any) -> list[nn.Module]:
+        return list(_hidden_models.get(compiled, ())) if isinstance(compiled, FunctionType) else []
+
+    def note_hidden(self, model: nn.Module) -> None:
+        """This step's compiled functions have called `model`, and will again."""
+        for entry in self.tape.entries:
+            if entry.is_model and isinstance(entry.function, FunctionType):
+                _hidden_models.setdefault(entry.function, weakref.WeakSet()).add(model)
+
+    def waits_for_update(self) -> bool:
+        """Whether harm is left for the update to judge, which can drop the step or agree on it."""
+        return self.config.skip_bad_steps > 0 or self.ranks() is not None
 
     def ranks(self) -> Ranks | None:
         if not self.config.sync_ranks:

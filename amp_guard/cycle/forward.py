@@ -1,6 +1,7 @@
 """Follows model calls: puts each root on the tape, and looks at what modules return."""
 
 import weakref
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -27,22 +28,30 @@ _writes_its_input: WeakSet[nn.Module] = WeakSet()
 class Forward:
     def __init__(self, cycle: Cycle, updates: Updates, tidier: Tidier) -> None:
         self._cycle, self._updates, self._tidier = cycle, updates, tidier
-        self._inside = False
         self._probe = cycle.instruments.shield(self._probe_outputs)
         self._leave = cycle.instruments.shield(self._leave_root)
 
     def module_call(self, module: nn.Module, args: Any, kwargs: Any) -> Finish | None:
         cycle = self._cycle
-        if not self._inside:
+        if not cycle.inside_root:
             if isinstance(module, nn.parallel.DistributedDataParallel):
                 cycle.ddp = weakref.ref(module)
             if _is_redirected(module) or stands_down():
                 return None
             if modules.has_parameters(module):
-                return self._enter_root(module, args, kwargs)
-        if not (self._probing and (self._inside or cycle.window.models)):
+                return self._enter_root(module, [module], args, kwargs)
+        if not (self._probing and (cycle.inside_root or cycle.window.models)):
             return None
-        return lambda result, ok: self._probe(module, result) if ok else None
+        return partial(self._probe, module)
+
+    def compiled_call(self, function: Any, args: Any, kwargs: Any) -> Finish | None:
+        """A compiled function is one entry, like a model: a replay runs it eagerly."""
+        if self._cycle.inside_root or self._updates.is_running() or stands_down():
+            return None
+        owner = getattr(function, "__self__", None)
+        if isinstance(owner, nn.Module) and modules.has_parameters(owner):
+            return self._enter_root(function, [owner], args, kwargs)
+        return self._enter_root(function, self._cycle.models_behind(function), args, kwargs)
 
     def check_outputs(self, outputs: Any) -> None:
         """Judge what a validation, test or predict step returned, and all that led to it."""
@@ -58,53 +67,64 @@ class Forward:
         wanted = config.depth == "module" or any(w.target == "outputs" for w in config.watch)
         return self._cycle.covered and wanted
 
-    def _enter_root(self, module: nn.Module, args: Any, kwargs: Any) -> Finish | None:
-        cycle, instruments = self._cycle, self._cycle.instruments
+    def _enter_root(
+        self, function: Any, roots: list[nn.Module], args: Any, kwargs: Any
+    ) -> Finish | None:
+        cycle, recorder = self._cycle, self._cycle.instruments.recorder
         if self._updates.is_running():
             return None
         with_grad = torch.is_grad_enabled()
-        if not with_grad and instruments.recorder.note_custom_function():
-            return self._deafen(None, module)
+        if not with_grad and recorder.note_custom_function():
+            return self._deafen(None, None)
         self._updates.catch_up()
-        model = self._owner(module)
-        cycle.adopt(model, trained=with_grad and modules.is_trainable(module))
+        for root in roots:
+            model = self._owner(root)
+            cycle.adopt(model, trained=with_grad and modules.is_trainable(root))
+            if cycle.covered and (with_grad or root.training):
+                cycle.window.hold(model, cycle.run, every_buffer=cycle.config.skip_bad_steps > 0)
         if not cycle.covered:
-            return self._deafen(None, module)
-        window = cycle.window
-        if with_grad or module.training:
-            window.hold(model, cycle.run, every_buffer=cycle.config.skip_bad_steps > 0)
-        cycle.run.hidden_models.discard(model)
-        window.site = sites.here()
-        entry = cycle.tape.add(module, type(module).__name__, args, kwargs, window.site)
-        entry.random, entry.training = RandomState.capture(), module.training
-        if module in _writes_its_input:
-            for tensor, _ in entry.versions:
-                instruments.recorder.save(tensor)
-        if self._probing and model not in window.probes.peaks and modules.is_compiled(module):
+            return self._deafen(None, None)
+        cycle.window.site = site = sites.here()
+        name = getattr(function, "__name__", type(function).__name__)
+        entry = cycle.tape.add(function, name, args, kwargs, site)
+        entry.is_model, entry.random = True, RandomState.capture()
+        module = function if isinstance(function, nn.Module) else None
+        if module is not None:
+            entry.training = module.training
+            for tensor, _ in entry.versions if module in _writes_its_input else ():
+                recorder.save(tensor)
+        elif roots and getattr(function, "__self__", None) is roots[0]:
+            entry.site = site._replace(modules=[weakref.ref(roots[0]), *site.modules])
+        probes_in_vain = self._probing and cycle.tracer is None and not cycle.run.history
+        if probes_in_vain and (module is None or modules.is_compiled(module)):
             warn_once("module outputs inside compiled code are not looked at.")
-        return self._deafen(entry, module)
+        return self._deafen(entry, roots[0] if roots else None)
 
-    def _deafen(self, entry: Entry | None, module: nn.Module) -> Finish:
-        self._inside = True
+    def _deafen(self, entry: Entry | None, module: nn.Module | None) -> Finish:
+        self._cycle.inside_root = True
         patches.thread.deaf = not self._probing
         self._cycle.instruments.lift()
-        return lambda result, ok: self._leave(entry, module, result, ok)
+        return partial(self._leave, entry, module)
 
-    def _leave_root(self, entry: Entry | None, module: nn.Module, result: Any, ok: bool) -> None:
+    def _leave_root(
+        self, entry: Entry | None, module: nn.Module | None, result: Any, ok: bool
+    ) -> None:
         cycle, window = self._cycle, self._cycle.window
-        self._inside = patches.thread.deaf = False
+        cycle.inside_root = patches.thread.deaf = False
         cycle.instruments.lower()
-        if entry is None:
+        if entry is None or not entry.on_tape:
             return
         if not ok:
             return cycle.tape.keep([other for other in cycle.tape.entries if other is not entry])
         cycle.tape.finish(entry, result)
+        if module is None:
+            return self._tidier.after_call(idle=False, deferred=False)
         if any(internals.version(tensor) != version for tensor, version in entry.versions):
             _writes_its_input.add(module)
         outputs = list(filter(is_floating, tensors_in(result)))
         idle, postponed = not entry.modes.grad, False
         if self._probing:
-            self._probe_outputs(module, outputs)
+            self._probe_outputs(module, outputs, True)
         elif cycle.is_shown("outputs"):
             self._show(module, outputs)
         if idle and outputs:
@@ -113,15 +133,15 @@ class Forward:
             window.probes.note(modules.unwrap(module), check.scan)
             postponed = not check.scan.ready
             # A teacher's output is part of a step, which may be dropped or has to be agreed on.
-            if not (postponed or check.scan.finite or cycle.config.skip_bad_steps or cycle.ranks()):
+            if not (postponed or check.scan.finite or cycle.waits_for_update()):
                 judge(cycle)
         elif outputs and not self._probing:
             window.probes.note(modules.unwrap(module), measure.scan_peaks(outputs))
         self._tidier.after_call(idle=idle, deferred=postponed)
 
-    def _probe_outputs(self, module: nn.Module, result: Any) -> None:
+    def _probe_outputs(self, module: nn.Module, result: Any, ok: bool) -> None:
         cycle = self._cycle
-        if internals.in_functorch() or measure.capturing():
+        if not ok or internals.in_functorch() or measure.capturing():
             return
         outputs = list(filter(is_floating, tensors_in(result)))
         tell = self._log_gradient if cycle.config.level >= 2 else None

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from amp_guard import measure
+from amp_guard.trace import internals
 from amp_guard.trace.modules import walk
 from amp_guard.trace.replay import OldBuffer
 from amp_guard.trace.state import is_copyable, overwrite
@@ -29,6 +30,8 @@ class Holdings:
         self.old: list[OldBuffer] = []
         self.complete = True
         """Every buffer has a copy from before the step."""
+        self._buffers = 0
+        self._accumulating: tuple[int, ...] | None = None
         self._layout: list[object] | None = None
         self._batches: list[tuple[list[Place], list[torch.Tensor]]] = []
 
@@ -39,6 +42,9 @@ class Holdings:
         self.complete = not self._buffers
 
     def take(self, model: nn.Module, *, every_buffer: bool) -> None:
+        accumulating, self._accumulating = self._accumulating, None
+        if accumulating is not None and accumulating == _progress(model):
+            return
         parts = walk(model)
         self._list(parts)
         if not self.places:
@@ -53,6 +59,10 @@ class Holdings:
                 self._layout = layout
             for places, copies in self._batches:
                 torch._foreach_copy_(copies, [table[name] for table, name in places])
+
+    def keep_while_accumulating(self, model: nn.Module) -> None:
+        """A block ends before the update. If the next adds to these gradients, it is one step."""
+        self._accumulating = _progress(model)
 
     def restore(self) -> None:
         for table, name, values in self.old:
@@ -110,6 +120,14 @@ def holdings_of(model: nn.Module) -> Holdings:
     if model not in _holdings:
         _holdings[model] = Holdings()
     return _holdings[model]
+
+
+def _progress(model: nn.Module) -> tuple[int, ...] | None:
+    """Changes when the weights are updated or the gradients are cleared."""
+    for parameter in model.parameters():
+        if (gradient := parameter.grad) is not None:
+            return id(gradient), internals.version(gradient), internals.version(parameter)
+    return None
 
 
 def _size(tensor: torch.Tensor) -> int:

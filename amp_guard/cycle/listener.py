@@ -42,6 +42,7 @@ class Listener:
 
         shield = cycle.instruments.shield
         self.module_call = shield(forward.module_call)
+        self.compiled_call = shield(forward.compiled_call)
         self.check_outputs = shield(forward.check_outputs)
         self.backward = shield(backward.backward)
         self.scale, self.unscale = shield(backward.scale), shield(backward.unscale)
@@ -50,16 +51,20 @@ class Listener:
         self.scaler_step = shield(updates.scaler_step)
         self.step_begins, self.step_ends = shield(updates.step_begins), shield(updates.step_ends)
         self.refresh, self.settle = shield(self._refresh), shield(self._settle)
+        self.load, self._loaded = shield(self._load), shield(self._after_load)
         self._tidy = shield(self._tidier.tidy)
 
     def tape_grew(self) -> None:
         if self._tidier.is_due():
             self._tidy()
 
-    def load(self, iterator: Any, args: Any, kwargs: Any) -> Finish:
+    def _load(self, iterator: Any, args: Any, kwargs: Any) -> Finish:
         """A DataLoader's batch is the step's input: how it was made is not recorded."""
         self.cycle.instruments.lift()
-        return lambda result, ok: self.cycle.instruments.lower()
+        return self._loaded
+
+    def _after_load(self, result: Any, ok: bool) -> None:
+        self.cycle.instruments.lower()
 
     def _refresh(self) -> None:
         cycle = self.cycle
@@ -67,8 +72,6 @@ class Listener:
         if cycle.model is not None:
             cycle.run = run_of(cycle.model)
         cycle.refresh()
-        if not cycle.window.models:
-            cycle.hold_hidden_models()
 
     def _settle(self) -> None:
         """Judge what no later step will."""
@@ -94,7 +97,9 @@ class Listener:
             tracer = cycle.tracer
             if tracer is not None:
                 tracer.resolve()
-            checks.append(LeftoverCheck(cycle.tape, tracer and tracer.ledger, sites.here()))
+            checks.append(
+                LeftoverCheck(cycle.tape, tracer.ledger if tracer else None, sites.here())
+            )
         judge(cycle, checks, ranks=ranks, may_drop=bool(window.backwards))
         if outermost:
             self._drop_unfinished()
@@ -105,6 +110,9 @@ class Listener:
         if not window.dropped:
             if window.backwards and not run.optimizers:
                 run.dropped_in_a_row = 0
+            for model, (holdings, _) in window.holdings.items():
+                if window.backwards and cycle.config.skip_bad_steps:
+                    holdings.keep_while_accumulating(model)
             return
         window.restore()
         run.dropping = True

@@ -174,7 +174,7 @@ def _trace_live(cycle: Cycle, incident: Incident, raises: bool) -> None:
 def _dump(cycle: Cycle, finding: Finding, ranks: Ranks | None) -> None:
     run, config, incident = cycle.run, cycle.config, finding.incident
     if ranks is not None and incident.rank != own_rank():
-        incident.notes.append(f"the tensors are in the dump of rank {incident.rank}")
+        incident.notes.append(f"the op's tensors are in the dump of rank {incident.rank}")
     if run.dumps >= config.max_dumps:
         return
     try:

@@ -89,8 +89,8 @@ class Run:
     baselined: WeakSet[Any] = field(default_factory=WeakSet)
 
     models: WeakKeyDictionary[nn.Module, None] = field(default_factory=WeakKeyDictionary)
-    hidden_models: WeakSet[nn.Module] = field(default_factory=WeakSet)
-    """Called only from compiled code, where no call is reported."""
+    claimed: bool = False
+    """A model has been trained in it, so that the next new one starts a run of its own."""
     optimizers: WeakKeyDictionary[Optimizer, WeakSet[Optimizer]] = field(
         default_factory=WeakKeyDictionary
     )

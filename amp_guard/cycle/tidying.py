@@ -1,7 +1,5 @@
 """Keeps the tape short where no update comes to release it: validation, inference, set-up."""
 
-from torch import nn
-
 from amp_guard.cycle.checks import LeftoverCheck, OutputCheck
 from amp_guard.cycle.cycle import Cycle
 from amp_guard.cycle.verdict import judge
@@ -65,7 +63,7 @@ class Tidier:
 
     def _judge(self, leftovers: LeftoverCheck | None, idle: bool) -> None:
         cycle, window = self._cycle, self._cycle.window
-        if window.backwards and (cycle.ranks() or cycle.config.skip_bad_steps):
+        if window.backwards and cycle.waits_for_update():
             # A loss that is waiting is for the update to judge.
             return
         checks = window.state_checks(cycle.run, window.site) if idle else []
@@ -83,4 +81,4 @@ class Tidier:
 
 
 def _calls(entries: list[Entry]) -> int:
-    return sum(isinstance(entry.function, nn.Module) for entry in entries)
+    return sum(entry.is_model for entry in entries)

@@ -19,6 +19,7 @@ from amp_guard.cycle.checks import Check
 from amp_guard.cycle.cycle import Cycle
 from amp_guard.cycle.gradients import GradientCheck, Scaling, parameters_of
 from amp_guard.cycle.ranks import Ranks
+from amp_guard.cycle.run import runs
 from amp_guard.cycle.state_checks import Baseline, UpdateCheck
 from amp_guard.cycle.tidying import Tidier
 from amp_guard.cycle.verdict import judge
@@ -74,7 +75,7 @@ class Updates:
         scaling = Scaling(internals.found_inf(scaler, optimizer), self._cycle.config.min_scale)
         self._judge(update, scaling)
         self._begin(update)
-        return lambda result, ok: self._end_shielded()
+        return self._end_shielded
 
     def step_begins(self, optimizer: Optimizer, call: Arguments, frame: FrameType) -> Any:
         if self.is_running():
@@ -165,6 +166,7 @@ class Updates:
 
     def _prepare(self, optimizer: Optimizer, frame: FrameType | None) -> _Update:
         cycle, window = self._cycle, self._cycle.window
+        window.trained |= self._last is not None and optimizer not in runs
         cycle.adopt(optimizer, trained=True)
         for block in cycle.blocks:
             block.trained = True
@@ -188,7 +190,7 @@ class Updates:
         if not cycle.covered:
             return
         own, others = parameters_of([optimizer]), parameters_of(partners)
-        if not window.models and not shares_step:
+        if own and (is_new or not (window.models or shares_step)):
             self._find_hidden_model(own, search=is_new)
         unclaimed = []
         if is_new and window.backwards:
@@ -210,32 +212,39 @@ class Updates:
             run.baselined.add(optimizer)
             window.waiting.insert(0, Baseline(UpdateCheck(run, optimizer, own, update.site)))
         if update.closures <= 1:
-            self._show_state(own)
+            self._show_state(own, is_new)
         checks = window.state_checks(run, update.site)
         # Once an optimizer has moved the weights, it is too late to drop the step.
         may_drop = update.closures <= 1 and not shares_step
         judge(cycle, checks, gradients=gradients, ranks=cycle.ranks(), may_drop=may_drop)
 
     def _find_hidden_model(self, parameters: list[torch.Tensor], *, search: bool) -> None:
-        """No model call was seen: it ran inside compiled code, or before the block."""
-        cycle, run = self._cycle, self._cycle.run
-        model = cycle.model
-        if model is None and search and parameters and not run.models:
-            model = modules.owner_of(parameters[0])
-        for found in [*run.models] if model is None else [model]:
-            run.models[found] = cycle.window.models[found] = None
-            if cycle.window.backwards:
-                run.hidden_models.add(found)
-                cycle.window.hold(found, run, every_buffer=False, late=True)
+        """The optimizer's model may have run inside compiled code, or before the block."""
+        cycle, window = self._cycle, self._cycle.window
+        found = [*cycle.run.models]
+        if search:
+            if any(parameter is parameters[0] for parameter in window.parameters()):
+                return
+            compiled = any(e.is_model and e.training is None for e in cycle.tape.entries)
+            # The search is slow, and a loop may well train a bare tensor beside its model.
+            owner = modules.owner_of(parameters[0]) if compiled or not window.models else None
+            found = [] if owner is None else [owner]
+        for model in found:
+            cycle.adopt(model, trained=True)
+            if window.backwards:
+                cycle.note_hidden(model)
+                window.hold(model, cycle.run, every_buffer=False, late=True)
 
-    def _show_state(self, own: list[torch.Tensor]) -> None:
+    def _show_state(self, own: list[torch.Tensor], is_new: bool) -> None:
         cycle = self._cycle
         if cycle.is_shown("buffers"):
             buffers = [buffer for model in cycle.window.models for buffer in model.buffers()]
             cycle.show("buffers", cycle.names(buffers), buffers)
         if cycle.is_shown("params"):
-            frozen = [p for p in cycle.window.parameters() if not p.requires_grad]
-            parameters = list({id(p): p for p in (*own, *frozen)}.values())
+            # At its first step, other optimizers may have yet to show which parameters are theirs.
+            claimed = set(map(id, parameters_of(cycle.run.optimizers)))
+            rest = (p for p in cycle.window.parameters() if id(p) not in claimed)
+            parameters = [*own, *(p for p in rest if not (is_new and p.requires_grad))]
             names = cycle.names(parameters)
             cycle.show("params", names, parameters)
             if cycle.watcher is not None:
@@ -313,7 +322,7 @@ class Updates:
                 parameter, gradient = update.set_aside.pop()
                 parameter.grad = gradient.detach().zero_()
 
-    def _end(self) -> None:
+    def _end(self, *outcome: Any) -> None:
         update = self._update
         if update is None:
             return
@@ -389,7 +398,7 @@ class Updates:
             stale = {root for root in roots if any(id(p) in updated for p in root.parameters())}
 
             def is_stale(entry: Entry) -> bool:
-                return isinstance(entry.function, nn.Module) and entry.function in stale
+                return entry.is_model and (entry.training is None or entry.function in stale)
 
             tape.end_step(is_stale)
         else:

@@ -89,7 +89,9 @@ class Account:
         incident.op, incident.phase, incident.found_by = origin.op, origin.phase, found_by
         incident.call, incident.hops = event.call, len(path)
         incident.inputs = [self._describe(operand) for operand in event.inputs]
-        incident.outputs = [self._describe(operand) for operand in event.outputs]
+        # The second output of the CTC loss is a workspace, in part uninitialised.
+        outputs = event.outputs[:1] if event.info.name == "_ctc_loss" else event.outputs
+        incident.outputs = [self._describe(operand) for operand in outputs]
         incident.event = _event_text(birth)
         shown = path if len(path) <= _MOST_HOPS else path[: _MOST_HOPS - 4] + path[-4:]
         incident.spread = [self._hop(step) for step in shown]
@@ -206,7 +208,9 @@ def _describe_tensor(name: str, tensor: torch.Tensor) -> TensorInfo:
 def _event_text(birth: Birth) -> str:
     event = birth.event
     op = f"aten.{event.info.name}"
-    if event.origin.derivative:
+    if event.origin.derivative and event.origin.op == "_to_copy":
+        op += ", casting the gradient back,"
+    elif event.origin.derivative:
         op += f", in the derivative of {event.origin.op},"
     stats = next((output.stats for output in event.outputs if output.bad), None)
     if stats is None:

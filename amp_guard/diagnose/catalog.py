@@ -58,7 +58,7 @@ class Catalog:
 
     def running(self, site: Site) -> nn.Module | None:
         """The innermost running module that is part of a model."""
-        modules = (reference() for reference in site.modules)
+        modules = (unwrap(m) for reference in site.modules if (m := reference()) is not None)
         return next((module for module in modules if module in self.modules), None)
 
     def module(self, site: Site) -> str | None:

@@ -16,7 +16,9 @@ from amp_guard.diagnose.harm import Finding, Harm, Hurt, Victim
 from amp_guard.trace import rehearsal
 from amp_guard.trace.events import Kind, Mark
 from amp_guard.trace.ledger import Ledger, earliest
+from amp_guard.trace.modules import has_parameters
 from amp_guard.trace.replay import Outcome, Recording, Wanted, replay
+from amp_guard.trace.tape import Slot
 from amp_guard.vocabulary.numbers import figure
 from amp_guard.vocabulary.options import GuardConfig
 
@@ -54,11 +56,20 @@ class Inquiry:
             for victim in (v for harm in harms for v in harm.victims if v.tensor is not None):
                 victim.mark = victim.mark or self.ledger.mark_of(victim.tensor)  # type: ignore[arg-type]
         self._replay([harm for harm in harms if self._needs_replay(harm)])
+        unplaced = None
         for harm in harms:
             finding = self._follow(harm)
             if finding is None:
                 continue
             incident = finding.incident
+            if harm.kind is Hurt.LOSS and incident.cause == "unknown":
+                # A loss that compiled code kept to itself may still be found from its gradients.
+                unplaced = unplaced or finding
+                continue
+            if unplaced is not None and incident.phase not in ("input", "state", "forward"):
+                break
+            if unplaced is not None and incident.op is None:
+                continue
             if self.config.skips(incident.op, incident.module, incident.phase):
                 if not harm.kind.ruins:
                     self.passed_over.append(finding)
@@ -68,7 +79,7 @@ class Inquiry:
                     "a non-finite gradient, weight or buffer would ruin the run"
                 )
             return finding
-        return None
+        return unplaced
 
     def _needs_replay(self, harm: Harm) -> bool:
         if harm.kind in (Hurt.UPDATE, Hurt.STRICT) or harm.stale:
@@ -89,14 +100,16 @@ class Inquiry:
         ]
         # A loss that the lists do not excuse settles it, and backward need not run.
         lists = self.config.skipped_ops or self.config.skipped_modules or self.config.checked_ops
-        settled = bool(harms) and harms[0].kind is Hurt.LOSS and not lists
+        on_tape = bool(victims) and isinstance(victims[0].wanted, Slot)
+        settled = on_tape and harms[0].kind is Hurt.LOSS and not lists
         backward = not settled and any(harm.kind in (*_FROM_BACKWARD, Hurt.STATE) for harm in harms)
         try:
-            outcomes, sent, self._peaks = replay(self.recording, wanted, backward=backward)
+            outcomes, sent, self._peaks, met = replay(self.recording, wanted, backward=backward)
         except Exception as error:
             self.no_replay = f"it failed with {type(error).__name__}: {error}"
             return
         self._sent = sent
+        self.catalog.seen += filter(has_parameters, met)
         self._outcomes = dict(zip(map(id, victims), outcomes, strict=False))
         for (_, real), again in zip(self.losses, outcomes[len(victims) :], strict=True):
             if isinstance(again, Outcome) and not _close(abs(real), again.peak):
@@ -224,15 +237,13 @@ class Inquiry:
 
     def _batch(self) -> list[torch.Tensor]:
         """What the step was given, the models' own arguments first."""
-        entries = sorted(
-            self.recording.tape.entries, key=lambda e: not isinstance(e.function, nn.Module)
-        )
-        given = {
-            id(t): t
-            for entry in entries
-            for t, _ in entry.versions
-            if t.dim() and not t.requires_grad
-        }
+        tape = self.recording.tape
+        made = {slot: tensor for tensor, slot in tape.alive()}
+        given: dict[int, torch.Tensor] = {}
+        for entry in sorted(tape.entries, key=lambda entry: not entry.is_model):
+            slots = entry.slots() if entry.is_model else []
+            tensors = [*(t for t, _ in entry.versions), *(made[s] for s in slots if s in made)]
+            given |= {id(t): t for t in tensors if t.dim() and not t.requires_grad}
         return list(given.values())[:32]
 
 

@@ -56,7 +56,8 @@ def _source(incident: Incident) -> list[str]:
     frame = incident.frame
     if frame is None:
         return [incident.event] if incident.event else []
-    lines = [f"{_shorter(frame.file)}:{frame.line} in {frame.function}"]
+    file = frame.file.rpartition(f"site-packages{os.sep}")[2]
+    lines = [f"{_shorter(file)}:{frame.line} in {frame.function}"]
     if frame.source is None:
         return [*lines, incident.event] if incident.event else lines
     text = frame.source.lstrip()

@@ -10,7 +10,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -110,6 +110,32 @@ def eager() -> Iterator[None]:
             _eager_users -= 1
             if not _eager_users:
                 _stance.close()
+
+
+COMPILED_FRAME = "compile_wrapper"
+
+
+def compiler_switch() -> tuple[Any, str] | None:
+    """The function that turns dynamo on and off, once dynamo has been imported."""
+    owner, name = sys.modules.get("torch._dynamo.eval_frame"), "_maybe_set_eval_frame"
+    return (owner, name) if hasattr(owner, name) else None
+
+
+def compiled_call(frame: FrameType) -> tuple[Any, Any, Any] | None:
+    """The user's function and its arguments, if `frame` is about to run it compiled."""
+    if frame.f_code.co_name != COMPILED_FRAME:
+        return None
+    names = frame.f_locals
+    # The switch is also thrown on the way out of a call that was made before we came.
+    if not {"fn", "args", "kwargs"} <= names.keys() or "cleanup" in names or "result" in names:
+        return None
+    return names["fn"], names["args"], names["kwargs"]
+
+
+def compiled_result(frame: FrameType) -> tuple[Any, bool]:
+    """What that function returned, and whether it did. Older versions of torch do not say."""
+    names = frame.f_locals
+    return names.get("result"), "result" in names
 
 
 def optimizer_hooks() -> tuple[dict[Any, Any], dict[Any, Any]]:

@@ -44,9 +44,11 @@ class Ledger:
     def record(self, event: Event) -> Mark | None:
         """Mark the event's outputs, and return the mark of the first that is non-finite."""
         if event.info.role is Role.ALLOCATES:
-            return self._mark_unscanned(event, self._born(Kind.UNINITIALISED, event))
+            self._mark_unscanned(event, self._born(Kind.UNINITIALISED, event))
+            return None
         if event.info.role is Role.COMMUNICATES:
-            return self._communicate(event)
+            self._communicate(event)
+            return None
         carried = [(item, self._carried(item, event)) for item in event.inputs if item.bad]
         first = None
         for output in event.outputs:
@@ -80,7 +82,7 @@ class Ledger:
             handed = any(math.isnan(c) or not has_nan for c in event.constants)
             return self._born(Kind.DELIBERATE if handed else Kind.MADE, event, has_nan)
 
-        _, best = min(carried, key=lambda pair: _claim(*pair, has_nan))
+        _, best = min(carried, key=lambda pair: _claim(pair[0], pair[1], has_nan))
         fresh = best.origin is event.origin
         if fresh and event.info.moves and not event.origin.site.modules:
             # Collating a batch or sending it to a device does not spread it yet.

@@ -22,7 +22,6 @@ from amp_guard.trace import internals
 from amp_guard.vocabulary.notices import warn_once
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-OnOutput = Callable[[nn.Module, Any], None]
 Finish = Callable[[Any, bool], None]
 """Called with a wrapped function's result, and whether it returned at all."""
 
@@ -35,9 +34,15 @@ class Listener(Protocol):
     def scale(self, scaler: Any, args: Any, kwargs: Any) -> Finish | None: ...
     def unscale(self, scaler: Any, args: Any, kwargs: Any) -> Finish | None: ...
     def scaler_step(self, scaler: Any, args: Any, kwargs: Any) -> Finish | None: ...
+    def compiled_call(self, function: Any, args: Any, kwargs: Any) -> Finish | None: ...
     def load(self, iterator: Any, args: Any, kwargs: Any) -> Finish | None: ...
     def step_begins(self, optimizer: Optimizer, call: Arguments, frame: FrameType) -> Any: ...
     def step_ends(self, optimizer: Optimizer, frame: FrameType) -> None: ...
+
+
+class Replayer(Protocol):
+    def before_module(self, module: nn.Module) -> None: ...
+    def after_module(self, module: nn.Module, result: Any) -> None: ...
 
 
 class _Thread(threading.local):
@@ -45,8 +50,9 @@ class _Thread(threading.local):
     deaf = False
     """Module calls are not reported: a root is running, and its insides are of no interest."""
     unobserved = False
-    replaying: OnOutput | None = None
-    """During a replay, who hears what each module returns."""
+    replaying: Replayer | None = None
+    compiled: tuple[FrameType, Finish] | None = None
+    """The compiled function that is running outside any model."""
 
 
 thread = _Thread()
@@ -59,8 +65,9 @@ def _call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if isinstance(module, nn.parallel.DistributedDataParallel):
             # The wrapper would wait for ranks that are not replaying.
             return module.module(*args, **kwargs)
+        thread.replaying.before_module(module)
         result = _MODULE_CALL.original(module, *args, **kwargs)
-        thread.replaying(module, result)
+        thread.replaying.after_module(module, result)
         return result
     finish = thread.listener and thread.listener.module_call(module, args, kwargs)
     if not finish:
@@ -77,17 +84,38 @@ def _call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 MODULE_CALL_CODE = _call_module.__code__
 
 
+def _switch_compiler(callback: Any) -> Any:
+    """Dynamo calls this as a compiled function starts and as it ends, from that function's frame."""
+    frame = sys._getframe(1)
+    if thread.compiled is not None:
+        if thread.compiled[0] is frame:
+            finish, thread.compiled = thread.compiled[1], None
+            try:
+                finish(*internals.compiled_result(frame))
+            except BaseException:
+                _compiler_switch[0].original(callback)
+                raise
+    elif thread.listener and not thread.deaf and (call := internals.compiled_call(frame)):
+        started = thread.listener.compiled_call(*call)
+        thread.compiled = (frame, started) if started else None
+    return _compiler_switch[0].original(callback)
+
+
 class _Patch:
-    def __init__(self, owner: Any, name: str, event: str) -> None:
+    def __init__(self, owner: Any, name: str, event: str, wrapper: Any = None) -> None:
         self.owner, self.name, self.event = owner, name, event
         self.original: Any = getattr(owner, name)
-        self.wrapper: Any = _call_module if event == "module_call" else self._reporter()
+        self.wrapper: Any = wrapper or self._reporter()
         self.buried = False
 
     def _reporter(self) -> Callable[..., Any]:
         @functools.wraps(self.original)
         def report(*args: Any, **kwargs: Any) -> Any:
-            if is_compiling() or thread.listener is None:
+            if is_compiling():
+                return self.original(*args, **kwargs)
+            if thread.replaying and self.event in ("unscale", "scaler_step", "load"):
+                raise RuntimeError("the recorded code moves a scaler or a DataLoader on")
+            if thread.listener is None:
                 return self.original(*args, **kwargs)
             tell = getattr(thread.listener, self.event)
             if self.event == "backward":
@@ -140,7 +168,7 @@ def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         thread.listener.step_ends(optimizer, sys._getframe(1))
 
 
-_MODULE_CALL = _Patch(nn.Module, "__call__", "module_call")
+_MODULE_CALL = _Patch(nn.Module, "__call__", "module_call", _call_module)
 _PATCHES = (
     _MODULE_CALL,
     _Patch(torch.autograd, "backward", "backward"),
@@ -149,6 +177,7 @@ _PATCHES = (
     _Patch(torch.amp.GradScaler, "step", "scaler_step"),
     *(_Patch(iterator, "__next__", "load") for iterator in internals.loader_iterators()),
 )
+_compiler_switch: list[_Patch] = []
 _HOOK_KEY = -0xA3B
 _lock = threading.Lock()
 _users = 0
@@ -160,30 +189,40 @@ def attach(listener: Listener) -> None:
     with _lock:
         _users += 1
         if _users == 1:
-            for patch in _PATCHES:
+            for patch in (*_PATCHES, *_compiler_switch):
                 patch.install()
             hooks = (_before_step, _after_step)
             for table, hook in zip(internals.optimizer_hooks(), hooks, strict=True):
                 table[_HOOK_KEY] = hook
                 internals.hide_from_dynamo(hook.__code__, callees=False)
     thread.listener = listener
+    notice_compiler()
+
+
+def notice_compiler() -> None:
+    """Dynamo takes seconds to import, so it is wrapped only once the run has imported it."""
+    if not _compiler_switch and (switch := internals.compiler_switch()) is not None:
+        with _lock:
+            if _users and not _compiler_switch:
+                _compiler_switch.append(_Patch(*switch, "compiled_call", _switch_compiler))
+                _compiler_switch[0].install()
 
 
 def detach() -> None:
     global _users
     thread.listener = None
-    thread.deaf = False
+    thread.deaf, thread.compiled = False, None
     with _lock:
         _users -= 1
         if _users == 0:
-            for patch in _PATCHES:
+            for patch in (*_PATCHES, *_compiler_switch):
                 patch.remove()
             for table in internals.optimizer_hooks():
                 table.pop(_HOOK_KEY, None)
 
 
 @contextlib.contextmanager
-def unobserved(*, replaying: OnOutput | None = None) -> Iterator[None]:
+def unobserved(*, replaying: Replayer | None = None) -> Iterator[None]:
     """An enclosing guard ignores what runs inside."""
     saved = thread.listener, thread.deaf, thread.unobserved, thread.replaying
     thread.listener, thread.deaf, thread.unobserved, thread.replaying = None, False, True, replaying

@@ -18,6 +18,7 @@ from amp_guard.trace import internals, patches, sites
 from amp_guard.trace.nested import tensors_in
 from amp_guard.trace.state import RandomState, is_copyable
 from amp_guard.trace.tape import Entry, GradientOf, Saved, Tape
+from amp_guard.vocabulary.errors import NumericsError
 from amp_guard.vocabulary.notices import own_failure
 
 _TORCH = os.path.dirname(torch.__file__)
@@ -91,14 +92,17 @@ class Recorder(TorchFunctionMode):
         if is_compiling():
             return func(*args, **kwargs)
         entry = self._before(func, args, kwargs)
-        if entry is None:
-            return func(*args, **kwargs)
         try:
             result = func(*args, **kwargs)
-        except BaseException:
-            entry.function = _nothing
+        except BaseException as error:
+            if entry is not None:
+                entry.function = _nothing
+            if isinstance(error, NumericsError):
+                # `Tensor.backward` has called itself again through us, which helps no reader.
+                error.__traceback__ = None
             raise
-        self._after(entry, result)
+        if entry is not None:
+            self._after(entry, result)
         return result
 
     def _before(self, function: Any, args: Any, kwargs: Any) -> Entry | None:
@@ -159,11 +163,16 @@ class Recorder(TorchFunctionMode):
         in_function = not torch.is_grad_enabled() and self.note_custom_function()
         if in_function:
             return None
+        site = sites.here()
+        patches.notice_compiler()
+        if any(code.co_name == internals.COMPILED_FRAME for code, _ in site.stack):
+            # Generated code, of which we would see the allocations and miss the kernels.
+            return None
         owners = [tape.owner(target) for target in targets]
         if not self.records_parameter_writes and any(isinstance(o, Parameter) for o in owners):
             return None
         saved = [self._save(owner, traits.name) for owner in owners]
-        entry = tape.add(function, traits.name, args, kwargs, sites.here())
+        entry = tape.add(function, traits.name, args, kwargs, site)
         if not all(saved):
             # Its effect is in the tensor already, and there is no copy to start again from.
             entry.function = _first_argument

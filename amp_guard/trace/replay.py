@@ -14,7 +14,7 @@ from torch import nn
 from amp_guard import measure
 from amp_guard.trace import internals, patches, sites
 from amp_guard.trace.events import Mark
-from amp_guard.trace.modules import walk
+from amp_guard.trace.modules import is_a, walk
 from amp_guard.trace.nested import map_tensors, tensors_in
 from amp_guard.trace.operands import Call
 from amp_guard.trace.ops import Role
@@ -67,12 +67,14 @@ class Replayed(NamedTuple):
     sent: Mark | None
     peaks: dict[nn.Module, float]
     """Of each module's outputs, in the order in which the modules finished."""
+    met: list[nn.Module]
+    """Models that were not on the tape, because compiled code had called them."""
 
 
 def obstacle(tape: Tape) -> str | None:
     """Why a replay would mislead, where that can be told in advance."""
     for entry in tape.entries:
-        for tensor, version in entry.versions if isinstance(entry.function, nn.Module) else ():
+        for tensor, version in entry.versions if entry.is_model else ():
             explained = id(tensor) in tape.saved or internals.storage_key(tensor) in tape.written
             if internals.version(tensor) != version and not (explained or tensor.requires_grad):
                 return "the model's input has been changed in place"
@@ -89,26 +91,20 @@ def replay(
     tape = recording.tape
     modules = [e.function for e in tape.entries if isinstance(e.function, nn.Module)]
     modules += [m for e in tape.entries for ref in e.site.modules if (m := ref()) is not None]
-    peaks: dict[nn.Module, float] = {}
-
-    def note(module: nn.Module, result: Any) -> None:
-        for tensor in tensors_in(result) if not internals.in_functorch() else ():
-            peaks[module] = worse(peaks.get(module, 0.0), measure.peak(tensor))
-
     with contextlib.ExitStack() as stack:
-        stack.enter_context(patches.unobserved(replaying=note))
+        player = _Player(recording, stack, backward, autocast_to)
+        stack.enter_context(patches.unobserved(replaying=player))
         stack.enter_context(internals.eager())
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(preserved([*recording.models, *modules], values=False))
-        player = _Player(recording, [*recording.models, *modules], backward, autocast_to)
+        player.rewind([*recording.models, *modules])
         stack.callback(player.tracer.undo)
         stack.callback(torch.clear_autocast_cache)
-        player.rewind()
+        player.unwrite()
         with player.tracer:
             player.play(wanted)
         outcomes = [player.outcome(item) for item in wanted]
-        return Replayed(outcomes, player.tracer.ledger.sent, peaks)
+        return Replayed(outcomes, player.tracer.ledger.sent, player.peaks, player.met)
 
 
 class _UndoingTracer(Tracer):
@@ -168,13 +164,16 @@ class _Player:
     def __init__(
         self,
         recording: Recording,
-        modules: list[nn.Module],
+        stack: contextlib.ExitStack,
         backward: bool,
         autocast_to: torch.dtype | None,
     ) -> None:
         self.recording = recording
         self.tracer = _UndoingTracer(recording.with_all_ranks)
-        self._parts = list({part: None for module in modules for part in walk(module)})
+        self.peaks: dict[nn.Module, float] = {}
+        self.met: list[nn.Module] = []
+        self._stack = stack
+        self._parts: set[nn.Module] = set()
         # A sharded model is left in a sound state only by a whole pass.
         self._backward = backward or recording.with_all_ranks
         self._autocast_to = autocast_to
@@ -182,10 +181,24 @@ class _Player:
         self._results: dict[Entry, list[torch.Tensor]] = {}
         self._failures: dict[Entry, str] = {}
 
-    def rewind(self) -> None:
+    def before_module(self, module: nn.Module) -> None:
+        if module not in self._parts:
+            self.met.append(module)
+            self.rewind([module])
+
+    def after_module(self, module: nn.Module, result: Any) -> None:
+        for tensor in tensors_in(result) if not internals.in_functorch() else ():
+            self.peaks[module] = worse(self.peaks.get(module, 0.0), measure.peak(tensor))
+
+    def rewind(self, modules: list[nn.Module]) -> None:
         """Put stand-ins into the modules, so that no real gradient, hook or buffer is reached."""
         old = {(id(buffers), name): values for buffers, name, values in self.recording.buffers}
-        for part in self._parts:
+        self._stack.enter_context(preserved(modules, values=False))
+        parts = {part for module in modules for part in walk(module)} - self._parts
+        self._parts |= parts
+        for part in parts:
+            if is_a(part, "LightningModule"):
+                vars(part).update(log=_ignore, log_dict=_ignore, print=_ignore)
             for name, parameter in part._parameters.items():
                 values = old.get((id(part._parameters), name))
                 if parameter is not None and values is not None:
@@ -198,6 +211,9 @@ class _Player:
                 if buffer is not None and values is not None:
                     twin = self._stand_ins.setdefault(id(buffer), (buffer, values.clone()))[1]
                     part._buffers[name] = twin
+
+    def unwrite(self) -> None:
+        """Give outside tensors the values that they had before the step wrote them."""
         for tensor, values in reversed(self.recording.tape.saved.values()):
             twin = self._stand_in(tensor)
             self.tracer.protect(twin)
@@ -235,18 +251,18 @@ class _Player:
         if value is not None and not math.isfinite(peak):
             return Outcome(peak, self.tracer.ledger.mark_of(value))
         for entry, reason in self._failures.items() if not isinstance(wanted, Slot) else ():
-            if entry.is_backward or isinstance(entry.function, nn.Module):
+            if entry.is_backward or entry.is_model:
                 return reason
         return Outcome(peak)
 
     def _run(self, entry: Entry) -> None:
         try:
             args, kwargs = map_tensors(self._resolve, entry.arguments, _REFERENCES)
-            if isinstance(entry.function, nn.Module):
+            if entry.is_model:
                 args = tuple(map(_private_copy, args))
                 kwargs = {key: _private_copy(value) for key, value in kwargs.items()}
-                if entry.training is not None and entry.function.training != entry.training:
-                    entry.function.train(entry.training)
+            if isinstance(entry.function, nn.Module) and entry.function.training != entry.training:
+                entry.function.train(bool(entry.training))
             if entry.random is not None:
                 self._restore(entry.random)
             with _entered(entry.modes, self._autocast_to):
@@ -337,3 +353,7 @@ def _holds_tensors(value: Any, depth: int) -> bool:
         return False
     items = value if type(value) in (list, tuple) else getattr(value, "__dict__", {}).values()
     return any(_holds_tensors(item, depth - 1) for item in items)
+
+
+def _ignore(*args: Any, **kwargs: Any) -> None:
+    return None

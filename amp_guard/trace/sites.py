@@ -53,7 +53,7 @@ _RESUME_CODE = call_from.__code__
 
 def here(*, in_backward: bool = False, frame: FrameType | None = None) -> Site:
     """The current site; with `in_backward`, only its part inside the autograd engine."""
-    stack = []
+    stack: list[tuple[CodeType, int]] = []
     modules = []
     frame = frame or sys._getframe(1)
     while frame is not None:
@@ -128,7 +128,7 @@ def _is_plumbing(code: CodeType) -> bool:
         inner = file.removeprefix(_TORCH)
         calls = ("_call_impl", "_wrapped_call_impl")
         return code.co_name in calls or inner.startswith(("_dynamo", "_compile", "overrides"))
-    return file.startswith(_OURS)
+    return file.startswith((_OURS, "<frozen runpy>")) or file.endswith(f"{os.sep}amp-guard")
 
 
 def _frame(code: CodeType, instruction: int) -> Frame:

@@ -52,6 +52,8 @@ class Entry:
     random: RandomState | None = None
     training: bool | None = None
     """For a module: the mode it was in."""
+    is_model: bool = False
+    """A root module or a compiled function, whose insides are not on the tape."""
     is_backward: bool = False
     on_tape: bool = True
     carried: int = 0
@@ -160,7 +162,7 @@ class Tape:
         for entry in self.entries[done + 1 :]:
             # A write through a view is nobody's ancestor, and still matters.
             makers = [slot.entry in kept for slot in entry.slots()]
-            if makers and all(makers) and not isinstance(entry.function, nn.Module):
+            if makers and all(makers) and not entry.is_model:
                 kept.add(entry)
         return [entry for entry in self.entries if entry in kept]
 

@@ -12,6 +12,8 @@ from tests.support import line_of
 PATHS = sorted((Path(__file__).parent / "cases").glob("*.py"))
 HEALTHY = [path.stem for path in PATHS if path.stem.startswith("healthy")]
 FAULTS = [path.stem for path in PATHS if path.stem not in HEALTHY]
+# The label names the NaN that backward makes. Blame goes further back, to the inf it is made from.
+BORN_ELSEWHERE = {"where_unselected_branch": ("forward", "overflow")}
 
 
 def load(name):
@@ -36,7 +38,8 @@ def assert_explained(case, **options):
     else:
         assert incident.step == case.BAD_STEP
     assert line_of(incident) == "origin"
-    assert (incident.phase, incident.cause) == (expected["phase"], expected["cause"])
+    born = BORN_ELSEWHERE.get(case.__name__, (expected["phase"], expected["cause"]))
+    assert (incident.phase, incident.cause) == born
     assert (incident.module or None) == expected["module"]
     never_cleared = (incident.phase, incident.cause) == ("optimizer", "scale_collapse")
     assert incident.op is None if never_cleared else incident.op in expected["ops"]

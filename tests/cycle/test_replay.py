@@ -134,7 +134,9 @@ def test_live_tracing_ends():
 
 def test_module_depth_names_the_module_without_a_replay():
     with caught(depth="module") as info:
-        train(nn.Sequential(nn.Linear(4, 4), Flaky(when={1}), nn.Tanh(), nn.LayerNorm(2)), batches())
+        train(
+            nn.Sequential(nn.Linear(4, 4), Flaky(when={1}), nn.Tanh(), nn.LayerNorm(2)), batches()
+        )
     assert (info.value.incident.op, info.value.incident.module) == (None, "1")
 
 
@@ -143,11 +145,12 @@ def test_a_model_that_writes_its_input_is_replayed_from_the_second_step_on():
         def forward(self, x):
             return super().forward(x.add_(10).log())  # here
 
+    at_once, later = batches(bad={0: FORWARD}), batches(bad={1: FORWARD})
     with caught() as info:
-        train(Shifting(4, 2), batches(bad={0: FORWARD}))
+        train(Shifting(4, 2), at_once)
     assert "changed in place" in info.value.incident.notes[0]
     with caught() as info:
-        train(Shifting(4, 2), batches(bad={1: FORWARD}))
+        train(Shifting(4, 2), later)
     assert line_of(info.value.incident) == "here"
 
 

@@ -21,7 +21,9 @@ def run(data, guard, *, fused=False, scaled=False, accumulate=1, clip=None):
 
 @pytest.mark.parametrize("reading", [contextlib.nullcontext, measure.defer_on_cpu])
 @pytest.mark.parametrize("fused", [False, True])
-@pytest.mark.parametrize(("scaled", "fault"), [(True, FORWARD), (False, FORWARD), (False, BACKWARD)])
+@pytest.mark.parametrize(
+    ("scaled", "fault"), [(True, FORWARD), (False, FORWARD), (False, BACKWARD)]
+)
 @pytest.mark.parametrize(("accumulate", "bad"), [(1, 0), (1, 3), (2, 2), (2, 3)])
 def test_it_is_as_if_the_batch_had_never_come(reading, fused, scaled, fault, accumulate, bad):
     options = {"fused": fused, "scaled": scaled, "accumulate": accumulate}
@@ -44,9 +46,10 @@ def test_every_depth_skips_and_warns_each_time(depth, caplog):
 
 
 def test_level_applies_after_too_many_in_a_row():
-    with pytest.raises(amp_guard.NumericsError, match="not skipped: 2 in a row") as info:
+    with pytest.raises(amp_guard.NumericsError) as info:
         run(batches(8, dict.fromkeys((1, 2, 3), FORWARD)), amp_guard.check(skip_bad_steps=2))
     assert (info.value.incident.step, info.value.incident.skipped) == (3, False)
+    assert "not skipped: 2 in a row have been" in info.value.incident.state
 
 
 @pytest.mark.parametrize("fused", [False, True])
