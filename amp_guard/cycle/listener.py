@@ -48,6 +48,7 @@ class Listener:
         self.scale, self.unscale = shield(backward.scale), shield(backward.unscale)
         self.before_gradient_write = shield(backward.before_gradient_write)
         self.before_parameter_write = shield(updates.before_parameter_write)
+        self.before_strict_norm = shield(updates.before_strict_norm)
         self.scaler_step = shield(updates.scaler_step)
         self.step_begins, self.step_ends = shield(updates.step_begins), shield(updates.step_ends)
         self.refresh, self.settle = shield(self._refresh), shield(self._settle)

@@ -77,7 +77,7 @@ class Tidier:
             window.losses = []
         window.probes.unhook()
         cycle.tape.keep([])
-        cycle.tape.gaps.append("the step was too long to record whole")
+        cycle.tape.gaps.add("the step was too long to record whole")
 
 
 def _calls(entries: list[Entry]) -> int:

@@ -15,7 +15,6 @@ from torch.optim import Optimizer
 
 from amp_guard import measure
 from amp_guard.cycle import investigation
-from amp_guard.cycle.checks import Check
 from amp_guard.cycle.cycle import Cycle
 from amp_guard.cycle.gradients import GradientCheck, Scaling, parameters_of
 from amp_guard.cycle.ranks import Ranks
@@ -143,17 +142,31 @@ class Updates:
         finally:
             self._finish(None, window.site, had_state=False)
 
+    def before_strict_norm(self, gradients: list[torch.Tensor]) -> None:
+        """Clipping would raise first, and could not say where the value came from."""
+        cycle, window = self._cycle, self._cycle.window
+        if not window.backwards or window.gradients.seals or window.scale is not None:
+            return
+        clipped = set(map(id, gradients))
+        parameters = [p for p in cycle.trainable() if id(p.grad) in clipped]
+        self.judge_without_optimizer(parameters, ranks=cycle.ranks(), may_drop=True)
+        for gradient in gradients if window.dropped else ():
+            gradient.detach().zero_()
+
     def judge_without_optimizer(
-        self, checks: list[Check] | None = None, ranks: Ranks | None = None, may_drop: bool = False
+        self,
+        parameters: list[torch.Tensor] | None = None,
+        ranks: Ranks | None = None,
+        may_drop: bool = False,
     ) -> None:
         cycle, window = self._cycle, self._cycle.window
-        parameters = cycle.trainable()
+        parameters = cycle.trainable() if parameters is None else parameters
         cycle.seal(parameters, scaled=True)
         scaling = None if window.scale is None else Scaling(None, cycle.config.min_scale)
         gradients = GradientCheck(
             window.gradients, parameters, window.site, scale=window.scale_scan, scaling=scaling
         )
-        checks = [*window.state_checks(cycle.run, window.site), *(checks or ())]
+        checks = window.state_checks(cycle.run, window.site)
         judge(cycle, checks, gradients=gradients, ranks=ranks, may_drop=may_drop)
 
     def abandon(self) -> None:

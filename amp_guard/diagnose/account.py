@@ -114,6 +114,11 @@ class Account:
             cause.name = "scale_collapse"
         self._take(cause)
 
+    def doubt_input(self, gaps: str) -> None:
+        """What looks like bad data may have been made by code that the replay left out."""
+        self.incident.advice = []
+        self.incident.notes.append(f"the value may have been born earlier in the step: {gaps}")
+
     def _take(self, cause: Cause) -> None:
         incident = self.incident
         incident.cause, incident.true_peak = cause.name, cause.true_peak

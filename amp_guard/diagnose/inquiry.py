@@ -144,6 +144,8 @@ class Inquiry:
             account.blame(mark, "replay" if replayed and self.ledger is None else found_by)
             if replayed and self._differs:
                 account.incident.notes.append(f"the replay did the same harm, but {self._differs}")
+            if replayed and account.incident.phase == "input" and (gaps := self._gaps()):
+                account.doubt_input("; ".join(gaps))
         elif old is not None:
             account.blame_old_state(old)
         elif not victims:
@@ -228,12 +230,14 @@ class Inquiry:
         failure = self.no_replay or next((o for o in outcomes if isinstance(o, str)), None)
         if failure:
             return f"the op is not known, because the step could not be replayed: {failure}"
-        tape = self.recording.tape
-        reasons = [*filter(None, [self._differs]), *tape.gaps]
-        if any(t.grad_fn is not None for entry in tape.entries for t, _ in entry.versions):
-            reasons.append("part of the step ran unrecorded, as a compiled function does")
+        reasons = [*filter(None, [self._differs]), *self._gaps()]
         because = f" ({'; '.join(reasons)})" if reasons else ""
         return f"the op is not known: the fault was not reproduced in a replay{because}"
+
+    def _gaps(self) -> list[str]:
+        tape = self.recording.tape
+        unmade = any(t.grad_fn is not None for entry in tape.entries for t, _ in entry.versions)
+        return sorted(tape.gaps) or ["part of the step ran unrecorded"] * unmade
 
     def _batch(self) -> list[torch.Tensor]:
         """What the step was given, the models' own arguments first."""

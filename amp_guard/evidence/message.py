@@ -109,7 +109,7 @@ def _trend(incident: Incident) -> list[str]:
             continue
         (first, first_step), (last, last_step) = known[0], known[-1]
         change = first / last if field == "loss_scale" else last / first
-        if field == "module_peak" or change >= 4:
+        if (field == "module_peak" and incident.cause == "overflow") or change >= 4:
             lines.append(
                 f"{title} was {figure(first)} at step {first_step:,} "
                 f"and {figure(last)} at step {last_step:,}"

@@ -28,6 +28,7 @@ _GRADIENT_CHORES = frozenset(
     os.path.join(_TORCH, *path.split("/"))
     for path in ("nn/utils/clip_grad.py", "optim/optimizer.py", "utils/_foreach_utils.py")
 )
+_NORMS = ("_foreach_norm", "linalg_vector_norm")
 _SCALER = os.path.join(_TORCH, "amp", "grad_scaler.py")
 _APPLY = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
 _RANDOM = re.compile(
@@ -50,6 +51,7 @@ _LARGEST_SAVED_PARAMETER = 2**14
 class Owner(Protocol):
     def before_gradient_write(self, name: str) -> None: ...
     def before_parameter_write(self, parameter: torch.Tensor) -> None: ...
+    def before_strict_norm(self, gradients: list[torch.Tensor]) -> None: ...
     def tape_grew(self) -> None: ...
 
 
@@ -114,16 +116,20 @@ class Recorder(TorchFunctionMode):
             return None
         if not traits.recorded and traits.name not in ("grad", "grad="):
             return None
-        caller = sys._getframe(2).f_code.co_filename
+        frame = sys._getframe(2)
+        caller = frame.f_code.co_filename
         if caller == _SCALER:
             return None
         if caller in _GRADIENT_CHORES:
             if traits.writes and traits.name != "detach_":
                 self.owner.before_gradient_write(traits.name)
+            elif traits.name in _NORMS and (gradients := _insisted_finite(frame)):
+                self.owner.before_strict_norm(gradients)
             return None
-        if internals.in_functorch() or internals.current_node() is not None:
+        if internals.in_functorch():
+            self.tape.gaps.add("code inside torch.func transforms is not recorded")
             return None
-        if measure.capturing() or torch.jit.is_tracing():
+        if internals.current_node() is not None or measure.capturing() or torch.jit.is_tracing():
             return None
         with internals.no_torch_function():
             if traits.writes or kwargs.get("inplace") or "out" in kwargs:
@@ -137,7 +143,7 @@ class Recorder(TorchFunctionMode):
             try:
                 return self._record(function, traits, args, kwargs, targets)
             except Exception as error:
-                self.tape.gaps.append(f"a call of {traits.name} could not be recorded")
+                self.tape.gaps.add(f"a call of {traits.name} could not be recorded")
                 own_failure("a torch call could not be recorded for replay", error)
                 return None
 
@@ -167,6 +173,7 @@ class Recorder(TorchFunctionMode):
         patches.notice_compiler()
         if any(code.co_name == internals.COMPILED_FRAME for code, _ in site.stack):
             # Generated code, of which we would see the allocations and miss the kernels.
+            tape.gaps.add("a compiled function was not recorded")
             return None
         owners = [tape.owner(target) for target in targets]
         if not self.records_parameter_writes and any(isinstance(o, Parameter) for o in owners):
@@ -234,6 +241,14 @@ class Recorder(TorchFunctionMode):
             entry.random = RandomState.capture()
             self.tape.functions[number] = entry
         return True
+
+
+def _insisted_finite(frame: FrameType) -> list[torch.Tensor]:
+    """The gradients, if clipping is about to raise an error of its own where one is not finite."""
+    if frame.f_code.co_name == "<listcomp>" and frame.f_back is not None:
+        frame = frame.f_back
+    names = frame.f_locals
+    return tensors_in(names.get("tensors")) if names.get("error_if_nonfinite") else []
 
 
 def _as_outputs(apply: Callable[..., Any]) -> Callable[..., Any]:

@@ -95,7 +95,7 @@ class Tape:
     """Custom autograd functions, by the sequence number of their node."""
     written: set[internals.StorageKey | None] = field(default_factory=set)
     """Outside storages whose changes are entries of the tape."""
-    gaps: list[str] = field(default_factory=list)
+    gaps: set[str] = field(default_factory=set)
     """Why the tape is not the whole step."""
     held_bytes: int = 0
     _made: dict[int, tuple[weakref.ref[torch.Tensor], Slot]] = field(default_factory=dict)
@@ -186,7 +186,7 @@ class Tape:
             self._hold(tensor)
         self.saved = {key: saved for key, saved in self.saved.items() if entries}
         if not entries:
-            self.gradients, self.written, self.gaps = {}, set(), []
+            self.gradients, self.written, self.gaps = {}, set(), set()
 
     def end_step(self, is_stale: Callable[[Entry], bool] | None = None) -> None:
         """Release the step, but for calls of models that it did not update.

@@ -195,7 +195,7 @@ def test_torch_func(depth):
         per_sample(batches(3, {2: BACKWARD}))
     found = info.value.incident
     assert (found.step, found.harmed_names) == (2, ["first.weight.grad"])
-    assert (found.op is not None) == (depth == "op")
+    assert found.op == "sqrt" if depth == "op" else "torch.func" in found.notes[0]
 
 
 def test_lazy_modules(depth):

@@ -113,6 +113,8 @@ def test_a_skipped_batch_never_came(precision, kind, fused, accumulate):
 @pytest.mark.parametrize("compiled", [False, True])
 def test_a_replay_logs_nothing(compiled):
     model, guard = Lit(), NumericsGuard(skip_bad_steps=1)
+    # With or without a guard, dynamo cannot trace Lightning's `log`.
+    model.log = torch.compiler.disable(model.log)
     run = trainer(guard)
     torch.compiler.reset()
     run.fit(

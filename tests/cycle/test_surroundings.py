@@ -86,8 +86,9 @@ def test_a_read_only_install_and_source_that_is_not_on_disk(tmp_path):
         for folder in [copy, *filter(Path.is_dir, copy.rglob("*"))]:
             (folder / "__pycache__").write_text("a file, so that nothing can be cached here")
     nowhere = dict.fromkeys(("HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"), os.devnull)
-    run = python(FAILING, PYTHONPATH=str(tmp_path / "site"), **nowhere)
-    assert str(tmp_path / "site") in run.stderr
+    where = "import amp_guard_kernels; print(amp_guard_kernels.__file__)"
+    run = python(where + FAILING, PYTHONPATH=str(tmp_path / "site"), **nowhere)
+    assert str(tmp_path / "site") in run.stdout
     assert "NumericsError: division by zero at step 0" in run.stderr
     assert "<string>:5 in <module>\n  aten.log made 2 inf" in run.stderr
     assert "GuardWarning" not in run.stderr
@@ -138,7 +139,7 @@ def test_a_replay_that_is_cut_short(error):
         if next(calls):
             raise error("out of memory")
 
-    model.last.register_forward_hook(second_call_fails)
+    model.first.register_forward_hook(second_call_fails)
     parameters = list(model.parameters())
     with pytest.raises((amp_guard.NumericsError, KeyboardInterrupt)) as info, amp_guard.check():
         train(model, batches(1, {0: FORWARD}))
