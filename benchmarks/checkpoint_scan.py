@@ -1,12 +1,14 @@
 """`amp-guard scan` against plain reading of the same file: time and peak memory.
 
-    python -m benchmarks.checkpoint_scan [--model google/flan-t5-base | --path FILE]
+    python -m benchmarks.checkpoint_scan [--model google/flan-t5-small | --path FILE]
 
 The file is in the page cache throughout, which makes reading as fast as it can be. The same
 tensors are also measured as a `torch.save` file. Peak memory is read from /proc, so needs Linux.
+The command's times are the best of three runs, and its memory the highest.
 """
 
 import argparse
+import os
 import subprocess
 import sys
 import tempfile
@@ -45,13 +47,20 @@ def by_hand(path: Path) -> None:
         tensor.isfinite().all()
 
 
-def whole_command(path: Path) -> tuple[str, str]:
-    start = time.perf_counter()
+def run_once(path: Path) -> tuple[float, float, float]:
+    """Wall seconds, CPU seconds and peak MiB of the command, start-up included."""
+    start, before = time.perf_counter(), os.times()
     done = subprocess.run([sys.executable, "-c", COMMAND, "scan", path], capture_output=True)
-    seconds = time.perf_counter() - start
+    seconds, after = time.perf_counter() - start, os.times()
     if done.returncode not in (0, 1):
         raise SystemExit(done.stderr.decode())
-    return f"{seconds:.1f} s", f"{int(done.stdout.split()[-1]) / 1024:,.0f} MiB"
+    cpu = sum(getattr(after, k) - getattr(before, k) for k in ("children_user", "children_system"))
+    return seconds, cpu, int(done.stdout.split()[-1]) / 1024
+
+
+def whole_command(path: Path) -> list[str]:
+    seconds, cpu, memory = zip(*(run_once(path) for _ in range(3)), strict=True)
+    return [f"{min(seconds):.1f} s", f"{min(cpu):.1f} s", f"{max(memory):,.0f} MiB"]
 
 
 def measure(label: str, path: Path) -> list[str]:
@@ -61,15 +70,15 @@ def measure(label: str, path: Path) -> list[str]:
             "scan": lambda: scan_checkpoint([path]),
             "by hand": lambda: by_hand(path),
         },
-        rounds=5,
+        rounds=9,
     )
-    cells = [f"{timing.seconds:.2f} s ({timing.ratio:.1f}x)" for timing in timings.values()]
+    cells = [f"{timing.seconds * 1000:,.0f} ms ({timing.ratio:.1f}x)" for timing in timings.values()]
     return [label, *cells, *whole_command(path)]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--model", default="google/flan-t5-base", help="a model on Hugging Face")
+    parser.add_argument("--model", default="google/flan-t5-small", help="a model on Hugging Face")
     parser.add_argument("--path", type=Path, help="a safetensors file, instead of a download")
     args = parser.parse_args()
     path = args.path
@@ -90,7 +99,7 @@ def main() -> None:
         save_file({"one": torch.ones(1)}, tiny := Path(folder, "tiny.safetensors"))
         rows = [measure("safetensors", path), measure("torch.save", copy)]
         rows.append(["one value (start-up)", "", "", "", *whole_command(tiny)])
-    header = ["File", "Read", "Scan", "Load and `isfinite`", "Whole command", "Its peak memory"]
+    header = ["File", "Read", "Scan", "Load and `isfinite`", "Command", "Its CPU", "Its memory"]
     print(markdown_table(header, rows))
 
 

@@ -1,6 +1,8 @@
 """`amp-guard show`, and what all the commands that open a dump have in common."""
 
 import os
+import subprocess
+import sys
 
 import pytest
 
@@ -14,6 +16,16 @@ def test_it_prints_the_message_again_with_no_colour_in_a_pipe(process, overflow)
     assert (outcome.code, outcome.err) == (0, "")
     assert outcome.out == (overflow / "message.txt").read_text()
     assert outcome.out.startswith("float16 overflow in attn at step 3")
+
+
+def test_a_terminal_gets_colour(overflow):
+    reader, terminal = pytest.importorskip("pty").openpty()
+    command = [sys.executable, "-m", "amp_guard", "show", overflow]
+    settings = {"TERM": "xterm", "NO_COLOR": ""}
+    subprocess.run(command, stdout=terminal, env=os.environ | settings, check=True, timeout=240)
+    os.close(terminal)
+    with open(reader, "rb", buffering=0) as screen:
+        assert screen.read(100).startswith(b"\x1b[1;31mfloat16 overflow")
 
 
 def test_json_has_the_incident(cli, overflow):
