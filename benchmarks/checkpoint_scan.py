@@ -72,7 +72,9 @@ def measure(label: str, path: Path) -> list[str]:
         },
         rounds=9,
     )
-    cells = [f"{timing.seconds * 1000:,.0f} ms ({timing.ratio:.1f}x)" for timing in timings.values()]
+    cells = [
+        f"{timing.seconds * 1000:,.0f} ms ({timing.ratio:.1f}x)" for timing in timings.values()
+    ]
     return [label, *cells, *whole_command(path)]
 
 
