@@ -37,7 +37,7 @@ def compare(
         first = turn % len(names)
         for name in names[first:] + names[:first]:
             times[name].append(_time(candidates[name], calls, synchronize or (lambda: None)))
-    return {name: _summarise(times[name], times[baseline or names[0]]) for name in names}
+    return {name: summarise(times[name], times[baseline or names[0]]) for name in names}
 
 
 def markdown_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -60,7 +60,7 @@ def _time(call: Callable[[], object], calls: int, synchronize: Callable[[], obje
             gc.enable()
 
 
-def _summarise(times: list[float], baseline: list[float]) -> Timing:
+def summarise(times: list[float], baseline: list[float]) -> Timing:
     ratios = sorted(own / base for own, base in zip(times, baseline, strict=True))
     quarter = len(ratios) // 4
     return Timing(

@@ -1,7 +1,7 @@
 """A real pretrained model that overflows in float16. It downloads google/flan-t5-small (300 MB).
 
-    python examples/flan_t5.py             # raises, and names the layer
-    python examples/flan_t5.py bfloat16    # silent
+python examples/flan_t5.py             # raises, and names the layer
+python examples/flan_t5.py bfloat16    # silent
 """
 
 import sys

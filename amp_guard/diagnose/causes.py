@@ -183,7 +183,8 @@ def _pole(case: _Case) -> Cause | None:
             else [],
         )
     role = "the divisor" if position and case.op not in _LOGS else "the argument"
-    advice = [f"keep {role} away from zero:", f"  x.clamp_min({case.epsilon})"]
+    is_count = operand.dtype is not None and not operand.dtype.is_floating_point
+    advice = [f"keep {role} away from zero:", f"  x.clamp_min({1 if is_count else case.epsilon})"]
     advice = [] if stats.num_negative else advice
     if origin.derivative:
         text = f"the derivative of {origin.op} divides by zero: {operand.name} {zeros}"

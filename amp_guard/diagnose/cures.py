@@ -57,9 +57,8 @@ def for_overflow(
             advice += ["compute this in float32: cast the inputs with .float(), with autocast off"]
     if trial and trial.uses_float16 and trial.run(torch.bfloat16)[0]:
         tried = "" if names else " (tried on this step)"
-        advice += [
-            f'{"or " if advice else ""}autocast to bfloat16{tried}; in Lightning, precision="bf16-mixed"'
-        ]
+        either = "or " if advice else ""
+        advice += [f'{either}autocast to bfloat16{tried}; in Lightning, precision="bf16-mixed"']
     if birth.event.info.moves and origin.phase == "forward" and fits:
         advice += [f"{'or ' if advice else ''}scale these values down before they are cast"]
     return advice

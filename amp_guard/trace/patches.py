@@ -85,7 +85,7 @@ MODULE_CALL_CODE = _call_module.__code__
 
 
 def _switch_compiler(callback: Any) -> Any:
-    """Dynamo calls this as a compiled function starts and as it ends, from that function's frame."""
+    """Dynamo calls this as a compiled function starts and as it ends, from the same frame."""
     frame = sys._getframe(1)
     if thread.compiled is not None:
         if thread.compiled[0] is frame:

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import math
+import sys
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -97,6 +98,7 @@ def replay(
         stack.enter_context(internals.eager())
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(_as_fabric_backward())
         player.rewind([*recording.models, *modules])
         stack.callback(player.tracer.undo)
         stack.callback(torch.clear_autocast_cache)
@@ -308,6 +310,20 @@ class _Player:
         self._stand_ins[id(tensor)] = tensor, twin
         self._stand_ins[id(twin)] = twin, twin
         return twin
+
+
+@contextlib.contextmanager
+def _as_fabric_backward() -> Iterator[None]:
+    """Fabric's wrapper of a model refuses any backward that `fabric.backward` did not start."""
+    loaded = (
+        sys.modules.get(f"{name}.wrappers") for name in ("lightning.fabric", "lightning_fabric")
+    )
+    spaces = [vars(module) for module in loaded if hasattr(module, "_in_fabric_backward")]
+    with contextlib.ExitStack() as stack:
+        for space in spaces:
+            stack.callback(space.__setitem__, "_in_fabric_backward", space["_in_fabric_backward"])
+            space["_in_fabric_backward"] = True
+        yield
 
 
 @contextlib.contextmanager

@@ -1,0 +1,68 @@
+"""Peak memory of the reference step with the guard and without, and growth over 10,000 steps.
+
+    python -m benchmarks.memory
+
+Each figure comes from a process of its own, in which the kernels have been loaded either way.
+Linux only: it reads /proc.
+"""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from torch import nn
+
+import amp_guard
+from benchmarks.step import Trainee, gpt2
+from benchmarks.timing import markdown_table
+
+
+def mebibytes(field: str) -> float:
+    found = re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())
+    assert found is not None
+    return int(found[1]) / 1024
+
+
+def peak(enabled: bool) -> str:
+    amp_guard.all_finite([torch.ones(2)] * 2), amp_guard.tensor_stats(torch.ones(2))
+    before = mebibytes("VmRSS")
+    trainee = gpt2()
+    with amp_guard.check(enabled=enabled):
+        for _ in range(6):
+            trainee.step()
+    return f"{mebibytes('VmHWM') - before:.1f}"
+
+
+def growth() -> str:
+    model = nn.Sequential(nn.Linear(64, 64), nn.BatchNorm1d(64), nn.Linear(64, 1))
+    trainee = Trainee(model, lambda m: m(torch.randn(64, 64)).square().mean(), torch.bfloat16)
+    with amp_guard.check():
+        for step in range(11_000):
+            trainee.step()
+            if step == 999:
+                start = mebibytes("VmRSS")
+        return f"{mebibytes('VmRSS') - start:.1f}"
+
+
+def in_a_process(call: str) -> float:
+    code = f"from benchmarks.memory import *; torch.set_num_threads(1); print({call})"
+    # With a fixed threshold, glibc gives freed tensors back, and the peak repeats to 0.1%.
+    environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536"}
+    return float(subprocess.check_output([sys.executable, "-c", code], env=environment))
+
+
+def main() -> None:
+    plain, guarded = in_a_process("peak(False)"), in_a_process("peak(True)")
+    rows = [
+        ["Peak of the reference step, unguarded", f"{plain:.1f}"],
+        ["Peak of the reference step, guarded", f"{guarded:.1f} ({guarded / plain:.3f}x)"],
+        ["Growth from step 1,000 to step 11,000 of a small model", in_a_process("growth()")],
+    ]
+    print(markdown_table(["Memory", "MiB"], rows))
+
+
+if __name__ == "__main__":
+    main()
