@@ -1,6 +1,6 @@
 """A training step with the guard over one without, beside the tools that it replaces.
 
-    python -m benchmarks.step [reference|large|tiny|callback] [--rounds N]
+    python -m benchmarks.step [reference|own_time|large|tiny|callback] [--rounds N]
 
 Each timed step enters and leaves its guard, so the cost of that is included.
 """
@@ -13,11 +13,16 @@ import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import nn
 
 import amp_guard
+from amp_guard.cycle import Guard
+from amp_guard.cycle.instruments import Instruments
+from amp_guard.cycle.probes import Probes
+from amp_guard.trace.recorder import Recorder
 from benchmarks.reference import reference_batch, reference_model
 from benchmarks.timing import Timing, compare, markdown_table, summarise
 
@@ -94,6 +99,50 @@ def reference(rounds: int) -> dict[str, Timing]:
     return compare(candidates, rounds=rounds, warmup=2)
 
 
+def own_time(rounds: int) -> dict[str, Timing]:
+    """The reference step over that same step less the time spent inside the guard's own code.
+
+    A shared machine's noise cancels out of this. It misses what the guard costs torch indirectly,
+    as through the caches, and so does not serve at op depth.
+    """
+    spent = [0.0]
+    depth = [0]
+
+    def clocked(function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            depth[0] += 1
+            start = time.perf_counter()
+            try:
+                return function(*args, **kwargs)
+            finally:
+                depth[0] -= 1
+                spent[0] += 0 if depth[0] else time.perf_counter() - start
+
+        return call
+
+    shield = Instruments.shield
+    entries = [(Recorder, "_before"), (Recorder, "_after"), (Probes, "_on_gradient")]
+    trainee, timings = gpt2(), {}
+    with contextlib.ExitStack() as stack:
+        for owner, name in [*entries, (Guard, "open"), (Guard, "close")]:
+            stack.enter_context(mock.patch.object(owner, name, clocked(getattr(owner, name))))
+        stack.enter_context(
+            mock.patch.object(Instruments, "shield", lambda *a: clocked(shield(*a)))
+        )
+        for name, options in GUARDS.items():
+            if options.get("depth") == "op":
+                continue
+            step, wholes, rests = trainee.guarded(options), [], []
+            step()
+            for _ in range(rounds):
+                spent[0], start = 0.0, time.perf_counter()
+                step()
+                wholes.append(time.perf_counter() - start)
+                rests.append(wholes[-1] - spent[0])
+            timings[name] = summarise(wholes, rests)
+    return timings
+
+
 def large(rounds: int) -> dict[str, Timing]:
     """Ten times the reference's parameters, on the same batch."""
     trainee = gpt2(layers=7, width=672, heads=6)
@@ -157,7 +206,7 @@ def table(timings: dict[str, Timing]) -> str:
 
 
 def main() -> None:
-    benchmarks = {run.__name__: run for run in (reference, large, tiny, callback)}
+    benchmarks = {run.__name__: run for run in (reference, own_time, large, tiny, callback)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("which", nargs="?", choices=benchmarks)
     parser.add_argument("--rounds", type=int, default=21)

@@ -95,6 +95,8 @@ def torch_state():
     hooks = inspect.getmodule(torch.optim.Optimizer)
     return (
         nn.Module.__call__,
+        nn.Module.zero_grad,
+        torch.optim.Optimizer.zero_grad,
         torch.autograd.backward,
         torch.amp.GradScaler.step,
         torch.amp.GradScaler.scale,

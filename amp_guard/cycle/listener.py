@@ -52,7 +52,8 @@ class Listener:
         self.scaler_step = shield(updates.scaler_step)
         self.step_begins, self.step_ends = shield(updates.step_begins), shield(updates.step_ends)
         self.refresh, self.settle = shield(self._refresh), shield(self._settle)
-        self.load, self._loaded = shield(self._load), shield(self._after_load)
+        self.load, self.zero_grad = shield(self._load), shield(self._zero_grad)
+        self._resume = shield(self._record_again)
         self._tidy = shield(self._tidier.tidy)
 
     def tape_grew(self) -> None:
@@ -62,9 +63,15 @@ class Listener:
     def _load(self, iterator: Any, args: Any, kwargs: Any) -> Finish:
         """A DataLoader's batch is the step's input: how it was made is not recorded."""
         self.cycle.instruments.lift()
-        return self._loaded
+        return self._resume
 
-    def _after_load(self, result: Any, ok: bool) -> None:
+    def _zero_grad(self, owner: Any, args: Any, kwargs: Any) -> Finish:
+        """It touches every parameter several times, which is slow under the recorder."""
+        self.cycle.window.zeroed = self.cycle.window.backwards > 0
+        self.cycle.instruments.lift()
+        return self._resume
+
+    def _record_again(self, result: Any, ok: bool) -> None:
         self.cycle.instruments.lower()
 
     def _refresh(self) -> None:

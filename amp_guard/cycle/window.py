@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -23,6 +24,14 @@ from amp_guard.trace.sites import NOWHERE, Site
 from amp_guard.vocabulary.records import Incident, StepRecord
 
 
+class Sentinel(NamedTuple):
+    """One parameter as the last backward left it. It shows what has happened out of sight."""
+
+    parameter: torch.Tensor
+    version: int
+    gradient_version: int
+
+
 @dataclass(eq=False)
 class Window:
     models: dict[nn.Module, None] = field(default_factory=dict)
@@ -39,8 +48,7 @@ class Window:
     backwards: int = 0
     site: Site = NOWHERE
     """Of the last backward or model call."""
-    sentinel: tuple[torch.Tensor, int] | None = None
-    """A parameter with a gradient, and its version: it shows what happened out of sight."""
+    sentinel: Sentinel | None = None
     zeroed: bool = False
     updated_by_hand: bool = False
     scale: torch.Tensor | None = None
@@ -105,17 +113,27 @@ class Window:
         self.zeroed, self.sentinel = False, None
 
     def post_sentinel(self, candidates: Iterable[torch.Tensor]) -> None:
-        parameter = next((p for p in candidates if p.grad is not None), None)
-        self.sentinel = None if parameter is None else (parameter, internals.version(parameter))
+        self.zeroed, self.sentinel = False, None
+        for parameter in candidates:
+            if parameter.grad is not None:
+                versions = internals.version(parameter), internals.version(parameter.grad)
+                self.sentinel = Sentinel(parameter, *versions)
+                return
 
     @property
     def updated_unseen(self) -> bool:
-        return bool(self.sentinel and internals.version(self.sentinel[0]) != self.sentinel[1])
+        sentinel = self.sentinel
+        return sentinel is not None and internals.version(sentinel.parameter) != sentinel.version
 
     @property
     def abandoned(self) -> bool:
         """The gradients have been cleared, with no update that the guard saw."""
-        return self.zeroed or (self.sentinel is not None and self.sentinel[0].grad is None)
+        if self.sentinel is None:
+            return False
+        gradient = self.sentinel.parameter.grad
+        if gradient is None:
+            return True
+        return self.zeroed and internals.version(gradient) != self.sentinel.gradient_version
 
     @property
     def loss_scale(self) -> float | None:

@@ -35,6 +35,7 @@ class Listener(Protocol):
     def unscale(self, scaler: Any, args: Any, kwargs: Any) -> Finish | None: ...
     def scaler_step(self, scaler: Any, args: Any, kwargs: Any) -> Finish | None: ...
     def compiled_call(self, function: Any, args: Any, kwargs: Any) -> Finish | None: ...
+    def zero_grad(self, owner: Any, args: Any, kwargs: Any) -> Finish | None: ...
     def load(self, iterator: Any, args: Any, kwargs: Any) -> Finish | None: ...
     def step_begins(self, optimizer: Optimizer, call: Arguments, frame: FrameType) -> Any: ...
     def step_ends(self, optimizer: Optimizer, frame: FrameType) -> None: ...
@@ -109,7 +110,8 @@ class _Patch:
         self.buried = False
 
     def _reporter(self) -> Callable[..., Any]:
-        @functools.wraps(self.original)
+        # Not its `__dict__`, whose marks would tell dynamo that this is the original.
+        @functools.wraps(self.original, updated=())
         def report(*args: Any, **kwargs: Any) -> Any:
             if is_compiling():
                 return self.original(*args, **kwargs)
@@ -175,6 +177,8 @@ _PATCHES = (
     _Patch(torch.amp.GradScaler, "scale", "scale"),
     _Patch(torch.amp.GradScaler, "unscale_", "unscale"),
     _Patch(torch.amp.GradScaler, "step", "scaler_step"),
+    _Patch(Optimizer, "zero_grad", "zero_grad"),
+    _Patch(nn.Module, "zero_grad", "zero_grad"),
     *(_Patch(iterator, "__next__", "load") for iterator in internals.loader_iterators()),
 )
 _compiler_switch: list[_Patch] = []

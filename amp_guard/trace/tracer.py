@@ -59,6 +59,11 @@ class Tracer(internals.TorchDispatchMode):
         self._roundings = Roundings()
         self._queue: list[_Queued] = []
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Nothing is compiled while it traces, so torch's wrapper would only cost time."""
+        return False
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if self.muted or (self.obeys_unobserved and patches.thread.unobserved):

@@ -100,10 +100,10 @@ def test_strict_stops_at_a_harmless_value():
 
 
 def test_strict_counts_each_bad_output_and_obeys_the_lists():
-    with pytest.warns(amp_guard.GuardWarning):
-        with amp_guard.check(strict=True, level=1, skipped_ops=["full"]) as guard:
-            torch.full((2,), torch.inf) * 2
-            (torch.zeros(2).log() * 2 + 1).exp()
+    guard = amp_guard.check(strict=True, level=1, skipped_ops=["full"])
+    with pytest.warns(amp_guard.GuardWarning), guard:
+        torch.full((2,), torch.inf) * 2
+        (torch.zeros(2).log() * 2 + 1).exp()
     assert [(found.op, found.count) for found in guard.incidents] == [("log", 3)]
 
 

@@ -60,9 +60,9 @@ def test_a_full_disk():
 def test_a_folder_that_cannot_be_written_does_not_end_the_run():
     # Not a mode of 0o555, which root may write to all the same.
     Path("taken").write_text("a file")
-    with pytest.warns(amp_guard.GuardWarning, match="cannot write a dump") as said:
-        with amp_guard.check(dump_dir="taken/dumps", skip_bad_steps=1) as guard:
-            losses = train(net(), batches(bad={1: FORWARD, 3: BACKWARD}))
+    guard = amp_guard.check(dump_dir="taken/dumps", skip_bad_steps=1)
+    with pytest.warns(amp_guard.GuardWarning, match="cannot write a dump") as said, guard:
+        losses = train(net(), batches(bad={1: FORWARD, 3: BACKWARD}))
     assert (len(losses), len(guard.incidents), len(said)) == (6, 2, 1)
 
 
