@@ -110,6 +110,10 @@ class NumericsGuard(Callback):
 
     on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _check_outputs
 
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: Any) -> None:
+        # Or the last good checkpoint might be replaced by one with NaN in it.
+        self._guard.judge_last_update()
+
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._close(settle=True)
 

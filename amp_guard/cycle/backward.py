@@ -7,10 +7,13 @@ from typing import Any
 import torch
 
 from amp_guard import measure
+from amp_guard.cycle import by_hand
+from amp_guard.cycle.before_update import judge_without_optimizer
 from amp_guard.cycle.checks import LossCheck, is_floating
 from amp_guard.cycle.cycle import Cycle
 from amp_guard.cycle.gradients import Seal, parameters_of
-from amp_guard.cycle.updates import Updates, stands_down
+from amp_guard.cycle.instruments import stands_down
+from amp_guard.cycle.updates import Updates
 from amp_guard.cycle.verdict import judge
 from amp_guard.trace import internals, patches, sites
 from amp_guard.trace.nested import tensors_in
@@ -53,7 +56,8 @@ class Backward:
         for block in cycle.blocks:
             block.trained = True
         cycle.instruments.recorder.records_parameter_writes = True
-        self._updates.before_backward()
+        cycle.last_update = None
+        by_hand.catch_up(cycle)
         scaled, self._scaled = self._scaled, []
         if cycle.covered:
             self._start_over_if_abandoned()
@@ -120,7 +124,7 @@ class Backward:
         last = window.losses[-1] if window.losses else None
         bad = last is not None and last.scan.ready and not last.scan.finite
         if cycle.run.hidden_updates:
-            self._updates.judge_without_optimizer()
+            judge_without_optimizer(cycle)
         elif bad and window.trained and not cycle.inside_root and not cycle.waits_for_update():
             judge(cycle, window.state_checks(cycle.run, window.site))
 

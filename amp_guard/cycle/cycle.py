@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from types import FunctionType
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import nn
@@ -62,6 +62,24 @@ class Block:
     lines: Lines | None = None
 
 
+class LastUpdate(NamedTuple):
+    """Kept until a backward follows it: another optimizer may step on the same gradients."""
+
+    optimizer: weakref.ref[Optimizer]
+    incident: Incident | None
+    dropped: bool
+
+
+@dataclass
+class Limits:
+    """When the tape is next tidied."""
+
+    entries: int = 2000
+    held_bytes: int = 2**26
+    calls_left: int = 4
+    idle_calls: int = 0
+
+
 class Cycle:
     """The innermost guard's options hold, and every guard hears of what is found."""
 
@@ -74,6 +92,8 @@ class Cycle:
         self.run = first.guard.run
         self.tape = Tape()
         self.window = Window()
+        self.limits = Limits()
+        self.last_update: LastUpdate | None = None
         self.covered = True
         self.inside_root = False
         self.watcher: Watcher | None = None

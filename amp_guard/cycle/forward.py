@@ -9,10 +9,11 @@ import torch
 from torch import nn
 
 from amp_guard import measure
+from amp_guard.cycle import by_hand, tidying
 from amp_guard.cycle.checks import OutputCheck, is_floating
 from amp_guard.cycle.cycle import Cycle
-from amp_guard.cycle.tidying import Tidier
-from amp_guard.cycle.updates import Updates, stands_down
+from amp_guard.cycle.instruments import stands_down
+from amp_guard.cycle.updates import Updates
 from amp_guard.cycle.verdict import judge
 from amp_guard.trace import internals, modules, patches, sites
 from amp_guard.trace.nested import tensors_in
@@ -26,8 +27,8 @@ _writes_its_input: WeakSet[nn.Module] = WeakSet()
 
 
 class Forward:
-    def __init__(self, cycle: Cycle, updates: Updates, tidier: Tidier) -> None:
-        self._cycle, self._updates, self._tidier = cycle, updates, tidier
+    def __init__(self, cycle: Cycle, updates: Updates) -> None:
+        self._cycle, self._updates = cycle, updates
         self._probe = cycle.instruments.shield(self._probe_outputs)
         self._leave = cycle.instruments.shield(self._leave_root)
 
@@ -59,7 +60,7 @@ class Forward:
         if cycle.covered:
             if tensors := list(filter(is_floating, tensors_in(outputs))):
                 cycle.window.waiting.append(OutputCheck(tensors, cycle.tape, sites.here()))
-            self._tidier.tidy(with_verdict=True)
+            tidying.tidy(cycle, with_verdict=True)
 
     @property
     def _probing(self) -> bool:
@@ -76,7 +77,7 @@ class Forward:
         with_grad = torch.is_grad_enabled()
         if not with_grad and recorder.note_custom_function():
             return self._deafen(None, None)
-        self._updates.catch_up()
+        by_hand.catch_up(cycle)
         for root in roots:
             model = self._owner(root)
             cycle.adopt(model, trained=with_grad and modules.is_trainable(root))
@@ -118,7 +119,7 @@ class Forward:
             return cycle.tape.keep([other for other in cycle.tape.entries if other is not entry])
         cycle.tape.finish(entry, result)
         if module is None:
-            return self._tidier.after_call(idle=False, deferred=False)
+            return tidying.after_call(cycle, idle=False, deferred=False)
         if any(internals.version(tensor) != version for tensor, version in entry.versions):
             _writes_its_input.add(module)
         outputs = list(filter(is_floating, tensors_in(result)))
@@ -137,7 +138,7 @@ class Forward:
                 judge(cycle)
         elif outputs and not self._probing:
             window.probes.note(modules.unwrap(module), measure.scan_peaks(outputs))
-        self._tidier.after_call(idle=idle, deferred=postponed)
+        tidying.after_call(cycle, idle=idle, deferred=postponed)
 
     def _probe_outputs(self, module: nn.Module, result: Any, ok: bool) -> None:
         cycle = self._cycle

@@ -90,10 +90,9 @@ class Guard:
         if self.active is not None:
             self.active.check_outputs(outputs)
 
-    def settle(self) -> None:
-        """Read back and judge what is waiting, as the end of a block does."""
+    def judge_last_update(self) -> None:
         if self.active is not None:
-            self.active.settle()
+            self.active.judge_last_update()
 
     def take_incident(self, incident: Incident) -> None:
         if not self.incidents or self.incidents[-1] is not incident:

@@ -5,13 +5,27 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import torch
+
+from amp_guard import measure
 from amp_guard.trace import internals
 from amp_guard.trace.recorder import Recorder
 from amp_guard.trace.tracer import Tracer
 from amp_guard.vocabulary.errors import NumericsError, RankError
-from amp_guard.vocabulary.notices import own_failure
+from amp_guard.vocabulary.notices import own_failure, warn_once
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def stands_down() -> bool:
+    """Whether torch is capturing or transforming this code, and must not see ours."""
+    if measure.capturing():
+        warn_once("what is captured in a CUDA graph is not checked.")
+        return True
+    if internals.in_functorch():
+        warn_once("code inside torch.func transforms is not recorded, so it is not replayed.")
+        return True
+    return torch.jit.is_tracing()
 
 
 class Instruments:

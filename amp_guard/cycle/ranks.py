@@ -32,6 +32,7 @@ def _is_distributed() -> bool:
 class Ranks:
     def __init__(self, group: Any) -> None:
         self._group = group
+        self.size = dist.get_world_size(group)
 
     @classmethod
     def of(cls, group: Any = None) -> "Ranks | None":
@@ -70,7 +71,7 @@ class Ranks:
             return totals.tolist()
 
     def gather(self, item: Item) -> list[Item]:
-        items: list[Any] = [None] * dist.get_world_size(self._group)
+        items: list[Any] = [None] * self.size
         with measure.hidden(), torch.inference_mode(False):
             dist.all_gather_object(items, item, group=self._group)
         return items

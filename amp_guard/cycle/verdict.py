@@ -123,16 +123,23 @@ def _act_on_harm(
     cycle: Cycle, harms: list[Harm], held: Finding | None, ranks: Ranks | None, may_drop: bool
 ) -> None:
     window, run, config = cycle.window, cycle.run, cycle.config
-    if run.latest is not None:
-        damaged = bool(held and held.ruined) or any(harm.kind is Hurt.UPDATE for harm in harms)
-        run.ruined |= damaged if ranks is None else any(ranks.gather(damaged))
-    if window.incident is not None:
-        # One incident a step: what follows from it is no news.
-        return
+    latest = run.latest
+    damaged = bool(held and held.ruined) or any(harm.kind is Hurt.UPDATE for harm in harms)
+    ruined = latest is not None and (run.ruined or damaged)
     drops = may_drop and run.dropped_in_a_row < config.skip_bad_steps
     persists = run.streak >= _STREAK and run.streak % _RETRY > 0 and not drops
-    if config.level > 0 and run.latest is not None and (run.ruined or persists):
-        return reporting.count_again(cycle, run.latest)
+    if persists and latest is not None and harms:
+        persists = (latest.harm == "output") == (harms[0].kind.public == "output")
+    # One incident a step: what follows from it is no news.
+    reported = window.incident is not None
+    known = reported or (config.level > 0 and latest is not None and (ruined or persists))
+    if ranks is not None:
+        # Validation is judged locally, so ranks may remember different things.
+        knowns, ruins = ranks.sum([known, ruined])
+        known, ruined = knowns == ranks.size, ruins > 0
+    run.ruined = ruined
+    if known:
+        return None if reported or latest is None else reporting.count_again(cycle, latest)
 
     together = ranks if ranks is not None and needs_all_ranks(window.models) else None
     finding = investigation.investigate(cycle, harms, together)

@@ -200,3 +200,16 @@ def test_check_works_around_a_trainer_too():
     with pytest.raises(NumericsError) as info, amp_guard.check():
         trainer(precision="bf16-mixed").fit(Lit(), loader(batches(bad={2: BACKWARD})))
     assert (info.value.incident.step, info.value.incident.module) == (2, "net.root")
+
+
+def test_a_bad_update_is_raised_before_it_is_saved():
+    class NoEpsilon(Lit):
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters(), eps=0)
+
+    data = [(x * torch.tensor([1.0, 1, 1, 0]), y) for x, y in batches()]
+    saver = pl.callbacks.ModelCheckpoint("saved", every_n_train_steps=1)
+    with measure.defer_on_cpu():
+        fit = trainer(NumericsGuard(), saver, enable_checkpointing=True).fit
+        found = failure(fit, NoEpsilon(), loader(data))
+    assert (found.step, found.phase, list(Path().glob("saved/*"))) == (0, "optimizer", [])
