@@ -115,17 +115,17 @@ class NumericsGuard(Callback):
         self._guard.judge_last_update()
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        self._close(settle=True)
+        self._close(None)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._close(settle=True)
+        self._close(None)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self._close(settle=False)
+        self._close(exception)
 
-    def _close(self, *, settle: bool) -> None:
+    def _close(self, error: BaseException | None) -> None:
         try:
-            self._guard.close(settle=settle)
+            self._guard.close(error)
         finally:
             self._guard.model = None
 

@@ -135,7 +135,7 @@ class Backward:
             return
         if cycle.ranks() is None:
             judge(cycle, window.state_checks(cycle.run, window.site), may_drop=True)
-        elif not all(loss.scan.ready and loss.scan.finite for loss in window.losses):
+        elif not all(loss.scan.finite for loss in window.losses):
             return
         if window.dropped:
             cycle.run.skipped_steps += 1

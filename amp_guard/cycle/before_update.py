@@ -29,6 +29,9 @@ def judge_update(
         # The loop has caught the error, and is about to apply the gradients all the same.
         window.incident = None
     if not cycle.covered:
+        if cycle.config.covers(run.step - 1) and not again:
+            # The verdict on the last covered update has waited for this step.
+            judge(cycle, ranks=cycle.ranks())
         return
     own, others = parameters_of([optimizer]), parameters_of(partners)
     if own and (is_new or not (window.models or shares_step)):

@@ -19,7 +19,7 @@ def settle(cycle: Cycle) -> None:
         # The outer block will see the update, or judge in its place.
         return None if cycle.waits_for_update() else judge(cycle)
     if window.backwards and cycle.covered:
-        parameters = [] if window.abandoned else None
+        parameters: list[torch.Tensor] | None = [] if window.abandoned else None
         judge_without_optimizer(cycle, parameters, ranks=cycle.ranks(), may_drop=True)
         return _drop_unfinished(cycle)
 

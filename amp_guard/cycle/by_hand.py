@@ -15,7 +15,8 @@ def before_parameter_write(cycle: Cycle, parameter: torch.Tensor) -> None:
         window.updated_by_hand = True
         if not cycle.run.optimizers and not cycle.ranks():
             judge_without_optimizer(cycle)
-    if cycle.instruments.recorder.records_parameter_writes and not window.backwards:
+    by_hand = window.backwards and not cycle.run.optimizers
+    if cycle.instruments.recorder.records_parameter_writes and not by_hand:
         window.written[id(parameter)] = parameter
 
 

@@ -53,6 +53,9 @@ class _Values:
     def scans(self) -> list[Scan]:
         return [self.scan]
 
+    def slots(self) -> list[Slot]:
+        return self._slots(range(len(self.scan)))
+
     def _bad(self) -> list[int]:
         return [index for index, peak in enumerate(self.scan.peaks) if not math.isfinite(peak)]
 
@@ -73,9 +76,6 @@ class OutputCheck(_Values):
 
     def __init__(self, outputs: list[torch.Tensor], tape: Tape, site: Site) -> None:
         super().__init__([(tensor, tape.reference(tensor)) for tensor in outputs], site)
-
-    def slots(self) -> list[Slot]:
-        return self._slots(range(len(self.scan)))
 
     def harms(self, step: int) -> list[Harm]:
         several = len(self.scan) > 1

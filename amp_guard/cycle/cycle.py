@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from types import FunctionType
 from typing import Any, NamedTuple, Protocol
@@ -195,7 +195,12 @@ class Cycle:
                 "so each rank is guarded on its own."
             )
             return None
-        return Ranks.of(None if ddp is None else ddp.process_group)
+        return Ranks.of(None if ddp is None else ddp.process_group, self._weights)
+
+    def _weights(self) -> Iterator[torch.Tensor]:
+        for model in (*self.window.models, *self.run.models):
+            yield from model.parameters()
+        yield from parameters_of(self.run.optimizers)
 
     def catalog(self, *, fresh: bool = False) -> Catalog:
         models = list({**self.run.models, **self.window.models})

@@ -52,5 +52,5 @@ class EachOp:
             reporting.report(cycle, finding, may_drop=may_drop and cycle.ranks() is None)
 
     def _module(self, origin: Origin) -> str | None:
-        site = origin.forward if origin.derivative and origin.forward else origin.site
+        site = origin.blamed
         return self._cycle.catalog().module(site) if site.modules else None

@@ -1,5 +1,6 @@
 """Follows model calls: puts each root on the tape, and looks at what modules return."""
 
+import sys
 import weakref
 from functools import partial
 from typing import Any
@@ -89,6 +90,7 @@ class Forward:
         name = getattr(function, "__name__", type(function).__name__)
         entry = cycle.tape.add(function, name, args, kwargs, site)
         entry.is_model, entry.random = True, RandomState.capture()
+        entry.nodes = range(internals.next_sequence_nr(), sys.maxsize)
         module = function if isinstance(function, nn.Module) else None
         if module is not None:
             entry.training = module.training
@@ -115,8 +117,9 @@ class Forward:
         cycle.instruments.lower()
         if entry is None or not entry.on_tape:
             return
+        entry.nodes = range(entry.nodes.start, internals.next_sequence_nr())
         if not ok:
-            return cycle.tape.keep([other for other in cycle.tape.entries if other is not entry])
+            return
         cycle.tape.finish(entry, result)
         if module is None:
             return tidying.after_call(cycle, idle=False, deferred=False)
@@ -128,15 +131,18 @@ class Forward:
             self._probe_outputs(module, outputs, True)
         elif cycle.is_shown("outputs"):
             self._show(module, outputs)
-        if idle and outputs:
-            check = OutputCheck(outputs, cycle.tape, entry.site)
+        given = [t for t, version in entry.versions if internals.version(t) == version]
+        # Labels with gaps, handed on as they came, would cost a replay for each batch.
+        made = [t for t in outputs if not any(t is other for other in given)] if idle else []
+        if made:
+            check = OutputCheck(made, cycle.tape, entry.site)
             window.waiting.append(check)
             window.probes.note(modules.unwrap(module), check.scan)
             postponed = not check.scan.ready
             # A teacher's output is part of a step, which may be dropped or has to be agreed on.
             if not (postponed or check.scan.finite or cycle.waits_for_update()):
                 judge(cycle)
-        elif outputs and not self._probing:
+        elif outputs and not (idle or self._probing):
             window.probes.note(modules.unwrap(module), measure.scan_peaks(outputs))
         tidying.after_call(cycle, idle=idle, deferred=postponed)
 

@@ -58,8 +58,7 @@ class Guard:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        # After the user's own error nothing is judged: ours would hide it.
-        self.close(settle=error is None)
+        self.close(error)
 
     def open(self, *, judges_leftovers: bool = True) -> None:
         if self.config.enabled:
@@ -67,12 +66,12 @@ class Guard:
             entered = listener.enter(block)
             self._open.setdefault(threading.get_ident(), []).append((entered, block))
 
-    def close(self, *, settle: bool) -> None:
+    def close(self, error: BaseException | None = None) -> None:
         if blocks := self._open.get(threading.get_ident()):
             entered, block = blocks.pop()
             if not blocks:
                 del self._open[threading.get_ident()]
-            listener.leave(entered, block, settle=settle)
+            listener.leave(entered, block, error)
 
     @property
     def active(self) -> listener.Listener | None:

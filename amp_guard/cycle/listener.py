@@ -7,7 +7,7 @@ import threading
 from functools import partial
 from typing import Any
 
-from amp_guard.cycle import before_update, block_end, by_hand, tidying
+from amp_guard.cycle import aftermath, before_update, block_end, by_hand, tidying
 from amp_guard.cycle.backward import Backward
 from amp_guard.cycle.cycle import Block, Cycle
 from amp_guard.cycle.each_op import EachOp
@@ -49,6 +49,7 @@ class Listener:
         self.refresh, self.settle = shield(self._refresh), shield(self._settle)
         self.load, self.zero_grad = shield(self._load), shield(self._zero_grad)
         self._resume = shield(self._record_again)
+        self.annotate = shield(partial(aftermath.annotate, cycle))
         self._tidy = shield(partial(tidying.tidy, cycle))
         self.judge_last_update = shield(partial(block_end.judge_last_update, cycle))
 
@@ -93,10 +94,13 @@ def enter(block: Block) -> Listener:
     return listener
 
 
-def leave(listener: Listener, block: Block, *, settle: bool) -> None:
+def leave(listener: Listener, block: Block, error: BaseException | None) -> None:
     cycle = listener.cycle
     try:
-        if settle and block is cycle.block:
+        if error is not None:
+            # Nothing is judged after the user's own error: ours would hide it.
+            listener.annotate(error)
+        elif block is cycle.block:
             listener.settle()
     finally:
         if block.lines is not None:

@@ -1,9 +1,10 @@
 """What ranks send each other: one small sum a step, and their findings once one has harm."""
 
+import contextlib
 import os
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -14,6 +15,7 @@ from amp_guard.trace import internals
 from amp_guard.vocabulary.errors import RankError
 
 Item = TypeVar("Item")
+Tensors = Callable[[], Iterator[torch.Tensor]]
 
 TIMEOUT_VARIABLE = "AMP_GUARD_RANK_TIMEOUT"
 _TIMEOUT = 30.0
@@ -30,14 +32,15 @@ def _is_distributed() -> bool:
 
 
 class Ranks:
-    def __init__(self, group: Any) -> None:
-        self._group = group
+    def __init__(self, group: Any, tensors: Tensors) -> None:
+        """`tensors` yields the model's, whose device is this rank's."""
+        self._group, self._tensors = group, tensors
         self.size = dist.get_world_size(group)
 
     @classmethod
-    def of(cls, group: Any = None) -> "Ranks | None":
+    def of(cls, group: Any, tensors: Tensors) -> "Ranks | None":
         """None where there is nobody to agree with."""
-        return cls(group) if _is_distributed() and dist.get_world_size(group) > 1 else None
+        return cls(group, tensors) if _is_distributed() and dist.get_world_size(group) > 1 else None
 
     def meet(self) -> None:
         """Count the guards through the store, which can time out where a collective would hang."""
@@ -65,27 +68,36 @@ class Ranks:
 
     def sum(self, values: Sequence[float]) -> list[float]:
         """A sum, because MAX and MIN drop a NaN."""
-        with measure.hidden():
-            totals = torch.tensor(values, dtype=torch.float32, device=self._device())
+        with self._sending() as device:
+            totals = torch.tensor(values, dtype=torch.float32, device=device)
             dist.all_reduce(totals, group=self._group)
             return totals.tolist()
 
     def gather(self, item: Item) -> list[Item]:
         items: list[Any] = [None] * self.size
-        with measure.hidden(), torch.inference_mode(False):
+        with self._sending():
             dist.all_gather_object(items, item, group=self._group)
         return items
 
     def share(self, item: Item | None, source: int) -> Item:
         """`source`'s item, on every rank."""
         box: list[Any] = [item]
-        with measure.hidden(), torch.inference_mode(False):
+        with self._sending():
             dist.broadcast_object_list(box, source, group=self._group)
         return box[0]
 
-    def _device(self) -> torch.device:
+    @contextlib.contextmanager
+    def _sending(self) -> Iterator[torch.device]:
+        """NCCL needs each rank on its own device, which a script need not have made current."""
         backend = str(dist.get_backend(self._group))
         accelerator = torch.accelerator.current_accelerator()
-        if "gloo" in backend or "mpi" in backend or accelerator is None:
-            return torch.device("cpu")
-        return torch.device(accelerator.type, torch.accelerator.current_device_index())
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(measure.hidden())
+            if "gloo" in backend or "mpi" in backend or accelerator is None:
+                yield torch.device("cpu")
+                return
+            own = (t.device.index for t in self._tensors() if t.device.type == accelerator.type)
+            index = next(own, torch.accelerator.current_device_index())
+            stack.enter_context(torch.accelerator.device_index(index))
+            yield torch.device(accelerator.type, index)

@@ -37,29 +37,34 @@ def report(
         incident.skipped = window.dropped = True
         run.dropped_in_a_row += 1
     raises = must_raise or (config.level == 0 and not incident.skipped)
-    earlier = run.seen.get(finding.signature)
-    incident.count = 1 if earlier is None else earlier.count + 1
-    incident.headline = headline(incident)
-    incident.advice = incident.advice or (earlier.advice if earlier else [])
-    _describe_state(cycle, finding, raises)
-    _add_history(cycle, incident)
-    if incident.op is None and incident.cause in ("unknown", "scale_collapse"):
-        _trace_live(cycle, incident, raises)
-    else:
-        run.trace_until = 0
-    _remember(cycle, finding, repeated=earlier is not None and earlier is run.latest)
-
-    if earlier is None or raises:
-        _dump(cycle, finding, ranks)
+    record(cycle, finding, ranks, stops=raises)
     if raises:
         if ranks is not None:
             # A launcher kills the other ranks as soon as one exits: let their dumps finish.
             ranks.sum([0])
         raise NumericsError(render_message(incident), incident)
-    if earlier is None:
+    if incident.count == 1:
         logger.warning("amp_guard: %s", render_message(incident))
     elif incident.skipped:
         logger.warning("amp_guard: %s; the step was dropped", incident.headline)
+
+
+def record(cycle: Cycle, finding: Finding, ranks: Ranks | None, *, stops: bool) -> None:
+    """Complete the incident, remember it, and dump it if it is new or the run `stops`."""
+    run, incident = cycle.run, finding.incident
+    earlier = run.seen.get(finding.signature)
+    incident.count = 1 if earlier is None else earlier.count + 1
+    incident.headline = headline(incident)
+    incident.advice = incident.advice or (earlier.advice if earlier else [])
+    _describe_state(cycle, finding, stops)
+    _add_history(cycle, incident)
+    if incident.op is None and incident.cause in ("unknown", "scale_collapse"):
+        _trace_live(cycle, incident, stops)
+    else:
+        run.trace_until = 0
+    _remember(cycle, finding, repeated=earlier is not None and earlier is run.latest)
+    if earlier is None or stops:
+        _dump(cycle, finding, ranks)
 
 
 def count_again(cycle: Cycle, incident: Incident) -> None:
@@ -132,10 +137,11 @@ def _describe_state(cycle: Cycle, finding: Finding, raises: bool) -> None:
     elif finding.ruined:
         said.append("the model is damaged: go back to a checkpoint")
     elif incident.harm in ("loss", "gradient", "scale"):
-        said.append("weights are untouched" if raises else "training goes on")
+        stopped = "the update was not applied" if finding.spoilt else "weights are untouched"
+        said.append(stopped if raises else "training goes on")
     if finding.spoilt and not incident.skipped:
         said.append(f"no longer finite: {listed(finding.spoilt)}")
-    if limit and not incident.skipped and incident.harm not in ("output", "watchpoint"):
+    if limit and not incident.skipped and incident.harm not in ("output", "watchpoint", "error"):
         exhausted = finding.can_drop and cycle.run.dropped_in_a_row >= limit
         said.append(
             f"not skipped: {limit} in a row have been" if exhausted else "skipping cannot undo this"

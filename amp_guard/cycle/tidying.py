@@ -37,8 +37,8 @@ def tidy(cycle: Cycle, with_verdict: bool = False) -> None:
         limits.idle_calls = 0
         _judge(cycle, leftovers, idle)
     slots = [s for c in window.waiting if isinstance(c, OutputCheck) for s in c.slots()]
-    if leftovers is not None and (leftovers.scan.ready or due):
-        slots += leftovers.bad_slots()
+    if leftovers is not None:
+        slots += leftovers.bad_slots() if leftovers.scan.ready or due else leftovers.slots()
     wanted = {*needed, *ancestors(tape.entries, {slot.entry for slot in slots})}
     kept = [entry for entry in tape.entries if entry in wanted]
     if due or _calls(kept) < _calls(tape.entries):

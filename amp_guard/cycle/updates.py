@@ -21,7 +21,6 @@ from amp_guard.cycle.run import runs
 from amp_guard.trace import internals, sites
 from amp_guard.trace.patches import Arguments, Finish
 from amp_guard.trace.sites import Site
-from amp_guard.vocabulary.notices import warn_once
 
 
 @dataclass(eq=False)
@@ -62,8 +61,6 @@ class Updates:
             # Inside a scaler's step, which must see the gradients; or one optimizer in another.
             self._set_aside(optimizer)
             return None
-        if internals.current_node() is not None:
-            return warn_once("an optimizer that steps during backward is not checked.")
         if self._update is not None or stands_down():
             return None
         update = self._prepare(optimizer, frame)

@@ -1,8 +1,9 @@
 """Reads a step's numbers back in one go, agrees with the other ranks, and acts."""
 
+import contextlib
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from amp_guard import measure
 from amp_guard.cycle import investigation, reporting
@@ -50,20 +51,17 @@ def judge(
         checks = [*cycle.late, *checks]
         found.insert(0, cycle.carried)
         cycle.late, cycle.carried = [], None
+
+    reading = _Reading()
+    with _going_on():
+        _read_back(cycle, checks, also_read)
+        _find_harms(cycle, checks, gradients, reading)
+    # Only now: on a GPU it is the read-back that waits for the slowest rank's gradients.
     if ranks is not None and not run.ranks_met:
         ranks.meet()
         run.ranks_met = True
-
-    reading = _Reading()
-    try:
-        _read_back(cycle, checks, also_read)
-        _find_harms(cycle, checks, gradients, reading)
+    with _going_on():
         _evaluate_watches(cycle, ranks, reading)
-    except NumericsError:
-        raise
-    except Exception as error:
-        # The other ranks must not be left waiting in the collective below.
-        own_failure("a step could not be checked", error)
     held = next(filter(None, found), None)
     acting = [hit for hit in reading.hits if hit.action != "warn" and hit.not_evaluated is None]
     harmful, alarmed = bool(reading.harms or held), bool(acting)
@@ -80,6 +78,17 @@ def judge(
         _act_on_harm(cycle, reading.harms, held, ranks, may_drop)
     if alarmed:
         reporting.act_on_hits(cycle, acting, ranks, may_drop=may_drop and window.restorable)
+
+
+@contextlib.contextmanager
+def _going_on() -> Iterator[None]:
+    """After a failure of ours, the other ranks must not be left waiting in a collective."""
+    try:
+        yield
+    except NumericsError:
+        raise
+    except Exception as error:
+        own_failure("a step could not be checked", error)
 
 
 def _read_back(cycle: Cycle, checks: Sequence[Check], others: Sequence[Scan]) -> None:
@@ -105,6 +114,7 @@ def _find_harms(
     harms = [harm for check in checks for harm in check.harms(cycle.run.step)]
     for harm in harms:
         harm.loss_scale = None if harm.kind is Hurt.UPDATE else window.loss_scale
+        harm.loss_is_bad = any(other.kind is Hurt.LOSS for other in harms)
     reading.harms = sorted(harms, key=lambda harm: _ORDER.index(harm.kind))
     if gradients is not None:
         window.overflowed = gradients.overflowed

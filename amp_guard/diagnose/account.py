@@ -13,7 +13,7 @@ from amp_guard.trace import sites
 from amp_guard.trace.events import Birth, Kind, Mark, Operand
 from amp_guard.trace.sites import Site
 from amp_guard.vocabulary.names import dtype_name
-from amp_guard.vocabulary.numbers import counted, figure, listed
+from amp_guard.vocabulary.numbers import figure, listed
 from amp_guard.vocabulary.records import Hop, Incident, TensorInfo
 
 _MOST_HOPS = 24
@@ -82,16 +82,14 @@ class Account:
         birth, incident = mark.birth, self.incident
         event, origin = birth.event, birth.event.origin
         path = mark.path()
-        self.blame_site(origin.forward if origin.derivative and origin.forward else origin.site)
+        self.blame_site(origin.blamed)
         incident.stack = sites.frames(origin.site, self._depth)
         if origin.forward is not None:
             incident.forward_stack = sites.frames(origin.forward, self._depth)
         incident.op, incident.phase, incident.found_by = origin.op, origin.phase, found_by
         incident.call, incident.hops = event.call, len(path)
         incident.inputs = [self._describe(operand) for operand in event.inputs]
-        # The second output of the CTC loss is a workspace, in part uninitialised.
-        outputs = event.outputs[:1] if event.info.name == "_ctc_loss" else event.outputs
-        incident.outputs = [self._describe(operand) for operand in outputs]
+        incident.outputs = [self._describe(operand) for operand in event.outputs]
         incident.event = _event_text(birth)
         shown = path if len(path) <= _MOST_HOPS else path[: _MOST_HOPS - 4] + path[-4:]
         incident.spread = [self._hop(step) for step in shown]
@@ -101,12 +99,12 @@ class Account:
         cause = self._cause(birth)
         in_backward = any(step.origin.phase == "backward" for step in path)
         if self._harm.kind in (Hurt.GRADIENT, Hurt.SCALE) and incident.phase == "forward":
-            if in_backward:
+            if in_backward and not self._harm.loss_is_bad:
                 cause.explanation.append(
                     "the loss drops this value, but backward multiplies by it: 0 * inf is NaN"
                 )
                 cause.advice = ["mask or clamp the op's input, not only its output"]
-            else:
+            elif not in_backward:
                 incident.phase = "optimizer"
         if self._harm.kind is Hurt.SCALE and (
             cause.name == "overflow" or birth.kind is not Kind.MADE
@@ -131,11 +129,7 @@ class Account:
         if birth.kind is Kind.DELIBERATE:
             if self._harm.kind is Hurt.STRICT:
                 return Cause("invalid", ["the value is deliberate, and strict reports those too"])
-            return Cause(
-                "invalid",
-                ["the value is deliberate, but nothing removed it before it did harm"],
-                ["leave the masked positions out of every sum or mean that follows"],
-            )
+            return causes.explain_constant(birth)
         if birth.kind is Kind.UNINITIALISED:
             self.incident.phase = "state"
             return Cause(
@@ -196,7 +190,7 @@ class Account:
 
     def _hop(self, mark: Mark) -> Hop:
         origin = mark.origin
-        site = origin.forward if origin.derivative and origin.forward else origin.site
+        site = origin.blamed
         frame = sites.user_frame(site)
         file, line = (frame.file, frame.line) if frame else (None, None)
         value = "NaN" if mark.has_nan else "inf"
@@ -236,5 +230,5 @@ def _bad_samples(source: Operand) -> str:
         return ""
     bad = ~tensor.float().isfinite() if tensor.element_size() == 1 else ~tensor.isfinite()
     rows = bad.reshape(len(tensor), -1).any(1).nonzero().flatten().tolist()
-    noun = counted(len(rows), "sample").partition(" ")[2]
+    noun = "sample" if len(rows) == 1 else "samples"
     return f": {noun} {listed([str(row) for row in rows], 8)} of {len(tensor):,}"

@@ -1,6 +1,7 @@
 """Why an op made a non-finite value from finite ones. Each rule says only what it measured."""
 
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -18,6 +19,8 @@ _DIVISORS = {"div": 1, "true_divide": 1, "floor_divide": 1, "remainder": 1, "fmo
 _DIVISORS |= {"addcdiv": 2, "reciprocal": 0, "rsqrt": 0, "pow": 0}
 _LOGS = {"log": 0, "log2": 0, "log10": 0, "xlogy": 1}
 _OTHER_POLES = {"log1p", "atanh", "logit", "erfinv", "lgamma", "digamma", "linalg_slogdet"}
+_DOMAINS = dict.fromkeys(("acos", "asin", "atanh", "erfinv"), (-1.0, 1.0))
+_DOMAINS |= {"log1p": (-1.0, math.inf), "acosh": (1.0, math.inf)}
 _NEED_POSITIVE = {"sqrt", "rsqrt", "pow", *_LOGS}
 
 
@@ -64,6 +67,31 @@ def explain(birth: Birth) -> Cause:
     if event.rounded and cause.name != "overflow":
         _blame_rounding(case, cause)
     return cause
+
+
+def explain_constant(birth: Birth) -> Cause:
+    """The op was handed the value."""
+    event = birth.event
+    is_mask = all(o.stats and not o.stats.num_nan for o in event.outputs if o.bad)
+    if event.origin.phase == "optimizer":
+        return Cause(
+            "bad_input",
+            [f"a number that the optimizer gave to {event.info.name} is not finite"],
+            ["look at the learning rate and its schedule, and at the other hyperparameters"],
+        )
+    if is_mask:
+        return Cause(
+            "invalid",
+            ["the value is deliberate, but nothing removed it before it did harm"],
+            ["leave the masked positions out of every sum or mean that follows"],
+        )
+    return Cause(
+        "invalid",
+        [
+            f"{event.info.name} was handed NaN as a number, by this line or by a torch function "
+            "that it calls, and nothing removed it"
+        ],
+    )
 
 
 def place(birth: Birth) -> str:
@@ -156,6 +184,50 @@ def _outside_domain(case: _Case) -> Cause | None:
     )
 
 
+def _outside_interval(case: _Case) -> Cause | None:
+    argument = case.input(0)
+    if case.op not in _DOMAINS or argument is None or not case.stats.num_nan:
+        return None
+    (operand, stats), (low, high) = argument, _DOMAINS[case.op]
+    if stats.min is None or stats.max is None or low <= stats.min <= stats.max <= high:
+        return None
+    reach = f"{stats.min if stats.min < low else stats.max:.8g}"
+    return Cause(
+        "invalid",
+        [f"{operand.name} reaches {reach}, and {case.op} is defined from {low:g} to {high:g}"],
+        _stay_inside(case, case.op),
+    )
+
+
+def _stay_inside(case: _Case, op: str) -> list[str]:
+    if op not in _DOMAINS or case.output.dtype is None:
+        return []
+    (low, high), gap = _DOMAINS[op], _gap_at_one(case.output.dtype)
+    upper = "" if high == math.inf else f", {high:g} - {gap:g}"
+    return [f"keep the input of {op} inside its domain:", f"  x.clamp({low:g} + {gap:g}{upper})"]
+
+
+def _gap_at_one(dtype: torch.dtype) -> float:
+    """The least power of ten that this dtype can tell from 1."""
+    return 10 ** math.ceil(math.log10(torch.finfo(dtype).eps))
+
+
+def _pole_of_derivative(case: _Case, zeros: str) -> Cause:
+    op = bare_op(case.event.origin.op)
+    if op in ("sqrt", "pow"):
+        call = f"  torch.{op}(x + {case.epsilon}{', p' if op == 'pow' else ''})"
+        return Cause(
+            "divide_by_zero",
+            [f"the derivative of {op} has a pole at zero, and {zeros}"],
+            [f"keep the input of {op} away from zero, inside the call:", call],
+        )
+    where = " at the ends of its domain" if op in _DOMAINS else ""
+    if re.search("eig|svd", op):
+        where = " where two eigenvalues or singular values are equal"
+    text = f"the derivative of {op} divides by zero{where}: {zeros}"
+    return Cause("divide_by_zero", [text], _stay_inside(case, op))
+
+
 def _pole(case: _Case) -> Cause | None:
     position = {**_DIVISORS, **_LOGS}.get(case.op)
     argument = case.input(position)
@@ -171,17 +243,7 @@ def _pole(case: _Case) -> Cause | None:
         return None
     zeros = f"is zero in {stats.num_zero:,} of {counted(stats.numel, 'place')}"
     if origin.derivative and bare_op(origin.op) not in ("div", "log"):
-        return Cause(
-            "divide_by_zero",
-            [f"the derivative of {origin.op} has a pole at zero, and {operand.name} {zeros}"],
-            [
-                f"keep the input of {origin.op} away from zero, inside the call:",
-                f"  torch.{bare_op(origin.op)}(x + {case.epsilon}"
-                + (", p)" if origin.op == "pow" else ")"),
-            ]
-            if bare_op(origin.op) in ("sqrt", "pow")
-            else [],
-        )
+        return _pole_of_derivative(case, f"{operand.name} {zeros}")
     role = "the divisor" if position and case.op not in _LOGS else "the argument"
     is_count = operand.dtype is not None and not operand.dtype.is_floating_point
     advice = [f"keep {role} away from zero:", f"  x.clamp_min({1 if is_count else case.epsilon})"]
@@ -221,7 +283,11 @@ def _by_result(case: _Case) -> Cause:
         result = "NaN" if math.isnan(redone.peak) else "infinite"
         said = [f"redone in {dtype_name(redone.dtype)} it is still {result}"]
     if case.op in _OTHER_POLES and case.stats.num_inf:
-        return Cause("divide_by_zero", [f"an input lies on a pole of {case.op}", *said])
+        return Cause(
+            "divide_by_zero",
+            [f"an input lies on a pole of {case.op}", *said],
+            _stay_inside(case, case.op),
+        )
     invalid = math.isnan(redone.peak) if redone else not case.stats.num_inf
     return Cause("invalid" if invalid else "overflow", said)
 
@@ -231,6 +297,7 @@ _RULES: tuple[Callable[[_Case], Cause | None], ...] = (
     _nothing_to_average,
     _overflow,
     _outside_domain,
+    _outside_interval,
     _pole,
     _no_alignment,
     _by_result,
@@ -246,7 +313,7 @@ def _blame_rounding(case: _Case, cause: Cause) -> None:
         f"the {'bound' if is_bound else 'epsilon'} {rounded.constant:.10g} given to {rounded.op} "
         f"rounds to {rounded.becomes:g} in {dtype}, so it guards nothing"
     )
-    gap = 10 ** math.ceil(math.log10(torch.finfo(rounded.dtype).eps))
+    gap = _gap_at_one(rounded.dtype)
     safe = f"1 - {gap:g}" if is_bound else case.epsilon
     wider = "float64" if rounded.dtype == torch.float32 else "float32"
     cause.advice = [f"use {safe}, which {dtype} can hold, or compute this in {wider}"]

@@ -28,6 +28,8 @@ class Hurt(enum.Enum):
     LEFTOVER = enum.auto()
     """Still alive at the end of a block that ran no backward."""
     STRICT = enum.auto()
+    ERROR = enum.auto()
+    """torch has refused the value with an error of its own."""
 
     @property
     def public(self) -> str:
@@ -72,6 +74,7 @@ class Harm:
     """The gradients were non-finite before this step's backward began."""
     clipped: bool = False
     """Clipping by value has since hidden the infinities."""
+    loss_is_bad: bool = False
     optimizer: Optimizer | None = None
     had_state: bool = True
     late: bool = False

@@ -13,6 +13,7 @@ from amp_guard.diagnose import cures
 from amp_guard.diagnose.account import Account
 from amp_guard.diagnose.catalog import Catalog
 from amp_guard.diagnose.harm import Finding, Harm, Hurt, Victim
+from amp_guard.diagnose.intent import is_meant
 from amp_guard.trace import rehearsal
 from amp_guard.trace.events import Kind, Mark
 from amp_guard.trace.ledger import Ledger, earliest
@@ -82,7 +83,7 @@ class Inquiry:
         return unplaced
 
     def _needs_replay(self, harm: Harm) -> bool:
-        if harm.kind in (Hurt.UPDATE, Hurt.STRICT) or harm.stale:
+        if harm.kind in (Hurt.UPDATE, Hurt.STRICT, Hurt.ERROR) or harm.stale:
             return False
         mark = earliest(victim.mark for victim in harm.victims)
         # Where scans are deferred, the live tracer has the op and not its values.
@@ -104,7 +105,7 @@ class Inquiry:
         settled = on_tape and harms[0].kind is Hurt.LOSS and not lists
         backward = not settled and any(harm.kind in (*_FROM_BACKWARD, Hurt.STATE) for harm in harms)
         try:
-            outcomes, sent, self._peaks, met = replay(self.recording, wanted, backward=backward)
+            outcomes, sent, self._peaks, met, _ = replay(self.recording, wanted, backward=backward)
         except Exception as error:
             self.no_replay = f"it failed with {type(error).__name__}: {error}"
             return
@@ -128,7 +129,9 @@ class Inquiry:
             found_by = "rehearsal" if self._rehearse(harm) else found_by
         if harm.kind in _MAY_BE_MEANT:
             for victim in harm.victims:
-                victim.deliberate = _is_meant(victim, harm.kind)
+                outcome = self._outcomes.get(id(victim))
+                reproduced = isinstance(outcome, Outcome) and not math.isfinite(outcome.peak)
+                victim.deliberate = is_meant(victim, harm.kind, reproduced=reproduced)
             if all(victim.deliberate for victim in harm.victims):
                 return None
         victims = [victim for victim in harm.victims if not victim.deliberate]
@@ -192,7 +195,7 @@ class Inquiry:
     def _advise(self, harm: Harm, mark: Mark, finding: Finding) -> None:
         incident = finding.incident
         if harm.kind is Hurt.UPDATE:
-            incident.advice = self._advise_on_update(harm, mark)
+            incident.advice = self._advise_on_update(harm, mark) or incident.advice
         elif incident.cause in ("overflow", "scale_collapse") and mark.birth.kind is Kind.MADE:
             if any("backward multiplies" in line for line in incident.explanation):
                 return
@@ -263,21 +266,6 @@ def _refines(replayed: Mark | None, live: Mark | None) -> bool:
     if replayed is None:
         return False
     return live is None or replayed.birth.event.origin.op == live.birth.event.origin.op
-
-
-def _is_meant(victim: Victim, kind: Hurt) -> bool:
-    if victim.mark is not None:
-        idle = kind is Hurt.LEFTOVER and victim.mark.birth.kind is Kind.UNINITIALISED
-        return idle or victim.mark.birth.kind is Kind.DELIBERATE
-    if kind is Hurt.LEFTOVER:
-        # No op made it: it is a view or a copy of data.
-        return True
-    if victim.tensor is None or kind is not Hurt.STATE:
-        return False
-    stats = measure.scan_stats([victim.tensor]).stats(0)
-    # With no birth to go by: an infinity set between steps, or in every place, is a reset.
-    was_set = victim.before is not None and not _finite(victim.before)
-    return not stats.num_nan and (was_set or stats.num_inf == stats.numel)
 
 
 def _finite(tensor: torch.Tensor) -> bool:

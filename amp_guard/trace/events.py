@@ -28,6 +28,10 @@ class Origin(NamedTuple):
     derivative: bool = False
     """`op` is that forward op, and what ran is a piece of its built-in derivative."""
 
+    @property
+    def blamed(self) -> Site:
+        return self.forward if self.derivative and self.forward else self.site
+
 
 class Rounded(NamedTuple):
     """A constant that is lost in the dtype it was used in."""

@@ -135,7 +135,8 @@ def compiled_call(frame: FrameType) -> tuple[Any, Any, Any] | None:
 def compiled_result(frame: FrameType) -> tuple[Any, bool]:
     """What that function returned, and whether it did. Older versions of torch do not say."""
     names = frame.f_locals
-    return names.get("result"), "result" in names
+    silent = "result" not in frame.f_code.co_varnames and sys.exception() is None
+    return names.get("result"), silent or "result" in names
 
 
 def optimizer_hooks() -> tuple[dict[Any, Any], dict[Any, Any]]:

@@ -32,7 +32,7 @@ class Call:
         return tensors_in([info.argument(p, self.args, self.kwargs) for p in positions])
 
     def outputs(self) -> list[torch.Tensor]:
-        returned = tensors_in(self.result)
+        returned = tensors_in(self.result)[: 1 if self.info.has_workspace else None]
         if not self.info.written:
             return returned
         return list({id(tensor): tensor for tensor in (*returned, *self.written())}.values())
@@ -46,7 +46,7 @@ class Call:
             value = info.argument(position, self.args, self.kwargs)
             if value is None and position in info.optional:
                 yield name, None
-            elif position not in info.unread:
+            elif position not in info.unread and position not in info.workspaces:
                 yield from ((name, tensor) for tensor in tensors_in(value))
 
     def numbers(self) -> Iterator[Any]:
@@ -58,6 +58,15 @@ class Call:
         if "norm" in self.info.name or self.info.name == "_cdist_forward":
             return []
         return [n for n in self.numbers() if isinstance(n, float) and not math.isfinite(n)]
+
+    def is_in_flight(self) -> bool:
+        """A copy to the host that does not wait: its values have yet to arrive."""
+        if self.info.name not in ("_to_copy", "copy_") or not self.result.is_cpu:
+            return False
+        waits = not self.info.argument(
+            self.info.arguments.index("non_blocking"), self.args, self.kwargs
+        )
+        return not waits and not all(tensor.is_cpu for tensor in tensors_in(self.args))
 
     def items(self) -> list["Call"]:
         if not self.info.per_item:

@@ -33,6 +33,7 @@ _OVERWRITES |= {"cauchy", "log_normal", "geometric"}
 _MOVES = {"to_copy", "to", "clone", "copy", "cat", "stack", "index", "index_select", "pin_memory"}
 _MOVES |= {"contiguous", "reshape", "flatten"}
 _MASKS = _MOVES | {"add", "sub", "baddbmm", "where", "masked_fill", "repeat", "triu", "tril"}
+_WORKSPACES = ("logsumexp", "log_alpha")
 _NETWORK = {"c10d", "_c10d_functional", "_c10d_functional_autograd", "c10d_functional", "_dtensor"}
 
 
@@ -53,6 +54,10 @@ class OpInfo:
     """Only copies values about."""
     takes_masks: bool = False
     has_epsilon: bool = False
+    has_workspace: bool = False
+    """Only its first output is a result. The rest are padded with inf, or left uninitialised."""
+    workspaces: tuple[int, ...] = ()
+    """Positions at which a derivative takes those back."""
 
     def argument(self, position: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return args[position] if position < len(args) else kwargs.get(self.arguments[position])
@@ -84,10 +89,16 @@ def describe(op: Any) -> OpInfo:
         tuple(optional),
         per_item=name.startswith(("_foreach_", "_amp_foreach_"))
         or (name.startswith("_fused_") and "grads" in str(schema)),
-        moves=bare in _MOVES,
+        moves=only_moves(name),
         takes_masks=bare in _MASKS or "attention" in name or "softmax" in name,
         has_epsilon=bare in ("add", "clamp", "clamp_min", "clamp_max", "clip", "rsub", "hardtanh"),
+        has_workspace=("attention" in name or "ctc_loss" in name) and "backward" not in name,
+        workspaces=tuple(n for n, a in enumerate(schema.arguments) if a.name in _WORKSPACES),
     )
+
+
+def only_moves(name: str) -> bool:
+    return bare_op(name) in _MOVES
 
 
 def _role(op: Any, namespace: str, name: str) -> Role:

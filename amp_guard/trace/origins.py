@@ -1,6 +1,7 @@
 """Charges each op to a line: its own in forward, and its forward op's in backward."""
 
 import os
+import sys
 import threading
 from typing import Any
 
@@ -44,15 +45,21 @@ class Origins:
             return Origin(op, "optimizer" if self.updating else "forward", sites.here())
         inner = sites.here(in_backward=True)
         maker = self._maker(node)
+        whole = sites.here()
+        if threading.get_ident() != self._main and (
+            waiting := sys._current_frames().get(self._main)
+        ):
+            # A device's backward thread has none of the frames that called backward.
+            whole = whole.within(sites.here(frame=waiting))
         if maker is None:
-            return Origin(op, "backward", sites.here())
+            return Origin(op, "backward", whole)
         forward = maker.forward or maker.site
         if any(code.co_filename.endswith(_CHECKPOINT) for code, _ in inner.stack):
             return Origin(op, "forward", inner.within(forward))
         if sites.has_user_code(inner):
-            own = sites.Site(sites.here().stack, inner.modules + forward.modules)
+            own = sites.Site(whole.stack, inner.modules + forward.modules)
             return Origin(op, "backward", own, forward)
-        return Origin(maker.op, "backward", sites.here(), forward, derivative=True)
+        return Origin(maker.op, "backward", whole, forward, derivative=True)
 
     def age(self) -> None:
         self._made_by = [{}, *self._made_by[: _GENERATIONS - 1]]

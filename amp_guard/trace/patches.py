@@ -65,6 +65,8 @@ def _call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if thread.replaying:
         if isinstance(module, nn.parallel.DistributedDataParallel):
             # The wrapper would wait for ranks that are not replaying.
+            if module.device_ids and (args or kwargs):
+                (args,), (kwargs,) = module.to_kwargs(args, kwargs, module.device_ids[0])
             return module.module(*args, **kwargs)
         thread.replaying.before_module(module)
         result = _MODULE_CALL.original(module, *args, **kwargs)
@@ -155,6 +157,8 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         return None
     if thread.replaying:
         raise RuntimeError("the recorded code steps an optimizer")
+    if internals.current_node() is not None and not thread.unobserved:
+        return warn_once("an optimizer that steps during backward is not checked.")
     if thread.listener is not None:
         return thread.listener.step_begins(optimizer, (args, kwargs), sys._getframe(1))
     if not thread.unobserved:

@@ -1,11 +1,10 @@
 """Runs a tape again under the op tracer, on stand-ins, and leaves no trace."""
 
 import contextlib
-import copy
 import math
 import sys
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -13,25 +12,20 @@ import torch
 from torch import nn
 
 from amp_guard import measure
-from amp_guard.trace import internals, patches, sites
-from amp_guard.trace.events import Mark
+from amp_guard.trace import escapes, internals, patches, sites
+from amp_guard.trace.events import Event, Kind, Mark
 from amp_guard.trace.modules import is_a, walk
 from amp_guard.trace.nested import map_tensors, tensors_in
-from amp_guard.trace.operands import Call
-from amp_guard.trace.ops import Role
-from amp_guard.trace.state import RandomState, is_copyable, overwrite, preserved
+from amp_guard.trace.state import RandomState, overwrite, preserved, private_copy
 from amp_guard.trace.tape import Entry, GradientOf, Modes, Reference, Slot, Tape
-from amp_guard.trace.tracer import Tracer
+from amp_guard.trace.undoing import ReplayError, UndoingTracer
+from amp_guard.vocabulary.errors import first_line
 from amp_guard.vocabulary.numbers import worse
 
 _REFERENCES = (Slot, GradientOf, torch.Tensor)
 
 OldBuffer = tuple[dict[str, Any], str, torch.Tensor]
 """A module's `_buffers`, a name in it, and that buffer's values before the step."""
-
-
-class ReplayError(Exception):
-    """The step cannot be run again. The message says why."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,6 +64,8 @@ class Replayed(NamedTuple):
     """Of each module's outputs, in the order in which the modules finished."""
     met: list[nn.Module]
     """Models that were not on the tape, because compiled code had called them."""
+    last: Mark | None
+    """Of the last non-finite value that was not deliberate."""
 
 
 def obstacle(tape: Tape) -> str | None:
@@ -106,60 +102,7 @@ def replay(
         with player.tracer:
             player.play(wanted)
         outcomes = [player.outcome(item) for item in wanted]
-        return Replayed(outcomes, player.tracer.ledger.sent, player.peaks, player.met)
-
-
-class _UndoingTracer(Tracer):
-    """Also saves whatever the replay is about to write that it did not make itself."""
-
-    keeps_inputs_up_to = 2**26
-    obeys_unobserved = False
-
-    def __init__(self, with_all_ranks: bool) -> None:
-        super().__init__()
-        self.may_defer = False
-        self._with_all_ranks = with_all_ranks
-        self._own: set[internals.StorageKey | None] = set()
-        self._saved: dict[object, tuple[torch.Tensor, torch.Tensor]] = {}
-        self._generators: dict[torch.Generator, torch.Tensor] = {}
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = super().__torch_dispatch__(func, types, args, kwargs)
-        given = set(map(internals.storage_key, tensors_in((args, kwargs))))
-        self._own.update(set(map(internals.storage_key, tensors_in(result))) - given)
-        return result
-
-    def intercept(self, call: Call) -> None:
-        if call.info.role is Role.COMMUNICATES and not self._with_all_ranks:
-            raise ReplayError("it talks to other ranks, which are not replaying")
-        self.protect_generators(call.numbers())
-        if call.info.role is Role.COMPUTES:
-            for tensor in call.written():
-                self.protect(tensor)
-
-    def protect(self, tensor: torch.Tensor) -> None:
-        key = internals.storage_key(tensor)
-        if key in self._own:
-            return
-        with measure.hidden():
-            values = internals.local(tensor).detach()
-            if is_copyable(values):
-                region = key, values.storage_offset(), values.shape, values.stride()
-                if region not in self._saved:
-                    self._saved[region] = values, values.clone()
-
-    def protect_generators(self, values: Iterable[Any]) -> None:
-        for value in values:
-            if isinstance(value, torch.Generator):
-                self._generators.setdefault(value, value.get_state())
-
-    def undo(self) -> None:
-        for tensor, values in reversed(self._saved.values()):
-            # FSDP frees its gathered parameters again.
-            if tensor.untyped_storage().nbytes():
-                overwrite(tensor, values)
-        for generator, state in reversed(self._generators.items()):
-            generator.set_state(state)
+        return Replayed(outcomes, player.tracer.ledger.sent, player.peaks, player.met, player.last)
 
 
 class _Player:
@@ -171,9 +114,12 @@ class _Player:
         autocast_to: torch.dtype | None,
     ) -> None:
         self.recording = recording
-        self.tracer = _UndoingTracer(recording.with_all_ranks)
+        self.tracer = UndoingTracer(recording.with_all_ranks)
         self.peaks: dict[nn.Module, float] = {}
         self.met: list[nn.Module] = []
+        self.last: Mark | None = None
+        self.tracer.observer = self._note
+        self._escaped: dict[Entry, list[torch.Tensor]] = {}
         self._stack = stack
         self._parts: set[nn.Module] = set()
         # A sharded model is left in a sound state only by a whole pass.
@@ -223,6 +169,7 @@ class _Player:
 
     def play(self, wanted: Sequence[Wanted]) -> None:
         entries = list(self.recording.tape.entries)
+        self._escaped = escapes.escaped(entries, wanted)
         kept = {item.entry for item in wanted if isinstance(item, Slot)}
         last_use = {entry: entry for entry in entries}
         last_use.update((slot.entry, entry) for entry in entries for slot in entry.slots())
@@ -261,23 +208,42 @@ class _Player:
         try:
             args, kwargs = map_tensors(self._resolve, entry.arguments, _REFERENCES)
             if entry.is_model:
-                args = tuple(map(_private_copy, args))
-                kwargs = {key: _private_copy(value) for key, value in kwargs.items()}
+                args = tuple(map(private_copy, args))
+                kwargs = {key: private_copy(value) for key, value in kwargs.items()}
             if isinstance(entry.function, nn.Module) and entry.function.training != entry.training:
                 entry.function.train(bool(entry.training))
             if entry.random is not None:
                 self._restore(entry.random)
-            with _entered(entry.modes, self._autocast_to):
+            with _entered(entry.modes, self._autocast_to), self._catching_escapes(entry):
                 result = sites.call_from(entry.site, entry.function, args, kwargs)
-            self._results[entry] = tensors_in(result)
+                self._results[entry] = tensors_in(result)
             if entry.is_backward:
                 torch.clear_autocast_cache()
         except ReplayError as error:
             self._failures[entry] = str(error)
         except Exception as error:
             # A call that the harm does not depend on, such as logging, may fail freely.
-            first_line = str(error).partition("\n")[0][:200]
-            self._failures[entry] = f"{entry.name} raised {type(error).__name__}: {first_line}"
+            self._failures[entry] = (
+                f"{entry.name} raised {type(error).__name__}: {first_line(error)}"
+            )
+
+    @contextlib.contextmanager
+    def _catching_escapes(self, entry: Entry) -> Iterator[None]:
+        shift = internals.next_sequence_nr() - entry.nodes.start
+        self.tracer.made = [] if entry in self._escaped else None
+        try:
+            yield
+        finally:
+            references, self.tracer.made = self.tracer.made or [], None
+            made = [tensor for reference in references if (tensor := reference()) is not None]
+            for tensor in self._escaped.get(entry, ()):
+                twin = escapes.counterpart(tensor, shift, made, self._results.get(entry, []))
+                if twin is not None:
+                    self._stand_ins[id(tensor)] = tensor, twin
+
+    def _note(self, event: Event, mark: Mark | None) -> None:
+        if mark is not None and mark.birth.kind in (Kind.MADE, Kind.OUTSIDE):
+            self.last = mark
 
     def _restore(self, random: RandomState) -> None:
         self.tracer.protect_generators(generator for generator, _ in random.generators)
@@ -345,30 +311,6 @@ def _entered(modes: Modes, autocast_to: torch.dtype | None) -> Iterator[None]:
                 torch.set_autocast_dtype(device, dtype)
             for device, _ in current:
                 torch.set_autocast_enabled(device, True)
-
-
-def _private_copy(value: Any, depth: int = 4) -> Any:
-    """A copy of an object that holds tensors, such as a key-value cache, which may be changed."""
-    if type(value) in (list, tuple):
-        items = [_private_copy(item, depth - 1) for item in value] if depth else value
-        return type(value)(items)
-    if not depth or callable(value) or isinstance(value, torch.Tensor | dict):
-        return value
-    attributes = getattr(value, "__dict__", None)
-    if not attributes or not _holds_tensors(value, depth):
-        return value
-    twin = copy.copy(value)
-    vars(twin).update({key: _private_copy(item, depth - 1) for key, item in attributes.items()})
-    return twin
-
-
-def _holds_tensors(value: Any, depth: int) -> bool:
-    if isinstance(value, torch.Tensor):
-        return True
-    if not depth or callable(value):
-        return False
-    items = value if type(value) in (list, tuple) else getattr(value, "__dict__", {}).values()
-    return any(_holds_tensors(item, depth - 1) for item in items)
 
 
 def _ignore(*args: Any, **kwargs: Any) -> None:

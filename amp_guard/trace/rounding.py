@@ -34,9 +34,9 @@ class Roundings:
         found = (self.near.get(internals.storage_key(tensor)) for tensor in inputs)
         return next(filter(None, found), None)
 
-    def pass_on(self, rounded: Rounded | None, outputs: list[torch.Tensor]) -> None:
+    def pass_on(self, rounded: Rounded, outputs: list[torch.Tensor]) -> None:
         if len(self.near) > _MOST_REMEMBERED:
             self.near = {key: r for key, r in self.near.items() if key and key() is not None}
-        if rounded is not None and rounded.distance < _REACH:
+        if rounded.distance < _REACH:
             further = rounded._replace(distance=rounded.distance + 1)
             self.near.update((internals.storage_key(tensor), further) for tensor in outputs)

@@ -54,6 +54,8 @@ class Entry:
     """For a module: the mode it was in."""
     is_model: bool = False
     """A root module or a compiled function, whose insides are not on the tape."""
+    nodes: range = range(0)
+    """For a model: the sequence numbers of the autograd nodes that it made."""
     is_backward: bool = False
     on_tape: bool = True
     carried: int = 0

@@ -144,7 +144,7 @@ class Tracer(internals.TorchDispatchMode):
             outputs = [] if same else outputs
         if info.role is Role.COMMUNICATES:
             outputs = tensors_in((call.args, call.result))
-        if not any(t.is_floating_point() or t.is_complex() for t in outputs):
+        if not any(t.is_floating_point() or t.is_complex() for t in outputs) or call.is_in_flight():
             return
         if info.role in (Role.ALLOCATES, Role.COMMUNICATES):
             moved = [Operand.of("output", tensor) for tensor in outputs]

@@ -21,7 +21,8 @@ def warn_once(message: str, *, key: str | None = None) -> None:
         return
     _said.add(key)
     try:
-        warnings.warn(f"amp_guard: {message}", GuardWarning, stacklevel=2)
+        # With no place in the source, under which Python would print a line of ours.
+        warnings.warn_explicit(f"amp_guard: {message}", GuardWarning, "amp_guard", 0)
     except GuardWarning:
         # Under `-W error` a notice about the guard must still not end the user's run.
         with contextlib.suppress(Exception):

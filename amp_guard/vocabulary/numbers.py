@@ -7,7 +7,7 @@ def figure(value: float) -> str:
     """`87,616`, `-58.3`, `1.7e+12`."""
     if math.isnan(value):
         return "NaN"
-    return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.3g}"
+    return f"{value:,.0f}" if 999.5 <= abs(value) < 1e9 else f"{value:.3g}"
 
 
 def counted(count: int, noun: str) -> str:

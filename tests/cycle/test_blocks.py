@@ -1,7 +1,9 @@
 import gc
 import pickle
+import warnings
 import weakref
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -180,3 +182,53 @@ def test_nested_guards_report_once_and_to_both(caplog):
 def test_wrong_arguments_are_named(arguments):
     with pytest.raises(TypeError, match=r"(model|optimizer|scaler) must be"):
         amp_guard.check(*arguments)
+
+
+@pytest.mark.parametrize("copied", [False, True])
+def test_labels_with_gaps_may_be_handed_on(depth, copied):
+    class Tagger(nn.Linear):
+        def forward(self, batch):
+            labels = batch["y"].double() if copied else batch["y"]
+            return {"y": labels, "guess": super().forward(batch["x"])}
+
+    batch = {"x": torch.ones(2, 4), "y": torch.from_numpy(np.array([1, np.nan], np.float32))}
+    with amp_guard.check(depth=depth) as guard, torch.no_grad():
+        out = Tagger(4, 1)(batch)
+    assert out["y"].isnan().any()
+    assert guard.incidents == []
+
+
+def test_torchmetrics_may_answer_nan(depth):
+    metric = pytest.importorskip("torchmetrics").AveragePrecision(
+        "multiclass", num_classes=3, average=None
+    )
+    with amp_guard.check(depth=depth) as guard, warnings.catch_warnings(action="ignore"):
+        metric.update(torch.rand(4, 3), torch.tensor([0, 1, 0, 1]))
+        scores = metric.compute()
+    assert scores[2].isnan()
+    assert guard.incidents == []
+
+
+def test_a_mask_buffer_may_be_grown_with_log(depth):
+    class Causal(nn.Linear):
+        def __init__(self):
+            super().__init__(4, 2)
+            self.register_buffer("mask", torch.zeros(1, 1))
+
+        def forward(self, x):
+            self.mask = torch.ones(len(x), len(x)).tril().log()
+            return super().forward((x @ x.T + self.mask).softmax(1) @ x)
+
+    with amp_guard.check(depth=depth) as guard:
+        train(Causal(), batches())
+    assert guard.incidents == []
+
+
+def test_a_leftover_survives_tidying_where_scans_are_deferred():
+    model, x = net(), torch.ones(2, 4)
+    with measure.defer_on_cpu(), caught() as info:
+        left = [torch.zeros(3).log() * 0, model(x)]  # here
+        for _ in range(9):
+            model(x)
+    assert line_of(info.value.incident) == "here"
+    del left

@@ -109,7 +109,6 @@ def test_a_graph_break_gets_no_company():
     assert graphs(amp_guard.check()) == graphs(amp_guard.check(enabled=False))
 
 
-@pytest.mark.skipif(torch.__version__ < "2.13", reason="this torch hides the function's result")
 @pytest.mark.parametrize(("fault", "line"), [(FORWARD, "log"), (BACKWARD, "pole")])
 def test_a_compiled_function_around_the_model(fault, line):
     backend, model = Backend(), net(norm=True)

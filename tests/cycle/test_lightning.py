@@ -122,8 +122,7 @@ def test_a_replay_logs_nothing(compiled):
         loader(batches(bad={2: BACKWARD})),
     )
     assert run.callback_metrics["seen"] == 6
-    if not compiled or torch.__version__ >= "2.13":
-        assert [(found.op, found.module) for found in guard.incidents] == [("sqrt", "net.root")]
+    assert [(found.op, found.module) for found in guard.incidents] == [("sqrt", "net.root")]
 
 
 @pytest.mark.parametrize("stage", ["validate", "test", "predict"])

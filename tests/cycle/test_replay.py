@@ -185,6 +185,16 @@ def test_the_printed_call_cures_the_overflow(name):
             "use 1 - 0.001",
             lambda x: (1 - (x + 1).clamp(max=1 - 0.001)).log(),
         ),
+        (
+            lambda x: (x + 1).acos(),
+            "x.clamp(-1 + 0.001, 1 - 0.001)",
+            lambda x: (x + 1).clamp(-1 + 0.001, 1 - 0.001).acos(),
+        ),
+        (
+            lambda x: (x - 9).log1p(),
+            "x.clamp(-1 + 0.001)",
+            lambda x: (x - 9).clamp(-1 + 0.001).log1p(),
+        ),
         (lambda x: x[:0].mean(), "max(x.numel(), 1)", lambda x: x[:0].sum() / max(0, 1)),
         (lambda x: (x + 300).square(), ".float()", lambda x: (x + 300).float().square()),
     ],
@@ -204,3 +214,71 @@ def test_float32_is_not_advised_where_it_would_overflow_too():
     with caught() as info:
         torch.full((2,), 100.0, dtype=torch.float16, requires_grad=True).exp().sum().backward()
     assert "float32 would not hold this either" in info.value.incident.advice[0]
+
+
+@pytest.mark.parametrize("way", ["attribute", "hook"])
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16])
+def test_a_tensor_that_leaves_the_model_by_a_side_door(depth, way, dtype):
+    class Router(nn.Linear):
+        def forward(self, x):
+            scores = super().forward(x)
+            self.other = scores.mean()
+            self.balance = scores[x[:, 0] > -5].mean()  # here
+            return scores
+
+    model, kept, data = nn.Sequential(nn.Linear(4, 4), Router(4, 2)), {}, batches()
+    model[1].register_forward_hook(lambda module, *_: kept.update(balance=module.balance * 2))
+    model[0].register_forward_hook(lambda _, args, out: out * 0.01 + args[0])
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    data[2][0].fill_(-9)
+    with caught(depth=depth) as info:
+        for x, y in data:
+            optimizer.zero_grad()
+            with torch.autocast("cpu", dtype=dtype, enabled=dtype is not None):
+                out = model(x)
+            extra = model[1].balance if way == "attribute" else kept["balance"]
+            (F.mse_loss(out.float(), y) + model[1].other + 0.1 * extra).backward()
+            optimizer.step()
+    found = info.value.incident
+    assert (found.step, found.module, line_of(found), found.notes) == (2, "1", "here", [])
+
+
+def test_a_model_that_trains_itself_in_forward(depth):
+    class Learner(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net = net()
+            self.optimizer = torch.optim.SGD(self.parameters(), lr=0.01)
+
+        def forward(self, batch):
+            return train(self.net, [batch], self.optimizer)
+
+    model, data = Learner(), batches(bad={2: FORWARD})
+    with caught(depth=depth) as info:
+        for batch in data:
+            model(batch)
+    found = info.value.incident
+    assert (found.step, found.harm, line_of(found)) == (2, "loss", "log")
+    assert amp_guard.all_finite(model.state_dict())
+
+
+@pytest.mark.parametrize("inside", [False, True])
+def test_an_error_that_a_nan_causes_gains_a_note(depth, inside):
+    model, ((x, _),) = net(), batches(1, {0: FORWARD})
+
+    def sample(logits):
+        return torch.distributions.Categorical(logits=logits).sample()
+
+    if inside:
+        model.register_forward_hook(lambda *call: sample(call[-1]))
+    guard = amp_guard.check(depth=depth)
+    with pytest.raises(ValueError, match="invalid values") as info, guard:
+        sample(model(x))
+    assert "aten.log made 1 inf" in info.value.__notes__[0]
+    assert [line_of(found) for found in guard.incidents] == ["log"]
+
+
+def test_another_error_gains_none():
+    with pytest.raises(RuntimeError) as info, amp_guard.check():
+        net()(batches(1, {0: FORWARD})[0][0]).view(7, 7)
+    assert not hasattr(info.value, "__notes__")

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import amp_guard
+from amp_guard import measure
 from tests.support import BACKWARD, FORWARD, assert_same, batches, caught, line_of, net, train
 
 CLIP_NORM, CLIP_VALUE = nn.utils.clip_grad_norm_, nn.utils.clip_grad_value_
@@ -216,3 +217,37 @@ def test_a_weight_that_the_loop_spoils_is_blamed_on_that_line(depth):
             with torch.no_grad():
                 model.last.bias /= float(number != 2)  # here
     assert (info.value.incident.op, line_of(info.value.incident)) == ("div_", "here")
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_nan_learning_rate_is_not_taken_for_deliberate(depth, fused):
+    model = net()
+    optimizer = torch.optim.AdamW(model.parameters(), fused=fused)
+    with caught(depth=depth) as info:
+        train(model, batches(2), optimizer)
+        optimizer.param_groups[0]["lr"] = float("nan")
+        train(model, batches(1), optimizer)
+    assert (info.value.incident.step, info.value.incident.phase) == (2, "optimizer")
+    assert "learning rate" in info.value.incident.advice[0]
+
+
+def test_a_weight_that_the_loop_sets_to_minus_infinity_is_deliberate(depth):
+    model = nn.Sequential(nn.Linear(4, 3), nn.Softmax(1), nn.Linear(3, 2))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    with amp_guard.check(depth=depth) as guard:
+        for number, (x, y) in enumerate(batches()):
+            optimizer.zero_grad()
+            F.mse_loss(model(x), y).backward()
+            if number == 2:
+                model[0].bias.data[0] = -torch.inf
+            optimizer.step()
+    assert guard.incidents == []
+
+
+def test_the_last_covered_update_is_judged_at_the_next_step():
+    model = net()
+    optimizer = torch.optim.SGD(model.parameters(), lr=float("inf"))
+    with measure.defer_on_cpu(), caught(steps=[0, 1]) as info:
+        for taken, batch in enumerate(batches()):  # noqa: B007
+            train(model, [batch], optimizer)
+    assert (info.value.incident.step, taken) == (0, 1)
