@@ -128,6 +128,7 @@ class UpdateCheck(_Change):
         return [(owner, name and f".{name}") for owner, name in self._owners]
 
     def harms(self, step: int) -> list[Harm]:
+        was_bad = set(self._run.known)
         if not (worse := self.worse()):
             return []
         labels = self.labels()
@@ -137,4 +138,8 @@ class UpdateCheck(_Change):
         ]
         harm = Harm(Hurt.UPDATE, self._step, self._site, victims, optimizer=self._optimizer)
         harm.had_state, harm.late = self._had_state, self.late
+        for (owner, label), key in zip(labels, self.keys, strict=True):
+            if label and key in was_bad and owner is victims[0].holder:
+                harm.old_state = Victim(label, None, holder=owner)
+                break
         return [harm]

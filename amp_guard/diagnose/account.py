@@ -18,6 +18,7 @@ from amp_guard.vocabulary.records import Hop, Incident, TensorInfo
 
 _MOST_HOPS = 24
 _MOST_VICTIMS = 8
+_RESUME = "initialise it, or resume from a checkpoint in which it is finite"
 _DROPPABLE = (Hurt.LOSS, Hurt.GRADIENT, Hurt.SCALE, Hurt.STATE, Hurt.OUTPUT, Hurt.STRICT)
 _PHASES = {Hurt.GRADIENT: "backward", Hurt.SCALE: "backward", Hurt.UPDATE: "optimizer"}
 
@@ -75,8 +76,8 @@ class Account:
 
     def blame_old_state(self, victim: Victim) -> None:
         self.incident.phase = "state"
-        text = f"{self._name(victim)} was non-finite before this step, written where no guard saw"
-        self._take(Cause("bad_state", [text]))
+        text = f"{self._name(victim)} was not finite when this step began"
+        self._take(Cause("bad_state", [text], [_RESUME]))
 
     def blame(self, mark: Mark, found_by: str) -> None:
         birth, incident = mark.birth, self.incident
@@ -137,13 +138,13 @@ class Account:
             )
         source = birth.source
         assert source is not None
-        name = self._catalog.storage(source.key)
+        name = self._catalog.storage(source.home)
         if name is not None or source.is_parameter:
             self.incident.phase = "state"
             return Cause(
                 "bad_state",
                 [f"{name or 'a parameter'} was not finite when this step began"],
-                ["initialise it, or resume from a checkpoint in which it is finite"],
+                [_RESUME],
             )
         self.incident.phase = "input"
         what = birth.event.batch.get(source.key, f"{source.name} of {birth.event.info.name}")
@@ -181,7 +182,7 @@ class Account:
     def _describe(self, operand: Operand) -> TensorInfo:
         if operand.dtype is None:
             return TensorInfo(operand.name, note=f"{operand.argument}: absent")
-        note = self._catalog.storage(operand.key)
+        note = self._catalog.storage(operand.home)
         if operand.stats is None and operand.name.startswith("input"):
             note = f"{note}; " * bool(note) + "finite, then overwritten in place"
         layout = dtype_name(operand.layout)

@@ -77,6 +77,8 @@ class Harm:
     loss_is_bad: bool = False
     optimizer: Optimizer | None = None
     had_state: bool = True
+    old_state: Victim | None = None
+    """Optimizer state of a harmed parameter that was non-finite before the update."""
     late: bool = False
     """It is judged a step after it happened, so the gradients that did it are gone."""
 

@@ -14,7 +14,7 @@ from amp_guard.diagnose.account import Account
 from amp_guard.diagnose.catalog import Catalog
 from amp_guard.diagnose.harm import Finding, Harm, Hurt, Victim
 from amp_guard.diagnose.intent import is_meant
-from amp_guard.trace import rehearsal
+from amp_guard.trace import escapes, rehearsal
 from amp_guard.trace.events import Kind, Mark
 from amp_guard.trace.ledger import Ledger, earliest
 from amp_guard.trace.modules import has_parameters
@@ -143,6 +143,10 @@ class Inquiry:
 
         if harm.stale:
             account.blame_stale_gradients()
+        elif harm.old_state is not None:
+            account.blame_site(harm.site)
+            account.blame_old_state(harm.old_state)
+            mark = None
         elif mark is not None and mark.birth.kind is not Kind.REMOTE:
             account.blame(mark, "replay" if replayed and self.ledger is None else found_by)
             if replayed and self._differs:
@@ -239,7 +243,9 @@ class Inquiry:
 
     def _gaps(self) -> list[str]:
         tape = self.recording.tape
-        unmade = any(t.grad_fn is not None for entry in tape.entries for t, _ in entry.versions)
+        placed = {id(t) for made in escapes.escaped(tape.entries, ()).values() for t in made}
+        held = (t for entry in tape.entries for t, _ in entry.versions)
+        unmade = any(t.grad_fn is not None and id(t) not in placed for t in held)
         return sorted(tape.gaps) or ["part of the step ran unrecorded"] * unmade
 
     def _batch(self) -> list[torch.Tensor]:

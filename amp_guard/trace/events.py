@@ -16,6 +16,8 @@ from amp_guard.trace.sites import Site
 from amp_guard.vocabulary.records import OpCall
 from amp_guard.vocabulary.stats import TensorStats
 
+STANDS_FOR = "_amp_guard_stands_for"
+
 
 class Origin(NamedTuple):
     """Whom an op is charged to."""
@@ -62,6 +64,8 @@ class Operand:
     partial: bool = False
     """Written in place, and not all of its storage."""
     is_parameter: bool = False
+    home: StorageKey | None = None
+    """`key`, or for a replay's copy of a buffer, the buffer's."""
 
     @classmethod
     def of(cls, name: str, tensor: torch.Tensor, argument: str | None = None) -> Operand:
@@ -69,6 +73,8 @@ class Operand:
         key = internals.storage_key(tensor)
         operand = cls(name, argument, key, tensor.dtype, tensor.device, shape, tensor.layout)
         operand.is_parameter = isinstance(internals.base(tensor), torch.nn.Parameter)
+        original = getattr(internals.base(tensor), STANDS_FOR, None)
+        operand.home = key if original is None else internals.storage_key(original)
         return operand
 
     @property

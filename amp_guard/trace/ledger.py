@@ -82,6 +82,8 @@ class Ledger:
             handed = any(math.isnan(c) or not has_nan for c in event.constants)
             return self._born(Kind.DELIBERATE if handed else Kind.MADE, event, has_nan)
 
+        # In training, running statistics are only written: any other bad input is the likelier.
+        carried = [c for c in carried if not str(c[0].argument).startswith("running_")] or carried
         _, best = min(carried, key=lambda pair: _claim(pair[0], pair[1], has_nan))
         fresh = best.origin is event.origin
         if fresh and event.info.moves and not event.origin.site.modules:

@@ -2,6 +2,7 @@
 
 import copy
 from collections import OrderedDict, defaultdict
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -13,6 +14,17 @@ from amp_guard.trace.ledger import earliest
 from amp_guard.trace.sites import Site
 from amp_guard.trace.state import preserved
 from amp_guard.trace.tracer import Tracer
+
+
+def stand_in_for(optimizer: Any, group: dict[str, Any], state: Mapping[Any, Any]) -> Any:
+    """An optimizer of the same kind for one group, whose steps do not touch the real one."""
+    twin: Any = object.__new__(type(optimizer))
+    for key, value in vars(optimizer).items():
+        # A scheduler's wrapper of `step` is bound to the real optimizer, and so may a hook be.
+        if key not in ("step", "grad_scale", "found_inf"):
+            vars(twin)[key] = OrderedDict() if key.endswith("_hooks") else copy.copy(value)
+    twin.param_groups, twin.state = [group], defaultdict(dict, state)
+    return twin
 
 
 def rehearse(
@@ -41,17 +53,12 @@ def rehearse(
     else:
         twin.grad = torch.zeros_like(twin)
     group = next(g for g in optimizer.param_groups if any(p is parameter for p in g["params"]))
-    stand_in = object.__new__(type(optimizer))
-    for key, value in vars(optimizer).items():
-        # A scheduler's wrapper of `step` is bound to the real optimizer, and so may a hook be.
-        if isinstance(value, Optimizer):
-            raise TypeError("it wraps another optimizer")
-        if key not in ("step", "grad_scale", "found_inf"):
-            vars(stand_in)[key] = OrderedDict() if key.endswith("_hooks") else value
-    stand_in.param_groups = [{**group, **(settings or {}), "params": [twin]}]
-    stand_in.state = defaultdict(dict)
-    if had_state:
-        stand_in.state[twin] = {k: cleaned(v) for k, v in optimizer.state[parameter].items()}
+    if any(isinstance(value, Optimizer) for value in vars(optimizer).values()):
+        raise TypeError("it wraps another optimizer")
+    state = (
+        {twin: {k: cleaned(v) for k, v in optimizer.state[parameter].items()}} if had_state else {}
+    )
+    stand_in = stand_in_for(optimizer, {**group, **(settings or {}), "params": [twin]}, state)
 
     tracer = Tracer()
     tracer.obeys_unobserved = tracer.may_defer = False

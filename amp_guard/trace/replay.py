@@ -13,7 +13,7 @@ from torch import nn
 
 from amp_guard import measure
 from amp_guard.trace import escapes, internals, patches, sites
-from amp_guard.trace.events import Event, Kind, Mark
+from amp_guard.trace.events import STANDS_FOR, Event, Kind, Mark
 from amp_guard.trace.modules import is_a, walk
 from amp_guard.trace.nested import map_tensors, tensors_in
 from amp_guard.trace.state import RandomState, overwrite, preserved, private_copy
@@ -158,6 +158,7 @@ class _Player:
                 values = old.get((id(part._buffers), name))
                 if buffer is not None and values is not None:
                     twin = self._stand_ins.setdefault(id(buffer), (buffer, values.clone()))[1]
+                    setattr(twin, STANDS_FOR, buffer)
                     part._buffers[name] = twin
 
     def unwrite(self) -> None:

@@ -251,3 +251,29 @@ def test_the_last_covered_update_is_judged_at_the_next_step():
         for taken, batch in enumerate(batches()):  # noqa: B007
             train(model, [batch], optimizer)
     assert (info.value.incident.step, taken) == (0, 1)
+
+
+def test_resuming_with_bad_optimizer_state(depth):
+    model = net()
+    optimizer = torch.optim.Adam(model.parameters())
+    train(model, batches(1), optimizer)
+    optimizer.state[model.last.bias]["exp_avg_sq"][0] = torch.nan
+    with caught(depth=depth) as info:
+        train(model, batches(), optimizer)
+    found = info.value.incident
+    assert (found.step, found.phase, found.cause) == (0, "state", "bad_state")
+    assert found.explanation == ["last.bias.exp_avg_sq was not finite when this step began"]
+
+
+def test_spoilt_running_statistics_are_state_and_do_not_take_the_blame_in_training(depth):
+    model = net(norm=True)
+    model.norm.running_mean.fill_(torch.nan)
+    with caught(depth=depth) as info:
+        train(model, batches(bad={2: FORWARD}))
+    assert line_of(info.value.incident) == "log"
+    model = net(norm=True).eval()
+    model.norm.running_mean.fill_(torch.nan)
+    with caught(depth=depth) as info:
+        train(model, batches())
+    assert info.value.incident.phase == "state"
+    assert "norm.running_mean" in info.value.incident.explanation[0]
