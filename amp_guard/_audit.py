@@ -14,6 +14,7 @@ from amp_guard.diagnose.audit.procedure import run_audit
 from amp_guard.diagnose.audit.records import AuditRecord
 from amp_guard.evidence import audit_page, audit_text
 from amp_guard.evidence.dump_json import encode
+from amp_guard.vocabulary import parsing
 
 FORMAT = 1
 
@@ -23,7 +24,7 @@ class Audit(AuditRecord):
 
     def table(self, rows: int | None = audit_text.ROWS) -> str:
         """The verdict and the `rows` modules that matter most; None shows them all."""
-        return audit_text.render(self, rows)
+        return audit_text.render(self, None if rows is None else parsing.integer("rows", rows))
 
     def to_dict(self) -> dict[str, Any]:
         """Strict JSON data, in which a non-finite number is `"nan"`, `"inf"` or `"-inf"`."""

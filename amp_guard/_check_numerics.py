@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from amp_guard._tensors import tensor_stats
+from amp_guard.cycle.ranks import own_rank
 from amp_guard.evidence.paddle_log import PaddleLog, paddle_values, place
 from amp_guard.measure import hidden
 from amp_guard.trace import sites
@@ -40,7 +41,7 @@ def check_numerics(
         raise TypeError(f"check_numerics takes a tensor, not {type(tensor).__name__}")
     stats = tensor_stats(tensor)
     folder = None if output_dir is None else os.path.expanduser(output_dir)
-    with contextlib.closing(PaddleLog(level, folder, _rank())) as log:
+    with contextlib.closing(PaddleLog(level, folder, own_rank())) as log:
         log.write(op_type, var_name, tensor.dtype, tensor.device, stats)
     if level == 0 and not stats.finite:
         raise _error(tensor, op_type, var_name, stats)
@@ -53,11 +54,6 @@ def check_numerics(
         )
 
 
-def _rank() -> int:
-    distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-    return torch.distributed.get_rank() if distributed else 0
-
-
 def _error(tensor: Tensor, op_type: str, var_name: str, stats: TensorStats) -> NumericsError:
     counts = f"num_nan={stats.num_nan}, num_inf={stats.num_inf}, num_zero={stats.num_zero}"
     where = place(op_type, var_name, tensor.dtype, tensor.device)
@@ -68,7 +64,7 @@ def _error(tensor: Tensor, op_type: str, var_name: str, stats: TensorStats) -> N
         step=0,
         phase="backward" if op_type.endswith("_grad") else "forward",
         cause="unknown",
-        rank=_rank(),
+        rank=own_rank(),
         op=op_type.removesuffix("_grad") or None,
         file=frame.file if frame else None,
         line=frame.line if frame else None,

@@ -35,8 +35,10 @@ def compare(
     as_json: Json = False,
 ) -> None:
     """Find where a low-precision run parts from a float32 one."""
-    from amp_guard.evidence.compare import compare_logs
+    from amp_guard.evidence.compare import compare_logs, tables
 
+    if output:
+        tables.check_ending(output)
     with working("Comparing"), warnings.catch_warnings(record=True) as notices:
         comparison = compare_logs(a, b, loss_scale)
         if output:
@@ -54,6 +56,8 @@ def compare(
 
 def _print(comparison: "Comparison") -> None:
     abnormal, total = comparison.abnormal, counted(len(comparison.rows), "tensor")
+    if alone := sum(not (row.reference and row.low) for row in comparison.rows):
+        total += f", {alone:,} of them in one log only"
     if not abnormal:
         say(f"{total}: ", text("the runs agree.", "green"))
         return
@@ -63,6 +67,5 @@ def _print(comparison: "Comparison") -> None:
     )
     if len(abnormal) > _MOST_ROWS:
         say(f"and {len(abnormal) - _MOST_ROWS:,} more, which --output and --json include")
-    first = abnormal[0]
-    verdict = f"{len(abnormal):,} abnormal, the first at {first.op} ({first.name})."
+    verdict = f"{len(abnormal):,} abnormal, the first at {abnormal[0].place}."
     say(f"\n{total}: ", text(verdict, "bold red"))

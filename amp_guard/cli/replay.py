@@ -6,6 +6,7 @@ from rich.text import Text
 
 from amp_guard.cli.dumps import DumpPath, open_dump
 from amp_guard.cli.output import Json, alarm, print_json, print_table, say, text, working
+from amp_guard.vocabulary.numbers import figure
 
 if TYPE_CHECKING:
     from amp_guard.evidence.dump_replay import Trial
@@ -33,11 +34,9 @@ def replay(path: DumpPath, as_json: Json = False) -> None:
 
 
 def _row(trial: "Trial") -> list[Text | str]:
-    from amp_guard.evidence.page.numbers import number
-
     label = f"{trial.dtype} (as it ran)" if trial.as_run else trial.dtype
     if (stats := trial.stats) is None:
         return [label, text(f"not run: {trial.error}", "yellow"), "", "", ""]
     result = text("finite", "green") if stats.finite else text("not finite", "bold red")
-    peak = "" if stats.peak is None else number(stats.peak)
+    peak = "" if stats.peak is None else figure(stats.peak)
     return [label, result, alarm(stats.num_nan), alarm(stats.num_inf), peak]

@@ -47,5 +47,8 @@ def _setting(pair: str) -> tuple[str, Any]:
         try:
             return key, json.loads(value)
         except ValueError as error:
-            raise OptionError(f"watch={value!r} is not valid JSON ({error}).") from None
+            example = '[{"condition": "spike"}]'
+            raise OptionError(
+                f"watch={value!r} is not valid JSON ({error}). It takes the form {example}."
+            ) from None
     return key, value

@@ -17,7 +17,7 @@ from amp_guard.cli.output import (
     text,
     working,
 )
-from amp_guard.vocabulary.numbers import counted
+from amp_guard.vocabulary.numbers import counted, figure
 
 if TYPE_CHECKING:
     from amp_guard.diagnose.checkpoints import CheckpointScan
@@ -51,8 +51,6 @@ def scan(
 
 
 def _print(result: "CheckpointScan") -> None:
-    from amp_guard.evidence.page.numbers import number
-
     several = len(result.files) > 1
     if result.findings:
         headers = ["tensor", "type", "NaN>", "inf>", "over float16>", "finite peak>"]
@@ -63,7 +61,7 @@ def _print(result: "CheckpointScan") -> None:
                 alarm(found.num_nan),
                 alarm(found.num_inf),
                 alarm(found.num_over_float16, "bold yellow"),
-                number(found.peak),
+                figure(found.peak),
                 *[Path(found.file).name] * several,
             ]
             for found in result.findings
@@ -71,6 +69,8 @@ def _print(result: "CheckpointScan") -> None:
         print_table(headers + ["file"] * several, rows)
         say()
     extent = f"{counted(result.tensors, 'tensor')} in {counted(len(result.files), 'file')}"
+    if result.ignored:
+        extent += f", and {result.ignored:,} ignored"
     if result.findings:
         broken = sum(1 for found in result.findings if found.num_nan or found.num_inf)
         wide = sum(1 for found in result.findings if found.num_over_float16)
@@ -80,7 +80,7 @@ def _print(result: "CheckpointScan") -> None:
         say(f"{extent}: ", text("all finite, and within float16.", "green"))
         if result.largest:
             say(
-                f"The largest magnitude is {number(result.largest.peak)}, in {result.largest.name}."
+                f"The largest magnitude is {figure(result.largest.peak)}, in {result.largest.name}."
             )
     for name, reason in result.unchecked.items():
         complain(f"{name} was not checked: it is {reason}")

@@ -28,9 +28,9 @@ class Script:
 
     def require_exists(self) -> None:
         if not self.is_module:
-            if not os.path.exists(self.name):
-                raise OptionError(f"{self.name}: no such file")
-            return
+            return _require_script(self.name)
+        if self.name.endswith(".py") and os.path.isfile(self.name):
+            raise OptionError(f"{self.name}: a file, not a module; leave out -m")
         # Only the top package: finding a submodule would run its package, unguarded.
         top = self.name.partition(".")[0]
         here = top and importlib.machinery.PathFinder.find_spec(top, [os.getcwd()])
@@ -51,6 +51,18 @@ class Script:
             if ending.code not in (0, None):
                 raise
             return ending  # a clean end, which the guard should judge as one
+
+
+def _require_script(path: str) -> None:
+    if not os.path.exists(path):
+        hint = ""
+        if path == "torchrun":
+            hint = "; it goes first: torchrun ... -m amp_guard run train.py"
+        elif path.startswith("python") and not path.endswith(".py"):
+            hint = "; name the script alone: amp-guard run train.py"
+        raise OptionError(f"{path}: no such file{hint}")
+    if os.path.isdir(path) and not os.path.exists(os.path.join(path, "__main__.py")):
+        raise OptionError(f"{path}: a folder with no __main__.py; name a script in it")
 
 
 def run_guarded(script: Script, config: GuardConfig, tally: Path | None) -> int:

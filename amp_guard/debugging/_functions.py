@@ -44,7 +44,6 @@ def compare_accuracy(
     print(f"{len(abnormal):,} of {len(comparison.rows):,} rows are abnormal: {output_filename}")
     if abnormal:
         first = abnormal[0]
-        where = f"{first.op} in {first.name}" if first.name else first.op
-        print(f"The runs first part at {where}: {'; '.join(first.reasons)}")
+        print(f"The runs first part at {first.place}: {'; '.join(first.reasons)}")
         print("Abnormal op types:", ", ".join(dict.fromkeys(row.op for row in abnormal)))
     return comparison

@@ -26,6 +26,8 @@ def check_layer_numerics(func: Callable[P, R]) -> Callable[P, R]:
     The settings are those last given to `enable_tensor_checker`, even with `enable=False`. Before
     any are given, the first NaN or infinity raises `NumericsError`.
     """
+    if isinstance(func, type | torch.nn.Module):
+        raise TypeError("check_layer_numerics decorates a module's forward, not the module")
     layer = getattr(func, "__qualname__", "").removesuffix(".forward").rpartition(".")[2]
 
     def run(*args: P.args, **kwargs: P.kwargs) -> R:

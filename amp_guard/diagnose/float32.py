@@ -52,9 +52,11 @@ def parse_names(names: object) -> list[str]:
     for name in given:
         # YAML reads the name of a Sequential's child as a number.
         if isinstance(name, bool) or not isinstance(name, str | int):
+            what = f"a {type(name).__name__}"
+            if hasattr(name, "keep_float32"):
+                what = "an audit. Pass its .keep_float32"
             raise OptionError(
-                "keep_float32 takes names or globs as named_modules() spells them, "
-                f"not a {type(name).__name__}."
+                f"keep_float32 takes names or globs as named_modules() spells them, not {what}."
             )
     return [str(name) for name in given]
 

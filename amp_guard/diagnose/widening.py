@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-_NARROW = (torch.float16, torch.bfloat16)
+NARROW = (torch.float16, torch.bfloat16)
 
 
 class Widening:
@@ -27,7 +27,7 @@ class Widening:
     def _widen_input(self, tensor: Tensor) -> Tensor:
         if tensor.is_floating_point():
             self._input_dtypes.append(tensor.dtype)
-        if tensor.dtype not in _NARROW:
+        if tensor.dtype not in NARROW:
             return tensor
         # Attention picks its path by `query is key`.
         for narrow, wide in self._copies:
@@ -41,10 +41,10 @@ class Widening:
             for name, weight in list(part._parameters.items()):
                 if weight is not None and weight.is_floating_point():
                     self._weight_dtypes.append(weight.dtype)
-                    if weight.dtype in _NARROW:
+                    if weight.dtype in NARROW:
                         self._swap(part._parameters, name)
             for name, buffer in list(part._buffers.items()):
-                if buffer is not None and buffer.dtype in _NARROW:
+                if buffer is not None and buffer.dtype in NARROW:
                     wide = self._swap(part._buffers, name)
                     if part.training:
                         self._buffers.append((buffer, wide))
@@ -63,9 +63,9 @@ class Widening:
         return _convert(value, lambda t: t.to(dtype) if t.dtype == torch.float32 else t, [])[0]
 
     def _output_dtype(self) -> torch.dtype | None:
-        if self._weight_dtypes and not any(dtype in _NARROW for dtype in self._weight_dtypes):
+        if self._weight_dtypes and not any(dtype in NARROW for dtype in self._weight_dtypes):
             return None
-        narrow = [dtype for dtype in self._input_dtypes or self._weight_dtypes if dtype in _NARROW]
+        narrow = [dtype for dtype in self._input_dtypes or self._weight_dtypes if dtype in NARROW]
         return narrow[0] if narrow else None
 
     def undo(self) -> None:

@@ -10,8 +10,7 @@ from amp_guard.diagnose.audit.records import (
     ModuleAudit,
     Spread,
 )
-from amp_guard.evidence.page.numbers import number
-from amp_guard.vocabulary.numbers import counted
+from amp_guard.vocabulary.numbers import counted, figure
 
 ROWS = 12
 _FINDINGS = 12
@@ -121,7 +120,7 @@ def table(audit: AuditRecord, modules: list[ModuleAudit]) -> list[list[str]]:
     for module in modules:
         cells = {
             "module": label(module.name) + " *" * (module.name in audit.keep_float32),
-            "peak": _BLANK if module.peak is None else number(module.peak),
+            "peak": _BLANK if module.peak is None else figure(module.peak),
             "headroom": headroom(audit, module),
             "tiny": _tiny(module.activations, audit.dtype),
             "tiny grads": _tiny(module.gradients or module.weight_gradients, audit.dtype),
@@ -179,7 +178,7 @@ def percent(share: float | None) -> str:
         return "not finite"
     if 0 < share < 1e-4:
         return "<0.01%"
-    return f"{share * 100:.2g}%" if share < 0.1 else f"{number(round(share * 100))}%"
+    return f"{share * 100:.2g}%" if share < 0.1 else f"{figure(round(share * 100))}%"
 
 
 def times(headroom: float | None) -> str:
@@ -207,5 +206,5 @@ def _scales(chosen: float, low: float, high: float) -> str:
 
 def _loss(value: float, how: str, exact: float) -> str:
     if not math.isfinite(value) or not exact:
-        return f"{number(value)} {how}"
+        return f"{figure(value)} {how}"
     return f"{value:.5g} {how}, {percent(abs(value / exact - 1))} off"

@@ -14,8 +14,8 @@ from torch import Tensor
 from amp_guard.evidence import dump_format as names
 from amp_guard.evidence.dump_format import Header, Writer
 from amp_guard.evidence.dump_json import Malformed, decode
-from amp_guard.evidence.dump_tensors import MIB, restore
-from amp_guard.vocabulary.errors import DumpError
+from amp_guard.evidence.dump_tensors import restore
+from amp_guard.vocabulary.errors import DumpError, first_line, require_size
 from amp_guard.vocabulary.records import Incident
 
 
@@ -116,11 +116,7 @@ def _check_size(path: Path) -> None:
         raise DumpError(f"{path}: cannot be read ({error.strerror})") from None
     if not stat.S_ISREG(status.st_mode):
         raise DumpError(f"{path}: not a regular file")
-    if status.st_size > (limit := names.SIZE_LIMITS[path.name]):
-        raise DumpError(
-            f"{path}: too large, at {status.st_size / MIB:,.0f} MiB; "
-            f"the limit is {limit // MIB:,} MiB"
-        )
+    require_size(path, status.st_size, names.SIZE_LIMITS[path.name])
 
 
 def _read_text(path: Path) -> str:
@@ -138,18 +134,14 @@ def _read_tensors(path: Path, header: Header) -> dict[str, Tensor]:
     try:
         arrays = load_file(path)
     except (SafetensorError, OSError, RuntimeError, ValueError) as error:
-        raise DumpError(f"{path}: cut short, or not safetensors ({_one_line(error)})") from None
+        raise DumpError(f"{path}: cut short, or not safetensors ({first_line(error)})") from None
     tensors = {}
     for name, saved in header.saved_tensors.items():
         try:
             tensors[name] = restore(name, saved, arrays)
         except (KeyError, RuntimeError, TypeError, ValueError) as error:
-            reason = f"no {error}" if isinstance(error, KeyError) else _one_line(error)
+            reason = f"no {error}" if isinstance(error, KeyError) else first_line(error)
             raise DumpError(
                 f"{path}: {name!r} is not as {names.INCIDENT} describes it ({reason})"
             ) from None
     return tensors
-
-
-def _one_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0][:200]

@@ -9,16 +9,13 @@ import torch
 from torch import Tensor
 
 from amp_guard.evidence.dump_reader import Dump, why_missing
-from amp_guard.evidence.dump_replay_ops import (
-    Refused,
-    arithmetic,
-    prepare,
-    require_small,
-    tensors_in,
-)
+from amp_guard.evidence.dump_replay_ops import Refused, arithmetic, prepare, require_small
 from amp_guard.measure import merge_stats, scan_peaks, scan_stats, stats_of_row
+from amp_guard.trace import ops
 from amp_guard.trace.calls import decode_call
-from amp_guard.vocabulary.errors import DumpError
+from amp_guard.trace.nested import tensors_in
+from amp_guard.trace.operands import Call
+from amp_guard.vocabulary.errors import DumpError, first_line
 from amp_guard.vocabulary.names import dtype_name
 from amp_guard.vocabulary.records import OpCall
 from amp_guard.vocabulary.stats import TensorStats
@@ -90,7 +87,7 @@ def _run(name: str, call: OpCall, dump: Dump, dtype: torch.dtype | None) -> Tria
     try:
         op, args, kwargs = decode_call(call, dump.tensors, dtype)
     except ValueError as error:
-        raise Refused(str(error)[:200]) from None
+        raise Refused(first_line(error)) from None
     label = _own_dtype(dump) if dtype is None else dtype_name(dtype)
     try:
         with torch.no_grad(), torch.random.fork_rng([]), warnings.catch_warnings():
@@ -98,20 +95,16 @@ def _run(name: str, call: OpCall, dump: Dump, dtype: torch.dtype | None) -> Tria
             torch.default_generator.manual_seed(0)  # dropout then drops the same in each dtype
             function, args, kwargs = prepare(name, op, args, kwargs)
             # An in-place op over lists returns nothing.
-            results = list(tensors_in(function(*args, **kwargs))) or _written(op, args)
+            results = tensors_in(function(*args, **kwargs))
+            results = results or Call(ops.describe(op), tuple(args), kwargs).written()
     except Refused:
         raise
     except Exception as error:  # no CPU kernel for this dtype, or arguments that make no sense
-        return Trial(label, dtype is None, error=str(error).strip().partition("\n")[0][:200])
+        return Trial(label, dtype is None, error=first_line(error))
     if name == "ctc_loss":
         results = results[:1]  # the rest is its workspace, which is -inf in a healthy run too
     floating = [t for t in results if t.is_floating_point() or t.is_complex()] or results
     return Trial(label, dtype is None, stats_of_row(merge_stats(scan_stats(floating).rows)))
-
-
-def _written(op: Any, args: list[Any]) -> list[Tensor]:
-    pairs = zip(op._schema.arguments, args, strict=False)
-    return list(tensors_in([v for a, v in pairs if a.alias_info and a.alias_info.is_write]))
 
 
 def _own_dtype(dump: Dump) -> str:

@@ -1,12 +1,13 @@
 """Which calls a dump may ask for. A dump is untrusted, so everything not listed is refused."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from amp_guard.trace.nested import tensors_in
 from amp_guard.vocabulary.names import bare_op
 
 MAX_ELEMENTS = 2**28
@@ -91,14 +92,6 @@ def prepare(name: str, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Call
 def require_small(what: str, elements: int) -> None:
     if elements > MAX_ELEMENTS:
         raise Refused(f"the op's {what} have {elements:,} elements; the limit is {MAX_ELEMENTS:,}")
-
-
-def tensors_in(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from tensors_in(item)
 
 
 def _on_meta(value: Any) -> Any:

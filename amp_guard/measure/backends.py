@@ -11,6 +11,7 @@ from torch import Tensor
 
 from amp_guard.measure.hiding import hidden, no_torch_function
 from amp_guard.measure.result import Segment
+from amp_guard.vocabulary.errors import first_line
 from amp_guard.vocabulary.notices import warn_once
 from amp_guard_kernels import reference
 from amp_guard_kernels.batch import Batch
@@ -63,7 +64,7 @@ def kernels_for(device_type: str) -> ModuleType | None:
 def give_up(device_type: str, error: Exception) -> None:
     """Use plain torch on this type of device from now on."""
     loaded[device_type] = None
-    reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+    reason = f"{type(error).__name__}: {first_line(error)}"
     name = "Numba" if device_type == "cpu" else "CUDA"
     message = f"the {name} kernels cannot run ({reason}), so {_FALLBACK}."
     if device_type == "cuda" and isinstance(error, ImportError):

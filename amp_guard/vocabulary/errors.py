@@ -32,3 +32,14 @@ class DumpError(ValueError):
 
 class RankError(RuntimeError):
     """The guard is on some ranks only, so the ranks cannot agree on a step."""
+
+
+def first_line(error: object) -> str:
+    """Of another library's message, which may run to pages."""
+    return str(error).strip().partition("\n")[0][:200]
+
+
+def require_size(path: object, size: int, limit: int, what: str = "") -> None:
+    if size > limit:
+        held = f"{size / 2**20:,.0f} MiB {what}".rstrip()
+        raise DumpError(f"{path}: too large, with {held}; the limit is {limit // 2**20:,} MiB")

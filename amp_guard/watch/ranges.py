@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from amp_guard.measure import Scan, hidden, scan_range
-from amp_guard.measure.unwrap import is_dtensor
+from amp_guard.measure.plain import is_dtensor
 from amp_guard_kernels.rows import MAX
 
 _COPY_ELEMENTS = 1 << 24

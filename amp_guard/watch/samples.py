@@ -12,7 +12,7 @@ import numpy as np
 from torch import Tensor
 
 from amp_guard.measure import Scan, hidden, merge_stats
-from amp_guard.measure.unwrap import is_dtensor
+from amp_guard.measure.plain import is_dtensor
 from amp_guard_kernels.rows import Kind, Rows
 
 Gather = Callable[[Any], list[Any]]

@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -36,10 +37,15 @@ class Outcome:
             assert str(word) in self.err
 
 
+@pytest.fixture(scope="session")
+def _overflow(tmp_path_factory):
+    return dump_of("attention_scores_overflow", tmp_path_factory.mktemp("dumps"))
+
+
 @pytest.fixture
-def overflow(tmp_path) -> Path:
+def overflow(_overflow, tmp_path) -> Path:
     """The dump of attention scores that overflowed float16."""
-    return dump_of("attention_scores_overflow", tmp_path / "dumps")
+    return shutil.copytree(_overflow, tmp_path / "dumps" / _overflow.name)
 
 
 @pytest.fixture
@@ -65,6 +71,9 @@ def process(tmp_path):
 def cli(tmp_path, monkeypatch, capsys):
     """The same in this process, for the many cases that are not worth importing torch again."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))  # `run` puts the script's folder there
+    for name, value in SETTINGS.items():
+        monkeypatch.setenv(name, value)
 
     def run(*args):
         capsys.readouterr()

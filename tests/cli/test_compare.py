@@ -33,5 +33,17 @@ def test_runs_that_agree_exit_0(cli):
     assert (outcome.code, outcome.out.endswith("the runs agree.\n")) == (0, True)
 
 
+def test_lines_that_a_second_run_appended_are_not_said_to_agree(cli, tmp_path):
+    log = (tmp_path / "fp32" / "worker_cpu").read_text()
+    (tmp_path / "twice").write_text(log * 2)
+    assert (
+        f", {len(log.splitlines())} of them in one log only" in cli("compare", "fp32", "twice").out
+    )
+
+
+def test_runs_in_the_wrong_order_get_a_notice(cli):
+    assert "the float32 run goes first" in cli("compare", "fp16", "fp32").err
+
+
 def test_a_missing_log_gets_one_line(cli):
     cli("compare", "fp32", "absent").assert_refused("absent")

@@ -2,6 +2,7 @@
 
 import shutil
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,8 @@ HEADLINE = "float16 overflow in gate at step 2 (forward, rank {})"
 def _scripts(tmp_path):
     for script in Path(__file__).with_name("scripts").glob("*.py"):
         shutil.copy(script, tmp_path)
+    yield
+    sys.modules.pop("toy", None)
 
 
 def dumps(folder):
@@ -40,23 +43,23 @@ def test_a_plain_loop_stops_with_the_message_and_a_dump(process, tmp_path):
     assert "plain.py" in first_frame
 
 
-def test_a_healthy_script_gets_its_arguments_and_nothing_is_added(process, tmp_path):
-    outcome = process("run", "plain.py", "--set", "x", "-m", "--help")
+def test_a_healthy_script_gets_its_arguments_and_nothing_is_added(cli, tmp_path):
+    outcome = cli("run", "plain.py", "--set", "x", "-m", "--help")
     assert (outcome.code, outcome.err) == (0, "")
     assert outcome.out == "finished with ['--set', 'x', '-m', '--help']\n"
     assert not (tmp_path / "amp_guard_dumps").exists()
 
 
-def test_a_module_at_level_1_runs_to_its_end_and_exits_1(process, tmp_path):
-    outcome = process("run", "--set", "level=1", "--set", "depth=module", "-m", "plain", "--loud")
+def test_a_module_at_level_1_runs_to_its_end_and_exits_1(cli, tmp_path):
+    outcome = cli("run", "--set", "level=1", "--set", "depth=module", "-m", "plain", "--loud")
     assert (outcome.code, outcome.out) == (1, "finished with ['--loud']\n")
     assert outcome.err.endswith(f"amp-guard: 1 incident, the first: {HEADLINE.format(0)}\n")
     assert dumps(tmp_path)[0].options["depth"] == "module"
 
 
-def test_a_scripts_own_exit_status_is_kept(process, tmp_path):
+def test_a_scripts_own_exit_status_is_kept(cli, tmp_path):
     (tmp_path / "leaves.py").write_text("raise SystemExit(7)")
-    assert process("run", "leaves.py").code == 7
+    assert cli("run", "leaves.py").code == 7
 
 
 def test_lightning_needs_no_callback(process, tmp_path):
@@ -68,9 +71,9 @@ def test_lightning_needs_no_callback(process, tmp_path):
     assert [(d.writer.rank, d.incident.rank) for d in dumps(tmp_path)] == [(0, 1), (1, 1)]
 
 
-def test_under_torchrun_both_ranks_stop_and_their_dumps_are_one_failure(process, cli, tmp_path):
-    outcome = process("run", "ranks.py", launcher=TORCHRUN)
-    assert (outcome.code, finished(tmp_path)) == (1, [])
+def test_under_torchrun_no_rank_is_cut_short_and_the_dumps_are_one_failure(process, cli, tmp_path):
+    outcome = process("run", "--set", "level=1", "ranks.py", launcher=TORCHRUN)
+    assert (outcome.code, finished(tmp_path)) == (1, ["finished-0", "finished-1"])
     assert HEADLINE.format(1) in outcome.err
 
     listing = cli("show", ".").out.splitlines()
@@ -85,13 +88,8 @@ def test_under_torchrun_both_ranks_stop_and_their_dumps_are_one_failure(process,
     cli("replay", "amp_guard_dumps/step-2-rank-0").assert_refused("see the dump of rank 1")
 
 
-def test_under_torchrun_at_level_1_no_rank_is_cut_short(process, tmp_path):
-    outcome = process("run", "--set", "level=1", "ranks.py", launcher=TORCHRUN)
-    assert (outcome.code, finished(tmp_path)) == (1, ["finished-0", "finished-1"])
-
-
-def test_ranks_that_the_script_spawns_are_guarded(process, tmp_path):
-    outcome = process("run", "--set", "skip_bad_steps=1", "ranks.py", "--spawn")
+def test_ranks_that_the_script_spawns_are_guarded(cli, tmp_path):
+    outcome = cli("run", "--set", "skip_bad_steps=1", "ranks.py", "--spawn")
     assert (outcome.code, finished(tmp_path)) == (1, ["finished-0", "finished-1"])
     assert [dump.incident.skipped for dump in dumps(tmp_path)] == [True, True]
 
@@ -101,6 +99,10 @@ def test_ranks_that_the_script_spawns_are_guarded(process, tmp_path):
     [
         (["absent.py"], ["absent.py", "no such file"]),
         (["-m", "absent.train"], ["absent.train", "no such module"]),
+        (["python", "plain.py"], ["name the script alone"]),
+        (["torchrun", "plain.py"], ["-m amp_guard run"]),
+        (["-m", "plain.py"], ["leave out -m"]),
+        (["."], ["no __main__.py"]),
         (["--set", "level", "plain.py"], ["KEY=VALUE"]),
         (["--set", "levle=1", "plain.py"], ["levle", "level"]),
         (["--set", "depth=deep", "plain.py"], ["deep"]),

@@ -74,7 +74,7 @@ def test_as_a_process_it_prints_a_plain_row_for_each_finding(process, tmp_path):
 def test_a_clean_checkpoint_exits_0_and_names_its_peak(cli, tmp_path):
     save_file(weights(), tmp_path / "m")
     outcome = cli("scan", "m", "--ignore", "b*", "--ignore", "wide", "--ignore", "long")
-    assert outcome.code == 0
+    assert (outcome.code, outcome.out.split(":")[0]) == (0, "3 tensors in 1 file, and 3 ignored")
     assert "The largest magnitude is 65,504, in fine." in outcome.out
 
 
@@ -186,6 +186,8 @@ def test_nothing_to_scan_is_not_called_clean(cli, tmp_path):
     cli("scan", tmp_path).assert_refused("holds no checkpoint")
     torch.save({"epoch": 3}, tmp_path / "a.pt")
     cli("scan", "a.pt").assert_refused("a.pt", "holds no tensors")
+    torch.save({"w": torch.ones(1)}, tmp_path / "a.pt")
+    cli("scan", "a.pt", "--ignore", "*").assert_refused("a.pt", "every tensor in it is ignored")
 
 
 def test_a_file_that_cannot_be_streamed_has_a_size_limit(cli, tmp_path, monkeypatch):

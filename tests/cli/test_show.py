@@ -1,8 +1,7 @@
 """`amp-guard show`, and what all the commands that open a dump have in common."""
 
+import contextlib
 import os
-import subprocess
-import sys
 
 import pytest
 
@@ -18,12 +17,13 @@ def test_it_prints_the_message_again_with_no_colour_in_a_pipe(process, overflow)
     assert outcome.out.startswith("float16 overflow in attn at step 3")
 
 
-def test_a_terminal_gets_colour(overflow):
+def test_a_terminal_gets_colour(cli, overflow, monkeypatch):
     reader, terminal = pytest.importorskip("pty").openpty()
-    command = [sys.executable, "-m", "amp_guard", "show", overflow]
-    settings = {"TERM": "xterm", "NO_COLOR": ""}
-    subprocess.run(command, stdout=terminal, env=os.environ | settings, check=True, timeout=240)
-    os.close(terminal)
+    monkeypatch.setenv("TERM", "xterm")
+    for name in "NO_COLOR", "FORCE_COLOR":
+        monkeypatch.delenv(name, raising=False)
+    with open(terminal, "w") as out, contextlib.redirect_stdout(out):
+        assert cli("show", overflow).code == 0
     with open(reader, "rb", buffering=0) as screen:
         assert screen.read(100).startswith(b"\x1b[1;31mfloat16 overflow")
 

@@ -186,6 +186,11 @@ def test_a_layer_is_checked_and_what_surrounds_it_is_not():
     assert x.grad.isinf()
 
 
+def test_the_decorator_refuses_a_class():
+    with pytest.raises(TypeError, match="forward, not the module"):
+        debugging.check_layer_numerics(nn.Linear)
+
+
 def test_a_layers_derivative_is_checked():
     y = Root()(torch.tensor([0.0], requires_grad=True))
     with pytest.raises(NumericsError, match="op=sqrt_grad, tensor=Root") as caught:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from amp_guard.diagnose.audit.formats import NARROW
+from amp_guard.diagnose.widening import NARROW
 from amp_guard.trace import internals
 from amp_guard.trace.modules import is_a, unwrap
 from amp_guard.trace.nested import map_tensors

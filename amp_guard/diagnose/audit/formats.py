@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from amp_guard.diagnose.widening import NARROW
 from amp_guard.measure import MAX_EXPONENT, MIN_EXPONENT
 from amp_guard.vocabulary.names import dtype_name
 
 Histogram = NDArray[np.float64]
 EXPONENTS = np.arange(MIN_EXPONENT, MAX_EXPONENT + 1)
-NARROW = (torch.float16, torch.bfloat16)
 # A value below this is an attention mask, which is just as good when it rounds to -inf.
 MASK = -1e8
 

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from amp_guard.diagnose.audit.formats import MASK, NARROW
+from amp_guard.diagnose.audit.formats import MASK
+from amp_guard.diagnose.widening import NARROW
 from amp_guard.measure import Scan, scan_stats
 from amp_guard.trace import internals
 from amp_guard.trace.nested import map_tensors, tensors_in

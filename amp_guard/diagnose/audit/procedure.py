@@ -12,13 +12,13 @@ from torch import Tensor, nn
 from amp_guard.diagnose.audit import arguments, summary
 from amp_guard.diagnose.audit.compare import Comparison, compare, narrow_modules
 from amp_guard.diagnose.audit.faults import Fault
-from amp_guard.diagnose.audit.formats import NARROW
 from amp_guard.diagnose.audit.records import AuditRecord, Finding
 from amp_guard.diagnose.audit.reference import Reference
 from amp_guard.diagnose.audit.search import Search
 from amp_guard.diagnose.audit.subject import Subject
 from amp_guard.diagnose.audit.trials import Trial, Trials
 from amp_guard.diagnose.audit.updates import lost_updates
+from amp_guard.diagnose.widening import NARROW
 from amp_guard.trace.modules import unwrap
 from amp_guard.trace.patches import unobserved
 from amp_guard.vocabulary import parsing

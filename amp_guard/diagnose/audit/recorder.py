@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from amp_guard.diagnose.audit import sampling
-from amp_guard.diagnose.audit.formats import NARROW
 from amp_guard.diagnose.audit.ops import OpResult, OpWatcher
+from amp_guard.diagnose.widening import NARROW
 from amp_guard.measure import Scan, hidden, read_back, scan_exponents, scan_stats
 from amp_guard.trace import internals
 from amp_guard.trace.nested import tensors_in

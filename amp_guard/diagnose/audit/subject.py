@@ -11,14 +11,16 @@ import torch
 from torch import Tensor, nn
 
 from amp_guard.diagnose.audit.arguments import Step, run_step
-from amp_guard.diagnose.audit.formats import NARROW, Format
+from amp_guard.diagnose.audit.formats import Format
 from amp_guard.diagnose.audit.ops import OpWatcher
 from amp_guard.diagnose.audit.recorder import Pass, Recorder
 from amp_guard.diagnose.float32 import keep_float32
+from amp_guard.diagnose.widening import NARROW
 from amp_guard.trace import internals
 from amp_guard.trace.modules import names_of, unwrap
 from amp_guard.trace.nested import map_tensors
 from amp_guard.trace.state import RandomState, preserved
+from amp_guard.vocabulary.errors import first_line
 
 GradientReader = Callable[[dict[Tensor, Tensor]], None]
 
@@ -131,9 +133,8 @@ class Subject:
                 # What only raises in low precision is a finding: a constant that does not fit, say.
                 if scale is None or isinstance(error, torch.OutOfMemoryError | MemoryError):
                     raise
-                text = str(error).strip().partition("\n")[0]
                 where = "backward raises" if ops.in_backward else "raises"
-                text = f"{where} under autocast: {type(error).__name__}: {text}"
+                text = f"{where} under autocast: {type(error).__name__}: {first_line(error)}"
                 recorder.record.failure = (recorder.running, text)
         found = ((weight, stand_ins.get(weight, weight).grad) for weight in self.weights)
         gradients = {weight: gradient for weight, gradient in found if gradient is not None}

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from amp_guard.diagnose.audit.formats import NARROW
 from amp_guard.diagnose.audit.sampling import to_host
+from amp_guard.diagnose.widening import NARROW
 from amp_guard.trace.nested import map_tensors
 
 

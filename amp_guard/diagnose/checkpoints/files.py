@@ -7,7 +7,7 @@ from pathlib import Path
 from amp_guard.diagnose.checkpoints.safetensors_file import is_safetensors, list_safetensors
 from amp_guard.diagnose.checkpoints.stored import Stored
 from amp_guard.diagnose.checkpoints.torch_file import is_torch_file, list_torch_file
-from amp_guard.vocabulary.errors import DumpError
+from amp_guard.vocabulary.errors import DumpError, require_size
 
 MAX_INDEX_BYTES = 2**26
 
@@ -53,10 +53,7 @@ def list_tensors(path: Path) -> list[Stored]:
 
 
 def _shards(index: Path) -> list[Path]:
-    if index.stat().st_size > MAX_INDEX_BYTES:
-        raise DumpError(
-            f"{index}: too large for an index; the limit is {MAX_INDEX_BYTES >> 20} MiB"
-        )
+    require_size(index, index.stat().st_size, MAX_INDEX_BYTES, "of index")
     try:
         names = sorted(
             {Path(name) for name in json.loads(index.read_bytes())["weight_map"].values()}

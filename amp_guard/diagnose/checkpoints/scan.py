@@ -37,6 +37,8 @@ class CheckpointScan:
     files: list[str]
     tensors: int = 0
     """How many were seen, integer ones included."""
+    ignored: int = 0
+    """How many more were passed over by name."""
     values: int = 0
     """How many floating-point values were read."""
     findings: list[Finding] = field(default_factory=list)
@@ -57,9 +59,10 @@ def scan_checkpoint(
     for path in files:
         with PieceReader(path) as reader:
             for stored in list_tensors(path):
-                result.tensors += 1
                 if any(fnmatchcase(stored.name, pattern) for pattern in ignore):
+                    result.ignored += 1
                     continue
+                result.tensors += 1
                 if reason := _why_unreadable(stored):
                     result.unchecked[stored.name] = reason
                 elif stored.dtype in FLOAT_CODES:
@@ -71,7 +74,8 @@ def scan_checkpoint(
                         advance(0 if piece is stored.place else piece.nbytes)
                     _add(result, finding, stored.numel)
     if not result.tensors:
-        raise DumpError(f"{', '.join(result.files) or 'the checkpoint'}: holds no tensors")
+        why = "every tensor in it is ignored" if result.ignored else "holds no tensors"
+        raise DumpError(f"{', '.join(result.files) or 'the checkpoint'}: {why}")
     return result
 
 

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from amp_guard.diagnose.checkpoints.stand_ins import stand_ins
 from amp_guard.diagnose.checkpoints.stored import Stored
-from amp_guard.vocabulary.errors import DumpError
+from amp_guard.vocabulary.errors import DumpError, first_line, require_size
 
 MAX_PICKLE_BYTES = 2**28
 MAX_WHOLE_BYTES = 2**33
@@ -48,7 +48,7 @@ def _list(path: Path) -> list[Stored]:
     with open(path, "rb") as file:
         zipped = file.read(len(_ZIP)) == _ZIP
     if not zipped:
-        _require_size(path, "to load whole", path.stat().st_size, MAX_WHOLE_BYTES)
+        require_size(path, path.stat().st_size, MAX_WHOLE_BYTES, "to load whole")
         return _in_memory(path, mmap=False)
     records = _records(path)
     entries, refused = stand_ins(torch.serialization.get_unsafe_globals_in_checkpoint(path))
@@ -77,7 +77,7 @@ def _records(path: Path) -> dict[int, int] | None:
             raise DumpError(f"{path}: a zip file, but not one that torch.save wrote")
         if "constants.pkl" in infos:
             raise DumpError(f"{path}: a TorchScript archive, which holds code; save a state_dict")
-        _require_size(path, "in its pickle", infos["data.pkl"].file_size, MAX_PICKLE_BYTES)
+        require_size(path, infos["data.pkl"].file_size, MAX_PICKLE_BYTES, "in its pickle")
         records = {}
         for info in infos.values():
             file.seek(info.header_offset + 26)  # the lengths of the name and the padding
@@ -89,7 +89,7 @@ def _records(path: Path) -> dict[int, int] | None:
             order = archive.read(infos["byteorder"]) if "byteorder" in infos else b"little"
             if order == sys.byteorder.encode():
                 return records
-    _require_size(path, "to load whole", sum(records.values()), MAX_WHOLE_BYTES)
+    require_size(path, sum(records.values()), MAX_WHOLE_BYTES, "to load whole")
     return None
 
 
@@ -141,14 +141,6 @@ def _walk(root: Any) -> Iterator[tuple[str, Tensor]]:
             pending += [(f"{prefix}{key}", item) for key, item in items][::-1]
 
 
-def _require_size(path: Path, what: str, size: int, limit: int) -> None:
-    if size > limit:
-        raise DumpError(
-            f"{path}: too large, with {size / 2**20:,.0f} MiB {what}; "
-            f"the limit is {limit // 2**20:,} MiB"
-        )
-
-
 def _refusal(names: str) -> str:
     return f"holds objects that weights_only loading refuses ({names}); save its tensors alone"
 
@@ -158,5 +150,5 @@ def _cause(error: Exception) -> str:
     if named := re.search(r"GLOBAL (\S*\w) ", text):
         return _refusal(named[1])
     # torch wraps the unpickler's own words in a paragraph of advice.
-    detail = text.rpartition("WeightsUnpickler error:")[2].strip().partition("\n")[0][:200]
+    detail = first_line(text.rpartition("WeightsUnpickler error:")[2])
     return f"cut short, or not readable with weights_only ({detail or type(error).__name__})"

@@ -46,10 +46,17 @@ def compare_logs(a: AnyPath, b: AnyPath, loss_scale: float = 1) -> Comparison:
         raise OptionError(f"loss_scale={loss_scale!r} is not valid. It takes a number above 0.")
     rows: list[Row] = []
     for first, second in _file_pairs(Path(a), Path(b)):
-        rows += _rows(first.name, read_log(first), read_log(second), scale)
+        reference, low = read_log(first), read_log(second)
+        if _is_narrow(reference) and not _is_narrow(low):
+            warn_once(f"{first} is the low-precision log of the two; the float32 run goes first.")
+        rows += _rows(first.name, reference, low, scale)
     if not any(row.abnormal or (row.reference and row.low) for row in rows):
         raise DumpError(f"{b}: no line pairs with one of {a}; both must log one program at level 3")
     return Comparison(rows, scale)
+
+
+def _is_narrow(log: list[Entry]) -> bool:
+    return any(entry.dtype in ("fp16", "bf16") for entry in log)
 
 
 def _rows(worker: str, first: list[Entry], second: list[Entry], scale: float) -> Iterator[Row]:

@@ -30,6 +30,10 @@ class Row:
     def abnormal(self) -> bool:
         return bool(self.reasons)
 
+    @property
+    def place(self) -> str:
+        return f"{self.op} in {self.name}" if self.name else self.op
+
     def ratio(self, statistic: str) -> float | None:
         """Low precision over float32, for `max`, `min` or `mean`; 1 where float32's is 0."""
         if self.reference is None or self.low is None:

@@ -1,4 +1,4 @@
-"""Numbers as people read them."""
+"""Numbers on a page: shorter than a message's when large, to fit a chart, and finer when small."""
 
 import math
 
