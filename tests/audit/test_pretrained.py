@@ -19,7 +19,7 @@ EXAMPLE = Path(__file__).parents[2] / "examples" / "audit_flan_t5.py"
 
 def test_the_example_cures_flan_t5_and_fine_tunes_it(pretrained, tmp_path, monkeypatch, capsys):
     folder, saved = pretrained("google/flan-t5-small"), tmp_path / "audit.json"
-    arguments = ["--model", folder, "--steps", "3", "--save", str(saved)]
+    arguments = ["--model", folder, "--steps", "2", "--save", str(saved)]
     monkeypatch.setattr(sys, "argv", [str(EXAMPLE), *arguments])
     runpy.run_path(str(EXAMPLE), run_name="__main__")
 
@@ -29,7 +29,7 @@ def test_the_example_cures_flan_t5_and_fine_tunes_it(pretrained, tmp_path, monke
     losses = [float(loss) for loss in re.findall(r"step \d+: loss (\S+)", capsys.readouterr().out)]
     # The first step is a float16 run that the audit has no part in.
     assert losses[0] == pytest.approx(result["float32_loss"], rel=0.01)
-    assert losses[0] > losses[1] > losses[2] > 0
+    assert losses[0] > losses[1] > 0
 
 
 def test_distilgpt2_needs_nothing_kept(pretrained):

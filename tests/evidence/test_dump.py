@@ -6,7 +6,6 @@ import json
 import math
 import os
 import signal
-import subprocess
 import sys
 
 import pytest
@@ -129,18 +128,21 @@ def test_a_folder_that_cannot_be_made_raises(tmp_path):
         write(tmp_path / "file" / "dumps")
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
+@pytest.mark.skipif(sys.platform == "win32", reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_kill_half_way_leaves_nothing_that_looks_whole(tmp_path):
-    program = """
-import os, signal, torch
-from amp_guard import GuardConfig, Incident
-from amp_guard.evidence.dump import write_dump
-write_dump(Incident(0, "forward", "overflow"), {"x": torch.ones(9)}, folder=".",
-           options=GuardConfig(), render=lambda _: os.kill(os.getpid(), signal.SIGKILL))
-"""
-    assert (
-        subprocess.run([sys.executable, "-c", program], cwd=tmp_path).returncode == -signal.SIGKILL
-    )
+    if (child := os.fork()) == 0:
+        try:
+            write_dump(
+                make_incident(),
+                {"x": torch.ones(9)},
+                folder=tmp_path,
+                options=GuardConfig(),
+                render=lambda _: os.kill(os.getpid(), signal.SIGKILL),
+            )
+        finally:
+            os._exit(1)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
     (left,) = tmp_path.iterdir()
     assert left.name.startswith(".") and not (left / "incident.json").exists()
     with pytest.raises(DumpError, match="did not finish writing"):

@@ -1,6 +1,5 @@
 """The report page, in headless Chromium."""
 
-import contextlib
 import shutil
 
 import pytest
@@ -18,31 +17,35 @@ WATCH = {"condition": "too_large", "max_gt": 0, "action": "raise"}
 
 
 @pytest.fixture(scope="module")
-def browser():
+def tab():
+    """One for all tests, since each new one starts a process."""
     names = ("chromium", "chromium-browser", "google-chrome")
     program = next(filter(None, map(shutil.which, names)), None)
     if program is None:
         pytest.skip("there is no Chromium on the PATH")
     with sync_api.sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program)
+        yield playwright.chromium.launch(executable_path=program).new_page(offline=True)
 
 
 @pytest.fixture
-def visit(browser, tmp_path):
+def visit(tab, tmp_path):
     """Opens a dump's page. The test fails if the page logs, throws or asks for anything."""
     file, events = tmp_path / "report.html", []
+    listeners = dict.fromkeys(("console", "pageerror"), lambda event: events.append(str(event)))
+    listeners["request"] = lambda r: r.url == file.as_uri() or events.append(r.url)
 
-    def open_page(dump, **settings):
+    def open_page(dump, width=1280, color_scheme="light"):
         file.write_text(render_report(load_dump(dump)), encoding="utf-8")
-        page = pages.enter_context(browser.new_context(offline=True, **settings)).new_page()
-        for kind in "console", "pageerror":
-            page.on(kind, lambda event: events.append(str(event)))
-        page.on("request", lambda r: r.url == file.as_uri() or events.append(r.url))
-        page.goto(file.as_uri())
-        return page
+        tab.set_viewport_size({"width": width, "height": 720})
+        tab.emulate_media(color_scheme=color_scheme)
+        tab.goto(file.as_uri())
+        return tab
 
-    with contextlib.ExitStack() as pages:
-        yield open_page
+    for kind, listener in listeners.items():
+        tab.on(kind, listener)
+    yield open_page
+    for kind, listener in listeners.items():
+        tab.remove_listener(kind, listener)
     assert events == []
 
 
@@ -106,7 +109,7 @@ def test_a_scale_collapse_leads_with_its_history(visit, tmp_path):
     ],
 )
 def test_every_kind_of_incident_fits_a_phone(visit, tmp_path, case, options, words):
-    page = visit(dump_of(case, tmp_path, **options), viewport={"width": 400, "height": 800})
+    page = visit(dump_of(case, tmp_path, **options), width=400)
     assert words in page.inner_text("main")
     assert page.evaluate("document.documentElement.scrollWidth") == 400
 

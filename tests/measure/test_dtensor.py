@@ -8,6 +8,7 @@ import torch
 
 _RANKS = """
 import dataclasses, datetime, math, os, sys, traceback, pytest, torch
+import torch._dynamo  # or each rank would import it
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor import distribute_tensor, init_device_mesh
