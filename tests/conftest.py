@@ -1,3 +1,4 @@
+import gc
 import logging
 
 import pytest
@@ -7,6 +8,12 @@ from amp_guard.vocabulary.notices import forget_warnings, logger
 from tests.support import torch_state
 
 MODEL_FILES = ["*.json", "model.safetensors", "*.model", "*.txt"]
+
+
+def pytest_collection_finish():
+    # Finding a model asks the garbage collector, which need not look through the libraries.
+    gc.collect()
+    gc.freeze()
 
 
 class _Failures(logging.Handler):

@@ -11,6 +11,7 @@ from torch import nn
 from amp_guard import measure
 from amp_guard.diagnose.harm import Harm, Hurt, Victim
 from amp_guard.measure import Scan
+from amp_guard.trace import internals
 from amp_guard.trace.ledger import Ledger
 from amp_guard.trace.sites import Site
 from amp_guard.trace.tape import Reference, Slot, Tape
@@ -65,7 +66,7 @@ class _Values:
 
     def _harm(self, kind: Hurt, step: int, labels: dict[int, str]) -> list[Harm]:
         victims = [
-            Victim(label, self._values[index][0](), self._values[index][1])
+            Victim(label, internals.revive(self._values[index][0]), self._values[index][1])
             for index, label in labels.items()
         ]
         return [Harm(kind, step, self._site, victims)] if victims else []

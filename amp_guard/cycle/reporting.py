@@ -1,6 +1,7 @@
 """What becomes of a finding: it is counted, dumped, and then dropped, logged or raised."""
 
 import dataclasses
+import math
 
 from amp_guard import measure
 from amp_guard.cycle.cycle import Cycle
@@ -18,6 +19,7 @@ from amp_guard.watch import describe
 LIVE_STEPS = 20
 _MOST_LIVE_TRACES = 3
 _MOST_FAULTS = 1000
+_DIVERGED = 1000
 _WATCH_PHASES = {"loss": "forward", "outputs": "forward", "grads": "backward"}
 
 
@@ -161,6 +163,10 @@ def _add_history(cycle: Cycle, incident: Incident) -> None:
         peaks = {} if module is None else run.peaks.of(module)
         history = [dataclasses.replace(r, module_peak=peaks.get(r.step)) for r in history]
     incident.history = history
+    norms = [r.grad_norm for r in history if r.grad_norm and math.isfinite(r.grad_norm)]
+    if incident.cause == "overflow" and norms and norms[-1] > _DIVERGED * norms[0]:
+        diverged = "the run was diverging before this: lower the learning rate"
+        incident.advice = [diverged, *(line for line in incident.advice if line != diverged)]
 
 
 def _trace_live(cycle: Cycle, incident: Incident, raises: bool) -> None:

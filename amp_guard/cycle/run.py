@@ -86,6 +86,7 @@ class Run:
     """How bad each non-finite parameter, buffer and optimizer state already is."""
     meant: set[Hashable] = field(default_factory=set)
     """Those of them whose infinities have turned out to be deliberate."""
+    written_before: set[int] = field(default_factory=set)
     baselined: WeakSet[Any] = field(default_factory=WeakSet)
 
     models: WeakKeyDictionary[nn.Module, None] = field(default_factory=WeakKeyDictionary)

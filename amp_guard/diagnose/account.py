@@ -107,6 +107,9 @@ class Account:
                 cause.advice = ["mask or clamp the op's input, not only its output"]
             elif not in_backward:
                 incident.phase = "optimizer"
+        elif in_backward and incident.phase == "input" and not self._harm.loss_is_bad:
+            cause.explanation.append("the loss drops it, but backward multiplies by it")
+            cause.advice = ["leave such values out before they meet the model's output"]
         if self._harm.kind is Hurt.SCALE and (
             cause.name == "overflow" or birth.kind is not Kind.MADE
         ):

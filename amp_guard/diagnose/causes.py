@@ -110,7 +110,11 @@ def _masked(case: _Case) -> Cause | None:
         return Cause(
             "invalid",
             [f"a deliberate infinity {source} met a zero or another infinity, which gives NaN"],
-            ["select with torch.where or masked_fill; do not multiply or subtract an infinity"],
+            [
+                "replace the infinity before this op; dropping the NaN after it leaves it in the "
+                "gradient:",
+                "  x.masked_fill(x.isinf(), 0)",
+            ],
         )
     rows = "a row is"
     scores = case.event.inputs[0].tensor
@@ -180,7 +184,9 @@ def _outside_domain(case: _Case) -> Cause | None:
             f"{operand.name} has {counted(stats.num_negative, 'negative value')} (down to "
             f"{figure(stats.min or 0)}), where {case.op} has no real result"
         ],
-        [f"find out why it is negative; if that is expected, use x.clamp_min({case.epsilon})"],
+        ["if this is F.kl_div with log-probabilities as its target, pass log_target=True"]
+        if case.op == "xlogy"
+        else [f"find out why it is negative; if that is expected, use x.clamp_min({case.epsilon})"],
     )
 
 

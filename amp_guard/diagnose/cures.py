@@ -61,6 +61,10 @@ def for_overflow(
         advice += [f'{either}autocast to bfloat16{tried}; in Lightning, precision="bf16-mixed"']
     if birth.event.info.moves and origin.phase == "forward" and fits:
         advice += [f"{'or ' if advice else ''}scale these values down before they are cast"]
+        if all(o.stats and not o.stats.num_pos_inf for o in birth.event.outputs):
+            advice += ["if they are a mask, fill it with torch.finfo(dtype).min, which fits"]
+    if not advice and fits and dtype == torch.float16:
+        advice += ["use bfloat16 in place of float16: it has the range of float32"]
     return advice
 
 

@@ -160,6 +160,7 @@ class Inquiry:
         elif harm.kind is Hurt.UPDATE:
             account.blame_site(harm.site)
             account.incident.notes.append("the op is not known: the update could not be reproduced")
+            account.incident.advice = self._advise_on_update(harm, None)
         else:
             account.incident.notes.append(self._why_unknown(victims))
         finding = account.finish(self._batch())
@@ -200,6 +201,8 @@ class Inquiry:
         incident = finding.incident
         if harm.kind is Hurt.UPDATE:
             incident.advice = self._advise_on_update(harm, mark) or incident.advice
+            if not incident.advice and incident.cause == "overflow":
+                incident.advice = ["clip the gradients, with torch.nn.utils.clip_grad_norm_"]
         elif incident.cause in ("overflow", "scale_collapse") and mark.birth.kind is Kind.MADE:
             if any("backward multiplies" in line for line in incident.explanation):
                 return
@@ -215,12 +218,12 @@ class Inquiry:
         if incident.advice:
             incident.advice[0] = incident.advice[0].removeprefix("or ")
 
-    def _advise_on_update(self, harm: Harm, mark: Mark) -> list[str]:
+    def _advise_on_update(self, harm: Harm, mark: Mark | None) -> list[str]:
         parameter, optimizer = harm.victims[0].holder, harm.optimizer
         if parameter is None or optimizer is None or parameter.dtype != torch.float16:
             return []
         advice = ["keep the parameters in float32, and get float16 from autocast"]
-        if mark.birth.event.rounded and not harm.late and "eps" in optimizer.defaults:
+        if mark and mark.birth.event.rounded and not harm.late and "eps" in optimizer.defaults:
             again, _ = rehearsal.rehearse(
                 optimizer,
                 parameter,

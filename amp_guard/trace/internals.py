@@ -16,12 +16,12 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from amp_guard.measure.hiding import no_torch_function
 from amp_guard.vocabulary.notices import warn_once
 
-__all__ = ["TorchDispatchMode"]
+__all__ = ["TorchDispatchMode", "no_torch_function"]
 
 StorageKey = weakref.ref
-no_torch_function = torch._C.DisableTorchFunction
 
 
 def private(path: str, feature: str, instead: Any = None) -> Callable[..., Any]:
@@ -176,6 +176,15 @@ def found_inf(scaler: Any, optimizer: object) -> list[torch.Tensor] | None:
 def version(tensor: torch.Tensor) -> int:
     """Counts in-place writes. Inference tensors, BatchNorm and fused optimizers keep no count."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def revive(reference: weakref.ref[torch.Tensor]) -> torch.Tensor | None:
+    """The tensor, safe to keep. In older torch, one that only C++ holds could die in our hands."""
+    tensor = reference()
+    if tensor is not None and hasattr(tensor, "_fix_weakref"):
+        with no_torch_function():
+            tensor._fix_weakref()
+    return tensor
 
 
 def base(tensor: torch.Tensor) -> torch.Tensor:

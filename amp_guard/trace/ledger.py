@@ -32,7 +32,7 @@ class Ledger:
     def alive(self) -> list[torch.Tensor]:
         """Tensors that came out of an op non-finite, and that something still holds."""
         references = (mark.alive for mark in self.marks.values() if mark.alive)
-        return [tensor for reference in references if (tensor := reference()) is not None]
+        return [tensor for tensor in map(internals.revive, references) if tensor is not None]
 
     def prune(self) -> None:
         """Forget dead storages, and let go of the values that were kept as evidence."""

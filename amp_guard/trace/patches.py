@@ -18,6 +18,7 @@ from torch import nn
 from torch.compiler import is_compiling
 from torch.optim import Optimizer
 
+from amp_guard.measure.hiding import uncompiled
 from amp_guard.trace import internals
 from amp_guard.vocabulary.notices import warn_once
 
@@ -152,9 +153,9 @@ class _Patch:
             setattr(self.owner, self.name, self.original)
 
 
+# A compiled `step` has a graph break at each end as it is, so these two add no graph.
+@uncompiled
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
-    if is_compiling():
-        return None
     if thread.replaying:
         raise RuntimeError("the recorded code steps an optimizer")
     if internals.current_node() is not None and not thread.unobserved:
@@ -169,8 +170,9 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
     return None
 
 
+@uncompiled
 def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    if not is_compiling() and thread.listener is not None:
+    if thread.listener is not None:
         thread.listener.step_ends(optimizer, sys._getframe(1))
 
 
@@ -202,7 +204,6 @@ def attach(listener: Listener) -> None:
             hooks = (_before_step, _after_step)
             for table, hook in zip(internals.optimizer_hooks(), hooks, strict=True):
                 table[_HOOK_KEY] = hook
-                internals.hide_from_dynamo(hook.__code__, callees=False)
     thread.listener = listener
     notice_compiler()
 

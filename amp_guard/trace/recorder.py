@@ -69,7 +69,9 @@ def _traits(function: Any) -> _Traits:
         attribute = getattr(function.__self__, "__name__", "")
         if name == "__get__":
             return _Traits(attribute, attribute in _TENSOR_PROPERTIES, False, False)
-        return _Traits(f"{attribute}=", attribute == "requires_grad", False, False)
+        return _Traits(
+            f"{attribute}=", attribute in ("requires_grad", "data"), attribute == "data", False
+        )
     name = name.split(".")[0]
     writes = name.endswith("_") and not name.endswith("__") and name != "requires_grad_"
     writes = writes or _OPERATORS_IN_PLACE.fullmatch(name) is not None
@@ -150,7 +152,9 @@ class Recorder(TorchFunctionMode):
     def _announce(self, written: object, name: str) -> None:
         if isinstance(written, GradientOf):
             self.owner.before_gradient_write(name)
-        elif isinstance(written, torch.Tensor) and written.requires_grad and written.is_leaf:
+        elif isinstance(written, Parameter) or (
+            isinstance(written, torch.Tensor) and written.requires_grad and written.is_leaf
+        ):
             self.owner.before_parameter_write(written)
 
     def _record(
@@ -178,6 +182,14 @@ class Recorder(TorchFunctionMode):
         owners = [tape.owner(target) for target in targets]
         if not self.records_parameter_writes and any(isinstance(o, Parameter) for o in owners):
             return None
+        if traits.name == "data=":
+            if (args[0].shape, args[0].dtype, args[0].device) != (
+                args[1].shape,
+                args[1].dtype,
+                args[1].device,
+            ):
+                return None
+            function = _assign_data
         saved = [self._save(owner, traits.name) for owner in owners]
         entry = tape.add(function, traits.name, args, kwargs, site)
         if not all(saved):
@@ -200,11 +212,11 @@ class Recorder(TorchFunctionMode):
         if not isinstance(written, torch.Tensor):
             return True
         self.tape.written.add(internals.storage_key(written))
-        if name in _OVERWRITES or id(written) in self.tape.saved:
+        is_parameter, overwrites = isinstance(written, Parameter), name in _OVERWRITES
+        if id(written) in self.tape.saved or (overwrites and not is_parameter):
             return True
-        is_parameter = isinstance(written, Parameter)
         limit = _LARGEST_SAVED_PARAMETER if is_parameter else _LARGEST_SAVED
-        return written.numel() <= limit and self.save(written)
+        return (written.numel() <= limit and self.save(written)) or overwrites
 
     def save(self, tensor: torch.Tensor) -> bool:
         with patches.unobserved():
@@ -268,6 +280,11 @@ def _pass_through(*tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
 
 def _assign_gradient(parameter: torch.Tensor, gradient: torch.Tensor) -> None:
     parameter.grad = gradient
+
+
+def _assign_data(tensor: torch.Tensor, values: torch.Tensor) -> None:
+    """As a write, which a replay can undo."""
+    tensor.data.copy_(values.detach())
 
 
 def _first_argument(first: Any = None, /, *args: Any, **kwargs: Any) -> Any:

@@ -236,7 +236,7 @@ class _Player:
             yield
         finally:
             references, self.tracer.made = self.tracer.made or [], None
-            made = [tensor for reference in references if (tensor := reference()) is not None]
+            made = [tensor for tensor in map(internals.revive, references) if tensor is not None]
             for tensor in self._escaped.get(entry, ()):
                 twin = escapes.counterpart(tensor, shift, made, self._results.get(entry, []))
                 if twin is not None:

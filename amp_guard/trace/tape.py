@@ -154,7 +154,7 @@ class Tape:
 
     def alive(self) -> list[tuple[torch.Tensor, Slot]]:
         """What the entries made, and something still holds."""
-        made = ((reference(), slot) for reference, slot in self._made.values())
+        made = ((internals.revive(reference), slot) for reference, slot in self._made.values())
         return [(tensor, slot) for tensor, slot in made if tensor is not None]
 
     def needed(self) -> list[Entry]:

@@ -130,18 +130,30 @@ def test_a_compiled_function_around_the_model(fault, line):
     assert amp_guard.all_finite(model.state_dict())
 
 
-def test_a_compiled_optimizer_step_is_still_guarded():
-    backend, model = Backend(), net()
-    optimizer = torch.optim.Adam(model.parameters())
-    step = torch.compile(lambda: optimizer.step(), backend=backend)
-    with caught() as info:
-        for x, y in batches(bad={3: BACKWARD}):
+@pytest.mark.parametrize("whole_step", [False, True])
+def test_a_compiled_optimizer_step_is_still_guarded(whole_step):
+    def run(data, guard):
+        backend, model = Backend(), net(norm=True)
+        optimizer = torch.optim.Adam(model.parameters())
+        update = torch.compile(lambda: optimizer.step(), backend=backend, disable=whole_step)
+
+        @torch.compile(backend=backend, disable=not whole_step)
+        def step(x, y):
             optimizer.zero_grad()
             F.mse_loss(model(x), y).backward()
-            step()
-    assert (info.value.incident.step, info.value.incident.op) == (3, "sqrt")
-    assert backend.runs == 3
-    assert amp_guard.all_finite(model.state_dict())
+            update()
+
+        with guard:
+            for x, y in data:
+                step(x, y)
+        return model.state_dict(), backend.graphs
+
+    data, guard = batches(bad={3: BACKWARD}), amp_guard.check(skip_bad_steps=1)
+    never = data[:3] + data[4:]
+    plain = run(never, amp_guard.check(enabled=False))
+    assert_same(run(never, amp_guard.check()), plain)
+    assert_same(run(data, guard)[0], plain[0])
+    assert [(i.step, line_of(i), i.skipped) for i in guard.incidents] == [(3, "pole", True)]
 
 
 def test_aot_autograd_keeps_its_results():

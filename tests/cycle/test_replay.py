@@ -195,6 +195,16 @@ def test_the_printed_call_cures_the_overflow(name):
             "x.clamp(-1 + 0.001)",
             lambda x: (x - 9).clamp(-1 + 0.001).log1p(),
         ),
+        (
+            lambda x: x * x.masked_fill(x == 0, -torch.inf),
+            "x.masked_fill(x.isinf(), 0)",
+            lambda x: x * (y := x.masked_fill(x == 0, -torch.inf)).masked_fill(y.isinf(), 0),
+        ),
+        (
+            lambda x: F.kl_div(x, x.detach() - 1, reduction="sum"),
+            "log_target=True",
+            lambda x: F.kl_div(x, x.detach() - 1, reduction="sum", log_target=True),
+        ),
         (lambda x: x[:0].mean(), "max(x.numel(), 1)", lambda x: x[:0].sum() / max(0, 1)),
         (lambda x: (x + 300).square(), ".float()", lambda x: (x + 300).float().square()),
     ],
@@ -267,7 +277,7 @@ def test_an_error_that_a_nan_causes_gains_a_note(depth, inside):
     model, ((x, _),) = net(), batches(1, {0: FORWARD})
 
     def sample(logits):
-        return torch.distributions.Categorical(logits=logits).sample()
+        return torch.distributions.Categorical(logits=logits, validate_args=True).sample()
 
     if inside:
         model.register_forward_hook(lambda *call: sample(call[-1]))

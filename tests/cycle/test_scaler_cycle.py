@@ -277,3 +277,26 @@ def test_spoilt_running_statistics_are_state_and_do_not_take_the_blame_in_traini
         train(model, batches())
     assert info.value.incident.phase == "state"
     assert "norm.running_mean" in info.value.incident.explanation[0]
+
+
+@pytest.mark.parametrize("way", ["data", "copy_", "average"])
+def test_a_weight_spoilt_after_the_last_update(depth, way):
+    model, data = net(), batches(1)
+    average = copy.deepcopy(model).requires_grad_(False)
+    with caught(depth=depth) as info:
+        train(model, data)
+        weight = model.last.weight
+        if way == "data":
+            weight.data = weight.data.sqrt()  # here
+        elif way == "copy_":
+            weight.detach().copy_(weight.detach().sqrt())  # here
+        else:
+            average.last.weight.lerp_(weight.detach(), 0.1).sqrt_()  # here
+    assert (info.value.incident.harm, line_of(info.value.incident)) == ("state", "here")
+
+
+def test_a_diverging_run_is_called_that():
+    model = nn.Sequential(nn.Linear(4, 2))
+    with caught() as info:
+        train(model, batches(60), torch.optim.SGD(model.parameters(), lr=30))
+    assert "lower the learning rate" in info.value.incident.advice[0]

@@ -1,15 +1,12 @@
 """Which of the optimizer's updates are too small to move a weight that is stored narrow."""
 
-import copy
-from collections import OrderedDict, defaultdict
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from amp_guard.diagnose.audit.sampling import to_host
 from amp_guard.diagnose.widening import NARROW
 from amp_guard.trace.nested import map_tensors
+from amp_guard.trace.rehearsal import stand_in_for
 
 
 def lost_updates(
@@ -29,7 +26,7 @@ def lost_updates(
             moved = stored.float().requires_grad_()
             moved.grad = gradients[weight].to(torch.float32, copy=True)
             state = map_tensors(_wide_copy, optimizer.state.get(weight, {}))
-            _stand_in(optimizer, {**group, "params": [moved]}, {moved: state}).step()
+            stand_in_for(optimizer, {**group, "params": [moved]}, {moved: state}).step()
             changed = moved.detach() != stored
             lost = changed & (moved.detach().to(stored.dtype) == stored)
             counts[weight] = torch.stack([changed.sum(), lost.sum()])
@@ -41,13 +38,3 @@ def lost_updates(
 
 def _wide_copy(tensor: Tensor) -> Tensor:
     return tensor.to(torch.float32 if tensor.is_floating_point() else tensor.dtype, copy=True)
-
-
-def _stand_in(optimizer: Any, group: dict[str, Any], state: dict[Tensor, Any]) -> Any:
-    twin: Any = object.__new__(type(optimizer))
-    for key, value in vars(optimizer).items():
-        # A scheduler puts a `step` on the instance, which would step the real optimizer.
-        if key != "step":
-            vars(twin)[key] = OrderedDict() if key.endswith("_hooks") else copy.copy(value)
-    twin.param_groups, twin.state = [group], defaultdict(dict, state)
-    return twin
