@@ -111,6 +111,14 @@ def _convert(value: Any, cast: Callable[[Tensor], Tensor], swaps: list[Any]) -> 
         for field in dataclasses.fields(value):
             new, changed = _convert(getattr(value, field.name, None), cast, swaps)
             if changed:
-                value, copied = value if copied else copy.copy(value), True
+                value, copied = value if copied else _shallow_copy(value), True
                 object.__setattr__(value, field.name, new)
     return value, copied
+
+
+def _shallow_copy(record: Any) -> Any:
+    """Older releases of `torch.compile` cannot trace `copy.copy`."""
+    if not torch.compiler.is_compiling():
+        return copy.copy(record)
+    given = (field.name for field in dataclasses.fields(record) if field.init)
+    return type(record)(**{name: getattr(record, name) for name in given})

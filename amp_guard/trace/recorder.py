@@ -14,7 +14,7 @@ from torch.nn import Parameter
 from torch.overrides import TorchFunctionMode
 
 from amp_guard import measure
-from amp_guard.trace import internals, patches, sites
+from amp_guard.trace import custom_functions, internals, patches, sites
 from amp_guard.trace.nested import tensors_in
 from amp_guard.trace.state import RandomState, is_copyable
 from amp_guard.trace.tape import Entry, GradientOf, Saved, Tape
@@ -30,7 +30,6 @@ _GRADIENT_CHORES = frozenset(
 )
 _NORMS = ("_foreach_norm", "linalg_vector_norm")
 _SCALER = os.path.join(_TORCH, "amp", "grad_scaler.py")
-_APPLY = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
 _RANDOM = re.compile(
     r"rand|drop|bernoulli|multinomial|normal|uniform|gumbel|poisson|rrelu|sample|"
     r"exponential|cauchy|geometric|gamma|binomial|attention|orthogonal"
@@ -227,28 +226,21 @@ class Recorder(TorchFunctionMode):
         return True
 
     def note_custom_function(self) -> bool:
-        """If we are inside a custom autograd function, record its `apply` in place of its ops.
-
-        No mode sees `apply`, so its arguments are read from its frame.
-        """
+        """If we are inside a custom autograd function, record its `apply` in place of its ops."""
         if internals.forward_grad_enabled() or torch.is_inference_mode_enabled():
             return False
-        found = None
-        frame: FrameType | None = sys._getframe(1)
-        while frame is not None:
-            found = frame if frame.f_code is _APPLY else found
-            frame = frame.f_back
-        if found is None:
+        running = custom_functions.outermost()
+        if running is None:
             return False
-        number = internals.next_sequence_nr() - 1
-        names = found.f_locals
-        module = names["cls"].__module__
+        number, module = internals.next_sequence_nr() - 1, running.function.__module__
         if number not in self.tape.functions and not module.startswith("torch._functorch"):
-            apply: Callable[..., Any] = names["cls"].apply
-            args = names["args"]
+            apply: Callable[..., Any] = running.function.apply
+            args: Any = running.args
             if module.startswith(("torch.nn.parallel", "torch.distributed.fsdp")):
                 apply, args = _pass_through, tensors_in(args)
-            entry = self.tape.add(_as_outputs(apply), "apply", args, {}, sites.here(frame=found))
+            entry = self.tape.add(
+                _as_outputs(apply), "apply", args, {}, sites.here(frame=running.caller)
+            )
             entry.modes = entry.modes._replace(grad=True)
             entry.random = RandomState.capture()
             self.tape.functions[number] = entry

@@ -200,7 +200,8 @@ def test_a_file_that_cannot_be_streamed_has_a_size_limit(cli, tmp_path, monkeypa
 def test_memory_does_not_grow_with_the_file(tmp_path):
     kinds = ["safetensors"]
     torch.save(torch.ones(1), probe := tmp_path / "probe")
-    if hasattr(torch.load(probe, map_location="meta").untyped_storage(), "_checkpoint_offset"):
+    storage = torch.load(probe, map_location="meta").untyped_storage()
+    if getattr(storage, "_checkpoint_offset", None) is not None:
         kinds.append("torch")
     for kind in kinds:
         WRITERS[kind]({"w": torch.ones(4)}, tmp_path / f"small-{kind}")

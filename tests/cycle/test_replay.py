@@ -84,19 +84,31 @@ def test_checkpointing_outside_any_module(depth, reentrant, fault, line):
     assert line_of(info.value.incident) == line
 
 
-def test_a_custom_function_in_loss_code(depth):
-    class Reverse(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, x, by):
-            ctx.by = by
-            return x.clone()
+class Reverse(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, by):
+        ctx.by = by
+        return x.clone()
 
-        @staticmethod
-        def backward(ctx, gradient):
-            return gradient / ctx.by, None  # here
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient / ctx.by, None  # here
 
+
+class ReverseWithSetup(Reverse):
+    @staticmethod
+    def forward(x, by):
+        return x.clone()
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.by = inputs[1]
+
+
+@pytest.mark.parametrize("function", [Reverse, ReverseWithSetup])
+def test_a_custom_function_in_loss_code(depth, function):
     with caught(depth=depth) as info:
-        Reverse.apply(net()(torch.randn(2, 4)), 0.0).sum().backward()
+        function.apply(net()(torch.randn(2, 4)), 0.0).sum().backward()
     assert (info.value.incident.phase, line_of(info.value.incident)) == ("backward", "here")
 
 
