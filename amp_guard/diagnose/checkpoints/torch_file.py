@@ -60,6 +60,8 @@ def _list(path: Path) -> list[Stored]:
         placed: list[Stored | None] = [None]
         with contextlib.suppress(Exception):  # some layouts cannot be built on the meta device
             placed = [_place(name, t, records) for name, t in _load(path, "meta", mmap=False)]
+        # A load that failed leaves its sparse tensors for the next one to trip over.
+        getattr(torch._utils, "_sparse_tensors_to_validate", []).clear()
         if all(placed):
             return [stored for stored in placed if stored]
         # A map costs memory only for the pages that are touched, which are the odd tensors'.
