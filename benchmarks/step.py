@@ -144,7 +144,7 @@ def own_time(rounds: int) -> dict[str, Timing]:
 
 
 def large(rounds: int) -> dict[str, Timing]:
-    """Ten times the reference's parameters, on the same batch."""
+    """About ten times the reference's parameters, on the same batch."""
     trainee = gpt2(layers=7, width=672, heads=6)
     return compare({"unguarded": trainee.step, "check()": trainee.guarded({})}, rounds=rounds)
 
