@@ -8,16 +8,14 @@ The audit is given the optimizer, so it does all that it can. On a CPU without f
 
 import argparse
 import os
-import re
 import subprocess
 import sys
-from pathlib import Path
 
 import torch
 
 import amp_guard
 from benchmarks.reference import reference_batch, reference_model
-from benchmarks.timing import compare, markdown_table
+from benchmarks.timing import compare, markdown_table, resident_mib
 
 
 class Work:
@@ -63,10 +61,6 @@ def time_table(dtype: torch.dtype, rounds: int) -> str:
     label = f"audit, less its runs under autocast ({work.runs})"
     rows.append([label, own, f"{audit.ratio - work.runs * run.ratio:.1f}"])
     return markdown_table(["Work", "Time", "In float32 steps"], rows)
-
-
-def resident_mib(field: str) -> float:
-    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
 def memory_table(dtype: torch.dtype) -> str:

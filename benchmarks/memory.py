@@ -7,33 +7,25 @@ Linux only: it reads /proc.
 """
 
 import os
-import re
 import subprocess
 import sys
-from pathlib import Path
 
 import torch
 from torch import nn
 
 import amp_guard
 from benchmarks.step import Trainee, gpt2
-from benchmarks.timing import markdown_table
-
-
-def mebibytes(field: str) -> float:
-    found = re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())
-    assert found is not None
-    return int(found[1]) / 1024
+from benchmarks.timing import markdown_table, resident_mib
 
 
 def peak(enabled: bool) -> str:
     amp_guard.all_finite([torch.ones(2)] * 2), amp_guard.tensor_stats(torch.ones(2))
-    before = mebibytes("VmRSS")
+    before = resident_mib("VmRSS")
     trainee = gpt2()
     with amp_guard.check(enabled=enabled):
         for _ in range(6):
             trainee.step()
-    return f"{mebibytes('VmHWM') - before:.1f}"
+    return f"{resident_mib('VmHWM') - before:.1f}"
 
 
 def growth() -> str:
@@ -43,8 +35,8 @@ def growth() -> str:
         for step in range(11_000):
             trainee.step()
             if step == 999:
-                start = mebibytes("VmRSS")
-        return f"{mebibytes('VmRSS') - start:.1f}"
+                start = resident_mib("VmRSS")
+        return f"{resident_mib('VmRSS') - start:.1f}"
 
 
 def in_a_process(call: str) -> float:

@@ -6,7 +6,6 @@ Paddle's column is filled if `paddlepaddle` is installed. Peak memory needs Linu
 """
 
 import argparse
-import re
 from collections.abc import Callable
 from pathlib import Path
 
@@ -14,7 +13,7 @@ import torch
 from torch import Tensor
 
 from amp_guard import all_finite, tensor_stats
-from benchmarks.timing import compare, markdown_table
+from benchmarks.timing import compare, markdown_table, resident_mib
 
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 TARGETS = {"`all_finite`": 1.0, "`tensor_stats`": 1.6}
@@ -57,17 +56,13 @@ def small_row(x: Tensor) -> list[str]:
 
 def extra_memory(call: Callable[[], object]) -> str:
     """How far the call raises the process's peak resident memory."""
-
-    def peak_kib() -> int:
-        return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
-
     try:
         Path("/proc/self/clear_refs").write_text("5")  # the peak starts again from here
     except OSError:
         return "-"
-    before = peak_kib()
+    before = resident_mib("VmHWM")
     call()
-    return f"{(peak_kib() - before) / 1024:,.1f} MiB"
+    return f"{resident_mib('VmHWM') - before:,.1f} MiB"
 
 
 def main() -> None:

@@ -1,10 +1,12 @@
 """Times several callables in turn, so that drift and noise fall on all of them alike."""
 
 import gc
+import re
 import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,11 @@ def compare(
 def markdown_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     lines = [header, ["---"] * len(header), *rows]
     return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
+
+
+def resident_mib(field: str) -> float:
+    """This process's `VmRSS`, or its peak `VmHWM`. Linux only."""
+    return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
 
 
 def _time(call: Callable[[], object], calls: int, synchronize: Callable[[], object]) -> float:

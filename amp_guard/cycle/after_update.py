@@ -47,7 +47,7 @@ def _check_update(
     if watcher is not None and window.watched is not None:
         watcher.after_update(cycle.run.step, *window.watched)
     check = UpdateCheck(cycle.run, optimizer, parameters, site, had_state=had_state)
-    if cycle.config.level >= 2:
+    if cycle.logs_tensors:
         labels = check.labels()[len(parameters) :]
         names = [cycle.catalog().tensor(owner) + suffix for owner, suffix in labels]
         cycle.log("state", names, check.tensors[len(parameters) :])
@@ -85,7 +85,7 @@ def _release(cycle: Cycle, window: Window, parameters: list[torch.Tensor]) -> No
         stale = {root for root in roots if any(id(p) in updated for p in root.parameters())}
 
         def is_stale(entry: Entry) -> bool:
-            return entry.is_model and (entry.training is None or entry.function in stale)
+            return entry.is_compiled_function or (entry.is_model and entry.function in stale)
 
         tape.end_step(is_stale)
     else:

@@ -36,10 +36,7 @@ def judge_update(
     own, others = parameters_of([optimizer]), parameters_of(partners)
     if own and (is_new or not (window.models or shares_step)):
         _find_hidden_model(cycle, own, search=is_new)
-    unclaimed = []
-    if is_new and window.backwards:
-        claimed = set(map(id, parameters_of(run.optimizers)))
-        unclaimed = [p for p in window.parameters() if id(p) not in claimed]
+    unclaimed = _unclaimed(cycle) if is_new and window.backwards else []
     cycle.seal(own, scaled=scaling is not None and scaling.found_inf is None)
     if scaling is None and (others or unclaimed):
         window.gradients.seal([*others, *unclaimed], scaled=False)
@@ -92,6 +89,12 @@ def before_strict_norm(cycle: Cycle, gradients: list[torch.Tensor]) -> None:
         gradient.detach().zero_()
 
 
+def _unclaimed(cycle: Cycle) -> list[torch.Tensor]:
+    """The step's parameters that no optimizer seen so far updates."""
+    claimed = set(map(id, parameters_of(cycle.run.optimizers)))
+    return [p for p in cycle.window.parameters() if id(p) not in claimed]
+
+
 def _find_hidden_model(cycle: Cycle, parameters: list[torch.Tensor], *, search: bool) -> None:
     """The optimizer's model may have run inside compiled code, or before the block."""
     window = cycle.window
@@ -99,7 +102,7 @@ def _find_hidden_model(cycle: Cycle, parameters: list[torch.Tensor], *, search: 
     if search:
         if any(parameter is parameters[0] for parameter in window.parameters()):
             return
-        compiled = any(e.is_model and e.training is None for e in cycle.tape.entries)
+        compiled = any(entry.is_compiled_function for entry in cycle.tape.entries)
         # The search is slow, and a loop may well train a bare tensor beside its model.
         owner = modules.owner_of(parameters[0]) if compiled or not window.models else None
         found = [] if owner is None else [owner]
@@ -116,9 +119,7 @@ def _show_state(cycle: Cycle, own: list[torch.Tensor], is_new: bool) -> None:
         cycle.show("buffers", cycle.names(buffers), buffers)
     if cycle.is_shown("params"):
         # At its first step, other optimizers may have yet to show which parameters are theirs.
-        claimed = set(map(id, parameters_of(cycle.run.optimizers)))
-        rest = (p for p in cycle.window.parameters() if id(p) not in claimed)
-        parameters = [*own, *(p for p in rest if not (is_new and p.requires_grad))]
+        parameters = [*own, *(p for p in _unclaimed(cycle) if not (is_new and p.requires_grad))]
         names = cycle.names(parameters)
         cycle.show("params", names, parameters)
         if cycle.watcher is not None:

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from amp_guard import measure
 from amp_guard.cycle.gradients import parameters_of
 from amp_guard.cycle.instruments import Instruments
 from amp_guard.cycle.lines import Lines
@@ -221,9 +222,13 @@ class Cycle:
 
     def is_shown(self, target: str) -> bool:
         """Whether a watchpoint or the log wants to see this target's tensors at this step."""
-        if self.config.level >= 2 and self.config.depth != "op":
-            return True
-        return self.watcher is not None and self.watcher.wants(target, self.run.step)
+        watched = self.watcher is not None and self.watcher.wants(target, self.run.step)
+        return watched or self.logs_tensors
+
+    @property
+    def logs_tensors(self) -> bool:
+        """At op depth the tracer logs each op's output in their place."""
+        return self.config.level >= 2 and self.config.depth != "op"
 
     def show(
         self,
@@ -235,11 +240,19 @@ class Cycle:
     ) -> None:
         if self.watcher is not None and self.watcher.wants(target, self.run.step):
             self.watcher.observe(target, self.run.step, names, tensors, stats, scale)
-        self.log(target, names, tensors)
+        self.log(target, names, tensors, stats)
 
-    def log(self, kind: str, names: Sequence[str], tensors: Sequence[torch.Tensor]) -> None:
-        if self.config.level >= 2 and self.config.depth != "op" and (lines := self.lines()):
-            lines.note(kind, names, tensors)
+    def log(
+        self,
+        kind: str,
+        names: Sequence[str],
+        tensors: Sequence[torch.Tensor],
+        stats: Scan | None = None,
+    ) -> None:
+        if self.logs_tensors and (lines := self.lines()):
+            lines.note(
+                kind, names, tensors, measure.scan_stats(tensors) if stats is None else stats
+            )
 
     def names(self, tensors: Sequence[torch.Tensor]) -> list[str]:
         return list(map(self.catalog().tensor, tensors))

@@ -151,7 +151,7 @@ class Forward:
         if not ok or internals.in_functorch() or measure.capturing():
             return
         outputs = list(filter(is_floating, tensors_in(result)))
-        tell = self._log_gradient if cycle.config.level >= 2 else None
+        tell = self._log_gradient if cycle.logs_tensors else None
         for tensor in outputs:
             cycle.window.probes.probe(module, tensor, tell)
         if cycle.is_shown("outputs") and modules.unwrap(module) is module:

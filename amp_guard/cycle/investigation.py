@@ -94,7 +94,7 @@ def _add_what_the_scans_know(
         finding.can_drop = False
     if incident.harm != "state":
         hit = (v.holder for v in spoilt if v.holder is not None)
-        finding.spoilt = [catalog.tensor(t) for t in hit if not math.isfinite(measure.peak(t))]
+        finding.spoilt = [catalog.tensor(t) for t in hit if not measure.is_finite(t)]
     if incident.phase == "optimizer":
         return
     peaks = {names[m]: peak for m, peak in window.probes.peaks.items() if m in names}

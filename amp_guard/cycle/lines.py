@@ -21,9 +21,11 @@ class Lines:
         self._with_non_finite = config.strict or config.level == 3
         self._waiting: list[tuple[str, list[_Tensor], Scan]] = []
 
-    def note(self, kind: str, names: Sequence[str], tensors: Sequence[torch.Tensor]) -> None:
+    def note(
+        self, kind: str, names: Sequence[str], tensors: Sequence[torch.Tensor], stats: Scan
+    ) -> None:
         described = [(name, t.dtype, t.device) for name, t in zip(names, tensors, strict=True)]
-        self._waiting.append((kind, described, measure.scan_stats(tensors)))
+        self._waiting.append((kind, described, stats))
         if self._waiting[0][2].ready:
             self.flush()
 

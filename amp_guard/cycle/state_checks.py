@@ -82,7 +82,7 @@ class HoldingsCheck(_Change):
     def forget(self) -> None:
         """The old values are back."""
         for index, key in enumerate(self.keys):
-            if key in self._run.known and math.isfinite(measure.peak(self.tensors[index])):
+            if key in self._run.known and measure.is_finite(self.tensors[index]):
                 del self._run.known[key]
 
 

@@ -1,7 +1,5 @@
 """Writes a harm and its birth up as an Incident."""
 
-import math
-
 import torch
 
 from amp_guard import measure
@@ -47,8 +45,7 @@ class Account:
         if harm.clipped:
             incident.explanation.append("clipping by value then hid the infinities")
         unrestorable = harm.kind is Hurt.STATE and any(
-            victim.before is None or not math.isfinite(measure.peak(victim.before))
-            for victim in victims
+            victim.before is None or not measure.is_finite(victim.before) for victim in victims
         )
         ruined = harm.kind is Hurt.UPDATE or incident.phase == "state"
         can_drop = harm.kind in _DROPPABLE and not (ruined or unrestorable or harm.stale)

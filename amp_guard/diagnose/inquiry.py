@@ -139,7 +139,9 @@ class Inquiry:
         if harm.kind in _FROM_BACKWARD and (mark is None or mark.birth.kind is Kind.REMOTE):
             # Under FSDP, the shard that a rank spoils may be another rank's.
             mark, replayed = self._sent, self.ledger is None
-        old = next((v for v in victims if v.before is not None and not _finite(v.before)), None)
+        old = next(
+            (v for v in victims if v.before is not None and not measure.is_finite(v.before)), None
+        )
 
         if harm.stale:
             account.blame_stale_gradients()
@@ -275,10 +277,6 @@ def _refines(replayed: Mark | None, live: Mark | None) -> bool:
     if replayed is None:
         return False
     return live is None or replayed.birth.event.origin.op == live.birth.event.origin.op
-
-
-def _finite(tensor: torch.Tensor) -> bool:
-    return math.isfinite(measure.peak(tensor))
 
 
 def _close(real: float, again: float) -> bool:

@@ -1,12 +1,12 @@
 """Whether a non-finite buffer, weight or output is what its author wanted."""
 
-import math
 import os
 
 from amp_guard import measure
 from amp_guard.diagnose.harm import Hurt, Victim
 from amp_guard.trace import ops
 from amp_guard.trace.events import Kind, Mark
+from amp_guard.trace.ledger import is_mask
 
 _METRICS = f"{os.sep}torchmetrics{os.sep}"
 
@@ -26,11 +26,12 @@ def is_meant(victim: Victim, kind: Hurt, *, reproduced: bool) -> bool:
     if kind is not Hurt.STATE or victim.tensor is None:
         return False
     stats = measure.scan_stats([victim.tensor]).stats(0)
-    is_mask = stats.num_zero > 0 and stats.num_zero + stats.num_neg_inf == stats.numel
-    if is_mask or mark is not None:
-        return is_mask
+    if is_mask(stats):
+        return True
+    if mark is not None:
+        return False
     # With no birth to go by: an infinity set between steps, or in every place, is a reset.
-    was_set = victim.before is not None and not math.isfinite(measure.peak(victim.before))
+    was_set = victim.before is not None and not measure.is_finite(victim.before)
     return not stats.num_nan and (was_set or stats.num_inf == stats.numel)
 
 

@@ -10,7 +10,7 @@ from amp_guard.measure.launch import (
     scan_stats,
 )
 from amp_guard.measure.result import Scan, read_back, read_back_count
-from amp_guard.measure.single import peak
+from amp_guard.measure.single import is_finite, peak
 from amp_guard.measure.summary import merge_stats, stats_of_row
 from amp_guard_kernels.rows import (
     EXPONENT_BINS,
@@ -45,6 +45,7 @@ __all__ = [
     "defer_on_cpu",
     "hidden",
     "is_deferred",
+    "is_finite",
     "merge_stats",
     "peak",
     "read_back",

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
+from types import CodeType
 from typing import Any, TypeVar
 
 import torch
@@ -39,14 +40,20 @@ class hidden:
             guard.__exit__(None, None, None)
 
 
+def hide_from_dynamo(code: CodeType, *, callees: bool) -> None:
+    """Never compile `code` as a frame of its own, as happens after a graph break."""
+    with contextlib.suppress(AttributeError):
+        frames = torch._C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        inner = skip if callees else frames._FrameAction.DEFAULT
+        frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, inner))
+
+
 def uncompiled(function: Function) -> Function:
     """`torch.compile` breaks its graph at a call, and traces nothing inside it.
 
     Not `torch.compiler.disable`, which takes seconds to import dynamo and slows every call.
     """
     function._torchdynamo_disable = True  # type: ignore[attr-defined]
-    with contextlib.suppress(AttributeError):
-        frames = torch._C._dynamo.eval_frame
-        skip = frames._FrameAction.SKIP
-        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    hide_from_dynamo(function.__code__, callees=True)
     return function

@@ -1,5 +1,6 @@
 """The finite-or-not scan of one tensor, at the least cost for each call."""
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -25,6 +26,10 @@ def peak(tensor: Tensor) -> float:
     """
     quick = quick_peak(tensor)
     return float(scan_peaks([tensor]).peaks[0]) if quick is None else quick
+
+
+def is_finite(tensor: Tensor) -> bool:
+    return math.isfinite(peak(tensor))
 
 
 def quick_peak(tensor: Tensor) -> float | None:

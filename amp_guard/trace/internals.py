@@ -10,16 +10,16 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from amp_guard.measure.hiding import no_torch_function
+from amp_guard.measure.hiding import hide_from_dynamo, no_torch_function
 from amp_guard.vocabulary.notices import warn_once
 
-__all__ = ["TorchDispatchMode", "no_torch_function"]
+__all__ = ["TorchDispatchMode", "hide_from_dynamo", "no_torch_function"]
 
 StorageKey = weakref.ref
 
@@ -78,15 +78,6 @@ def remove_function_mode(mode: object) -> int | None:
     for item in reversed(lifted):
         _push_function_mode(item)
     return above
-
-
-def hide_from_dynamo(code: CodeType, *, callees: bool) -> None:
-    """Never compile `code` as a frame of its own, as happens after a graph break."""
-    with contextlib.suppress(AttributeError):
-        frames = torch._C._dynamo.eval_frame
-        skip = frames._FrameAction.SKIP
-        inner = skip if callees else frames._FrameAction.DEFAULT
-        frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, inner))
 
 
 _stance = contextlib.ExitStack()

@@ -101,8 +101,8 @@ class Ledger:
     def _carried(self, operand: Operand, event: Event) -> Mark:
         mark = self.marks.get(operand.key)
         if mark is None:
-            is_mask = event.info.takes_masks and _is_mask(operand)
-            mark = self._born(Kind.DELIBERATE if is_mask else Kind.OUTSIDE, event)
+            masks = event.info.takes_masks and is_mask(operand.stats)
+            mark = self._born(Kind.DELIBERATE if masks else Kind.OUTSIDE, event)
             mark.birth.source = operand
             # It was there before any op of this step ran.
             mark.birth.order = -1
@@ -140,15 +140,13 @@ def _claim(operand: Operand, mark: Mark, made_nan: bool) -> tuple[int, bool, int
     assert stats is not None
     # A mask is often born by accident, as log(0) or as finfo.min cast down. It is still a mask.
     only_low = not (stats.num_nan or stats.num_pos_inf)
-    likeness = 2 if _is_mask(operand) else int(only_low and mark.birth.kind is Kind.OUTSIDE)
+    likeness = 2 if is_mask(stats) else int(only_low and mark.birth.kind is Kind.OUTSIDE)
     return _standing(mark.birth), made_nan and not stats.num_nan, likeness, mark.birth.order
 
 
-def _is_mask(operand: Operand) -> bool:
+def is_mask(stats: TensorStats | None) -> bool:
     """Zeros and -inf, and nothing else."""
-    stats = operand.stats
-    assert stats is not None
-    return 0 < stats.num_zero == stats.numel - stats.num_neg_inf
+    return stats is not None and 0 < stats.num_zero == stats.numel - stats.num_neg_inf
 
 
 def _adds_to(output: TensorStats, event: Event, inputs: list[Operand]) -> bool:

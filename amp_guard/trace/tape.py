@@ -60,6 +60,10 @@ class Entry:
     on_tape: bool = True
     carried: int = 0
 
+    @property
+    def is_compiled_function(self) -> bool:
+        return self.is_model and not isinstance(self.function, nn.Module)
+
     def slots(self) -> list[Slot]:
         return tensors_in(self.arguments, Slot)
 

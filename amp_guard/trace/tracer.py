@@ -1,6 +1,5 @@
 """The op tracer: scans what every op writes, and feeds the ledger."""
 
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -130,7 +129,7 @@ class Tracer(internals.TorchDispatchMode):
             if tensor.numel() <= self.keeps_inputs_up_to:
                 before[id(tensor)] = _Before(None, tensor.clone())
             else:
-                bad = not math.isfinite(measure.peak(tensor))
+                bad = not measure.is_finite(tensor)
                 before[id(tensor)] = _Before(_stats(tensor) if bad else None, None)
         return before
 
@@ -168,7 +167,7 @@ class Tracer(internals.TorchDispatchMode):
         if passed:
             self._roundings.pass_on(passed, outputs)
 
-        clean = all(math.isfinite(measure.peak(tensor)) for tensor in outputs)
+        clean = all(measure.is_finite(tensor) for tensor in outputs)
         if clean and not self.observe_finite:
             if call.info.written and self.ledger.marks:
                 self._clear_marks(call.written())
