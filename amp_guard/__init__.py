@@ -10,8 +10,8 @@ if TYPE_CHECKING:
     from amp_guard._keep_float32_callback import KeepFloat32
     from amp_guard._lightning import NumericsGuard
     from amp_guard._tensors import all_finite, has_inf, has_nan, tensor_stats
-    from amp_guard.diagnose.float32 import keep_float32
     from amp_guard.evidence.dump import load_dump
+    from amp_guard.float32.keep import keep_float32
     from amp_guard.vocabulary.errors import NumericsError
     from amp_guard.vocabulary.notices import GuardWarning
     from amp_guard.vocabulary.options import GuardConfig
@@ -55,7 +55,7 @@ _HOMES = {
     "check_numerics": "_check_numerics",
     "has_inf": "_tensors",
     "has_nan": "_tensors",
-    "keep_float32": "diagnose.float32",
+    "keep_float32": "float32.keep",
     "load_dump": "evidence.dump",
     "tensor_stats": "_tensors",
 }

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from amp_guard.diagnose.audit.procedure import run_audit
-from amp_guard.diagnose.audit.records import AuditRecord
+from amp_guard.auditing.procedure import run_audit
+from amp_guard.auditing.records import AuditRecord
 from amp_guard.evidence import audit_page, audit_text
 from amp_guard.evidence.dump_json import encode
 from amp_guard.vocabulary import parsing

@@ -10,8 +10,8 @@ from torch import Tensor
 from amp_guard._tensors import tensor_stats
 from amp_guard.cycle.ranks import own_rank
 from amp_guard.evidence.paddle_log import PaddleLog, paddle_values, place
+from amp_guard.hooks import call_sites
 from amp_guard.measure import hidden
-from amp_guard.trace import sites
 from amp_guard.vocabulary.errors import NumericsError
 from amp_guard.vocabulary.names import dtype_name
 from amp_guard.vocabulary.options import parse_level
@@ -58,7 +58,7 @@ def _error(tensor: Tensor, op_type: str, var_name: str, stats: TensorStats) -> N
     counts = f"num_nan={stats.num_nan}, num_inf={stats.num_inf}, num_zero={stats.num_zero}"
     where = place(op_type, var_name, tensor.dtype, tensor.device)
     message = f"There are NAN or INF ({counts}) in {where}."
-    frame = sites.user_frame(sites.here())
+    frame = call_sites.user_frame(call_sites.here())
     name, shape = var_name or "tensor", () if tensor.is_nested else tuple(tensor.shape)
     incident = Incident(
         step=0,

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from amp_guard._lightning_base import Callback
-from amp_guard.diagnose.float32 import Float32Handle, keep_float32, parse_names
+from amp_guard.float32.keep import Float32Handle, keep_float32, parse_names
 
 
 class KeepFloat32(Callback):

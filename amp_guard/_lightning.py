@@ -9,7 +9,7 @@ from typing import Any
 from amp_guard._lightning_base import Callback
 from amp_guard.cycle import Guard
 from amp_guard.cycle.run import COUNTERS, Run, run_of
-from amp_guard.trace.modules import unwrap
+from amp_guard.hooks.model_tree import unwrap
 from amp_guard.vocabulary.notices import warn_once
 from amp_guard.vocabulary.options import GuardConfig, make_config
 from amp_guard.vocabulary.records import Hit, Incident

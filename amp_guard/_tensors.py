@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from amp_guard.hooks.compat import PLAIN_TYPES
+from amp_guard.hooks.hiding import uncompiled
 from amp_guard.measure import Scan, hidden, scan_peaks, scan_stats, stats_of_row
-from amp_guard.measure.hiding import uncompiled
 from amp_guard.measure.mesh import merge_across_ranks, without_partial
-from amp_guard.measure.plain import PLAIN_TYPES
 from amp_guard.measure.single import quick_peak
 from amp_guard.vocabulary.stats import TensorStats
 from amp_guard_kernels.rows import NEG_INF, POS_INF, Rows

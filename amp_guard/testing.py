@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from amp_guard._tensors import Tensors, all_finite
+from amp_guard.hooks.compat import is_dtensor
 from amp_guard.measure import hidden
-from amp_guard.measure.plain import is_dtensor
 from amp_guard.vocabulary import parsing
 from amp_guard.vocabulary.names import dtype_name
 

@@ -18,8 +18,8 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
-from amp_guard.diagnose.checkpoints import scan_checkpoint
-from amp_guard.diagnose.checkpoints.stored import PIECE_BYTES
+from amp_guard.checkpoints import scan_checkpoint
+from amp_guard.checkpoints.stored import PIECE_BYTES
 from benchmarks.timing import compare, markdown_table
 
 MIB = 2**20

@@ -22,7 +22,7 @@ import amp_guard
 from amp_guard.cycle import Guard
 from amp_guard.cycle.instruments import Instruments
 from amp_guard.cycle.probes import Probes
-from amp_guard.trace.recorder import Recorder
+from amp_guard.replay.recorder import Recorder
 from benchmarks.reference import reference_batch, reference_model
 from benchmarks.timing import Timing, compare, markdown_table, summarise
 

@@ -20,7 +20,7 @@ from amp_guard.cli.output import (
 from amp_guard.vocabulary.numbers import counted, figure
 
 if TYPE_CHECKING:
-    from amp_guard.diagnose.checkpoints import CheckpointScan
+    from amp_guard.checkpoints import CheckpointScan
 
 
 def scan(
@@ -38,7 +38,7 @@ def scan(
     as_json: Json = False,
 ) -> None:
     """List a checkpoint's tensors that hold NaN or Inf, or would not fit float16."""
-    from amp_guard.diagnose.checkpoints import checkpoint_files, scan_checkpoint
+    from amp_guard.checkpoints import checkpoint_files, scan_checkpoint
 
     files = checkpoint_files(path)
     with working("Scanning", sum(file.stat().st_size for file in files)) as advance:

@@ -12,8 +12,8 @@ from amp_guard.cycle.gradients import parameters_of
 from amp_guard.cycle.state_checks import UpdateCheck
 from amp_guard.cycle.verdict import judge
 from amp_guard.cycle.window import Window
-from amp_guard.trace.sites import Site
-from amp_guard.trace.tape import Entry
+from amp_guard.hooks.call_sites import Site
+from amp_guard.replay.recording import RecordedCall
 
 
 def finish_step(cycle: Cycle, optimizer: Optimizer | None, site: Site, *, had_state: bool) -> None:
@@ -84,7 +84,7 @@ def _release(cycle: Cycle, window: Window, parameters: list[torch.Tensor]) -> No
         updated = set(map(id, parameters))
         stale = {root for root in roots if any(id(p) in updated for p in root.parameters())}
 
-        def is_stale(entry: Entry) -> bool:
+        def is_stale(entry: RecordedCall) -> bool:
             return entry.is_compiled_function or (entry.is_model and entry.function in stale)
 
         tape.end_step(is_stale)

@@ -8,10 +8,10 @@ import re
 
 from amp_guard.cycle import investigation, reporting
 from amp_guard.cycle.cycle import Cycle
-from amp_guard.diagnose.harm import Harm, Hurt, Victim
+from amp_guard.diagnose.failure import BadTensor, Failure, FailureKind
 from amp_guard.evidence.message import render_message
-from amp_guard.trace.modules import needs_all_ranks
-from amp_guard.trace.replay import Recording, obstacle, replay
+from amp_guard.hooks.model_tree import needs_all_ranks
+from amp_guard.replay.player import ReplayInput, obstacle, replay
 from amp_guard.vocabulary.errors import NumericsError
 
 _SYMPTOMS = re.compile(
@@ -29,18 +29,18 @@ def annotate(cycle: Cycle, error: BaseException) -> None:
         return
     if obstacle(cycle.tape) or needs_all_ranks(window.models):
         return
-    mark = None
+    taint = None
     # After a device-side assertion, nothing more can run.
     with contextlib.suppress(Exception):
-        mark = replay(Recording(cycle.tape, list(window.models), window.old_buffers()), []).last
-    if mark is None:
+        taint = replay(ReplayInput(cycle.tape, list(window.models), window.old_buffers()), []).last
+    if taint is None:
         return
-    victim = Victim(f"the {type(error).__name__} above", None, mark=mark)
-    finding = investigation.investigate(
-        cycle, [Harm(Hurt.ERROR, cycle.run.step, mark.origin.site, [victim])]
+    bad_tensor = BadTensor(f"the {type(error).__name__} above", None, taint=taint)
+    diagnosis = investigation.investigate(
+        cycle, [Failure(FailureKind.ERROR, cycle.run.step, taint.origin.site, [bad_tensor])]
     )
-    if finding is not None:
-        finding.incident.found_by = "replay"
-        reporting.record(cycle, finding, None, stops=True)
+    if diagnosis is not None:
+        diagnosis.incident.found_by = "replay"
+        reporting.record(cycle, diagnosis, None, stops=True)
         heading = "amp_guard: this is where the last non-finite value before that error was born."
-        error.add_note(f"\n{heading}\n{render_message(finding.incident)}")
+        error.add_note(f"\n{heading}\n{render_message(diagnosis.incident)}")

@@ -15,10 +15,10 @@ from amp_guard.cycle.gradients import Seal, parameters_of
 from amp_guard.cycle.instruments import stands_down
 from amp_guard.cycle.updates import Updates
 from amp_guard.cycle.verdict import judge
-from amp_guard.trace import internals, patches, sites
+from amp_guard.hooks import call_sites, compat, patches
+from amp_guard.hooks.patches import Finish
+from amp_guard.replay.recording import Reference
 from amp_guard.trace.nested import tensors_in
-from amp_guard.trace.patches import Finish
-from amp_guard.trace.tape import Reference
 
 _CLEARS = ("zero_", "_foreach_zero_")
 _MOST_SCALED = 16
@@ -79,14 +79,14 @@ class Backward:
     def _note_scale(self, scaler: Any, losses: list[torch.Tensor], result: Any, ok: bool) -> None:
         cycle, tape = self._cycle, self._cycle.tape
         cycle.instruments.lower()
-        scale, results = internals.loss_scale(scaler), tensors_in(result)
+        scale, results = compat.loss_scale(scaler), tensors_in(result)
         if scale is None or len(results) != len(losses):
             return
         if cycle.window.scale is None:
             cycle.window.scale, cycle.window.scale_scan = scale, measure.scan_peaks([scale])
         for loss, scaled in zip(losses, results, strict=True):
             self._scaled.append((weakref.ref(scaled), loss.detach(), tape.reference(loss)))
-            tape.finish(tape.add(_scale, "scale", (loss, scale), {}, sites.here()), scaled)
+            tape.finish(tape.add(_scale, "scale", (loss, scale), {}, call_sites.here()), scaled)
         del self._scaled[:-_MOST_SCALED]
 
     def _seal_unscaled(self, optimizer: Any, result: Any, ok: bool) -> None:
@@ -100,7 +100,7 @@ class Backward:
             window.gradients.leftover = Seal.of_peaks(cycle.trainable())
         window.gradients.reopen()
         window.backwards += 1
-        window.site = sites.here()
+        window.site = call_sites.here()
         roots = tensors_in(args[0] if args else kwargs.get("tensors"))
         exact = [item for item in scaled if any(item[0]() is root for root in roots)]
         losses = [(loss, wanted) for _, loss, wanted in exact or scaled[-1:]]

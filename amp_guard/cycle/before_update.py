@@ -10,8 +10,8 @@ from amp_guard.cycle.gradients import GradientCheck, Scaling, parameters_of
 from amp_guard.cycle.ranks import Ranks
 from amp_guard.cycle.state_checks import Baseline, UpdateCheck
 from amp_guard.cycle.verdict import judge
-from amp_guard.trace import modules
-from amp_guard.trace.sites import Site
+from amp_guard.hooks import model_tree
+from amp_guard.hooks.call_sites import Site
 
 
 def judge_update(
@@ -104,7 +104,7 @@ def _find_hidden_model(cycle: Cycle, parameters: list[torch.Tensor], *, search: 
             return
         compiled = any(entry.is_compiled_function for entry in cycle.tape.entries)
         # The search is slow, and a loop may well train a bare tensor beside its model.
-        owner = modules.owner_of(parameters[0]) if compiled or not window.models else None
+        owner = model_tree.owner_of(parameters[0]) if compiled or not window.models else None
         found = [] if owner is None else [owner]
     for model in found:
         cycle.adopt(model, trained=True)

@@ -9,7 +9,7 @@ from amp_guard.cycle.before_update import judge_without_optimizer
 from amp_guard.cycle.checks import Check, LeftoverCheck
 from amp_guard.cycle.cycle import Cycle
 from amp_guard.cycle.verdict import judge
-from amp_guard.trace import internals, sites
+from amp_guard.hooks import call_sites, compat
 
 
 def settle(cycle: Cycle) -> None:
@@ -23,11 +23,13 @@ def settle(cycle: Cycle) -> None:
         judge_without_optimizer(cycle, parameters, ranks=cycle.ranks(), may_drop=True)
         return _drop_unfinished(cycle)
 
-    checks: list[Check] = window.state_checks(cycle.run, sites.here())
+    checks: list[Check] = window.state_checks(cycle.run, call_sites.here())
     if block.judges_leftovers and cycle.covered and not (block.trained or cycle.config.strict):
         if tracer is not None:
             tracer.resolve()
-        checks.append(LeftoverCheck(cycle.tape, tracer.ledger if tracer else None, sites.here()))
+        checks.append(
+            LeftoverCheck(cycle.tape, tracer.provenance if tracer else None, call_sites.here())
+        )
     # Replicas come to the same verdict on an update, so a guard for each step need not ask twice.
     asks = block.agreements > 1 or (block.agreements == 1 and _is_sharded(cycle))
     judge(cycle, checks, ranks=cycle.ranks() if asks else None)
@@ -40,7 +42,7 @@ def judge_last_update(cycle: Cycle) -> None:
 
 
 def _is_sharded(cycle: Cycle) -> bool:
-    return any(map(internals.is_sharded, cycle.trainable()))
+    return any(map(compat.is_sharded, cycle.trainable()))
 
 
 def _drop_unfinished(cycle: Cycle) -> None:

@@ -7,7 +7,7 @@ from amp_guard.cycle.before_update import judge_without_optimizer
 from amp_guard.cycle.cycle import Cycle
 from amp_guard.cycle.state_checks import Baseline, WrittenCheck
 from amp_guard.cycle.verdict import judge
-from amp_guard.trace.sites import NOWHERE
+from amp_guard.hooks.call_sites import NOWHERE
 from amp_guard.vocabulary.notices import warn_once
 
 

@@ -9,17 +9,17 @@ import torch
 from torch import nn
 
 from amp_guard import measure
-from amp_guard.diagnose.harm import Harm, Hurt, Victim
+from amp_guard.diagnose.failure import BadTensor, Failure, FailureKind
+from amp_guard.hooks import compat
+from amp_guard.hooks.call_sites import Site
 from amp_guard.measure import Scan
-from amp_guard.trace import internals
-from amp_guard.trace.ledger import Ledger
-from amp_guard.trace.sites import Site
-from amp_guard.trace.tape import Reference, Slot, Tape
+from amp_guard.replay.recording import Recording, Reference, Slot
+from amp_guard.trace.provenance import Provenance
 
 
 class Check(Protocol):
     def scans(self) -> list[Scan]: ...
-    def harms(self, step: int) -> list[Harm]: ...
+    def harms(self, step: int) -> list[Failure]: ...
 
 
 class LossCheck:
@@ -37,10 +37,14 @@ class LossCheck:
     def scans(self) -> list[Scan]:
         return [self.scan]
 
-    def harms(self, step: int) -> list[Harm]:
+    def harms(self, step: int) -> list[Failure]:
         if self.scan.finite:
             return []
-        return [Harm(Hurt.LOSS, step, self._site, [Victim("loss", self.tensor, self.wanted)])]
+        return [
+            Failure(
+                FailureKind.LOSS, step, self._site, [BadTensor("loss", self.tensor, self.wanted)]
+            )
+        ]
 
 
 class _Values:
@@ -64,37 +68,37 @@ class _Values:
         wanted = (self._values[index][1] for index in indices)
         return [slot for slot in wanted if isinstance(slot, Slot)]
 
-    def _harm(self, kind: Hurt, step: int, labels: dict[int, str]) -> list[Harm]:
-        victims = [
-            Victim(label, internals.revive(self._values[index][0]), self._values[index][1])
+    def _harm(self, kind: FailureKind, step: int, labels: dict[int, str]) -> list[Failure]:
+        bad_tensors = [
+            BadTensor(label, compat.revive(self._values[index][0]), self._values[index][1])
             for index, label in labels.items()
         ]
-        return [Harm(kind, step, self._site, victims)] if victims else []
+        return [Failure(kind, step, self._site, bad_tensors)] if bad_tensors else []
 
 
 class OutputCheck(_Values):
     """A model's outputs, where no backward will follow. -inf is how a score says "never"."""
 
-    def __init__(self, outputs: list[torch.Tensor], tape: Tape, site: Site) -> None:
+    def __init__(self, outputs: list[torch.Tensor], tape: Recording, site: Site) -> None:
         super().__init__([(tensor, tape.reference(tensor)) for tensor in outputs], site)
 
-    def harms(self, step: int) -> list[Harm]:
+    def harms(self, step: int) -> list[Failure]:
         several = len(self.scan) > 1
         labels = {
             index: f"model output {index}" if several else "model output"
             for index in self._bad()
             if (stats := self.scan.stats(index)).num_nan or stats.num_pos_inf
         }
-        return self._harm(Hurt.OUTPUT, step, labels)
+        return self._harm(FailureKind.OUTPUT, step, labels)
 
 
 class LeftoverCheck(_Values):
     """What a block made or wrote, and something still holds."""
 
-    def __init__(self, tape: Tape, ledger: Ledger | None, site: Site) -> None:
+    def __init__(self, tape: Recording, provenance: Provenance | None, site: Site) -> None:
         values: dict[int, tuple[torch.Tensor, Reference | None]] = {}
-        if ledger is not None:
-            values |= {id(tensor): (tensor, None) for tensor in ledger.alive()}
+        if provenance is not None:
+            values |= {id(tensor): (tensor, None) for tensor in provenance.alive()}
         for tensor, slot in tape.alive():
             if not isinstance(slot.entry.function, nn.Module):
                 values[id(tensor)] = tensor, slot
@@ -106,9 +110,9 @@ class LeftoverCheck(_Values):
     def bad_slots(self) -> list[Slot]:
         return self._slots(self._bad())
 
-    def harms(self, step: int) -> list[Harm]:
+    def harms(self, step: int) -> list[Failure]:
         labels = {index: f"result {number}" for number, index in enumerate(self._bad())}
-        return self._harm(Hurt.LEFTOVER, step, labels)
+        return self._harm(FailureKind.LEFTOVER, step, labels)
 
 
 def is_floating(tensor: torch.Tensor) -> bool:

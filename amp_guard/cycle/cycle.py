@@ -21,11 +21,11 @@ from amp_guard.cycle.ranks import Ranks, own_rank
 from amp_guard.cycle.run import Run, run_of, runs
 from amp_guard.cycle.state_checks import UpdateCheck
 from amp_guard.cycle.window import Window
-from amp_guard.diagnose.catalog import Catalog
-from amp_guard.diagnose.harm import Finding
+from amp_guard.diagnose.failure import Diagnosis
+from amp_guard.diagnose.names import NameIndex
+from amp_guard.hooks import compat
 from amp_guard.measure import Scan
-from amp_guard.trace import internals
-from amp_guard.trace.tape import Tape
+from amp_guard.replay.recording import Recording
 from amp_guard.trace.tracer import Observer, Tracer
 from amp_guard.vocabulary.notices import warn_once
 from amp_guard.vocabulary.options import GuardConfig
@@ -91,7 +91,7 @@ class Cycle:
         self.blocks = [first]
         self.config = first.guard.config
         self.run = first.guard.run
-        self.tape = Tape()
+        self.tape = Recording()
         self.window = Window()
         self.limits = Limits()
         self.last_update: LastUpdate | None = None
@@ -101,10 +101,10 @@ class Cycle:
         self.tracer: Tracer | None = None
         self.late: list[UpdateCheck] = []
         """Of the last update. Read with the next step's numbers."""
-        self.carried: Finding | None = None
+        self.carried: Diagnosis | None = None
         """Found after the last update, and waiting for the other ranks."""
         self.ddp: weakref.ref[nn.Module] | None = None
-        self._catalog: tuple[list[nn.Module], Catalog] | None = None
+        self._catalog: tuple[list[nn.Module], NameIndex] | None = None
 
     @property
     def block(self) -> Block:
@@ -190,7 +190,7 @@ class Cycle:
         if not self.config.sync_ranks:
             return None
         ddp: Any = self.ddp and self.ddp()
-        if ddp is not None and internals.is_joining(ddp):
+        if ddp is not None and compat.is_joining(ddp):
             warn_once(
                 "under join(), a collective would deadlock once a rank runs out of data, "
                 "so each rank is guarded on its own."
@@ -203,12 +203,12 @@ class Cycle:
             yield from model.parameters()
         yield from parameters_of(self.run.optimizers)
 
-    def catalog(self, *, fresh: bool = False) -> Catalog:
+    def catalog(self, *, fresh: bool = False) -> NameIndex:
         models = list({**self.run.models, **self.window.models})
         if fresh:
-            return Catalog(self.model, models)
+            return NameIndex(self.model, models)
         if self._catalog is None or self._catalog[0] != models:
-            self._catalog = models, Catalog(self.model, models)
+            self._catalog = models, NameIndex(self.model, models)
             if self.watcher is not None:
                 self.watcher.expect("outputs", self._catalog[1].modules.values())
         return self._catalog[1]

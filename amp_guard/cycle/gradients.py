@@ -11,11 +11,11 @@ import torch
 from torch.optim import Optimizer
 
 from amp_guard import measure
-from amp_guard.diagnose.harm import Harm, Hurt, Victim
+from amp_guard.diagnose.failure import BadTensor, Failure, FailureKind
+from amp_guard.hooks import compat
+from amp_guard.hooks.call_sites import Site
 from amp_guard.measure import Scan
-from amp_guard.trace import internals
-from amp_guard.trace.sites import Site
-from amp_guard.trace.tape import GradientOf
+from amp_guard.replay.recording import GradientOf
 
 _MOST_CLAMPED = 64
 
@@ -114,7 +114,7 @@ class GradientCheck:
     def scale(self) -> float | None:
         return None if self._scale is None else float(self._scale.peaks[0])
 
-    def harms(self, step: int) -> list[Harm]:
+    def harms(self, step: int) -> list[Failure]:
         gradients = self._gradients
         sealed = set().union(*(seal.bad() for seal in self._seals))
         now = sealed if self._edited is None else self._edited.bad()
@@ -129,22 +129,22 @@ class GradientCheck:
 
         # Clipping by norm turns one bad gradient into all of them: the seal knows which it was.
         bad = (sealed & now or now) | hidden or sealed
-        kind, parameters = Hurt.GRADIENT, self._own
+        kind, parameters = FailureKind.GRADIENT, self._own
         if self._scaling is None:
             parameters = [*self._own, *self._partners, *_claimed(self._unclaimed, bad)]
         elif self.overflowed:
             scale = self.scale
             if scale is None or scale > self._scaling.min_scale:
                 return []
-            kind = Hurt.SCALE
-        victims = [
-            Victim(".grad", p.grad, GradientOf(p), holder=p) for p in parameters if id(p) in bad
+            kind = FailureKind.SCALE
+        bad_tensors = [
+            BadTensor(".grad", p.grad, GradientOf(p), holder=p) for p in parameters if id(p) in bad
         ]
-        if not victims:
+        if not bad_tensors:
             return []
         stale = bool(gradients.leftover and gradients.leftover.bad() & bad)
         clipped = bool(hidden) and not now
-        return [Harm(kind, step, self._site, victims, stale=stale, clipped=clipped)]
+        return [Failure(kind, step, self._site, bad_tensors, stale=stale, clipped=clipped)]
 
     def sizes(self) -> tuple[float, float, float | None]:
         """Unscaled: the squared norm of the whole gradients, that of the shards, and the peak."""
@@ -158,8 +158,8 @@ class GradientCheck:
             with np.errstate(over="ignore"):
                 squares = np.square(seal.scan.norms / scale) * mine
             for index, parameter in enumerate(seal.parameters):
-                if type(parameter) is not torch.nn.Parameter and internals.is_sharded(parameter):
-                    shards += squares[index] / internals.replicas(parameter)
+                if type(parameter) is not torch.nn.Parameter and compat.is_sharded(parameter):
+                    shards += squares[index] / compat.replicas(parameter)
                     squares[index] = 0
             whole += float(squares.sum())
             peak = max(peak, float(seal.scan.peaks[mine].max(initial=0)) / scale)

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from amp_guard.cycle import listener
 from amp_guard.cycle.cycle import Block
 from amp_guard.cycle.run import Run, run_of
-from amp_guard.trace.modules import unwrap
+from amp_guard.hooks.model_tree import unwrap
 from amp_guard.vocabulary.options import GuardConfig
 from amp_guard.vocabulary.records import Hit, Incident
 

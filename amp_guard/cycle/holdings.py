@@ -7,10 +7,10 @@ import torch
 from torch import nn
 
 from amp_guard import measure
-from amp_guard.trace import internals
-from amp_guard.trace.modules import walk
-from amp_guard.trace.replay import OldBuffer
-from amp_guard.trace.state import is_copyable, overwrite
+from amp_guard.hooks import compat
+from amp_guard.hooks.model_tree import walk
+from amp_guard.replay.player import OldBuffer
+from amp_guard.replay.state import is_copyable, overwrite
 
 Place = tuple[dict[str, Any], str]
 """A module's `_buffers` or `_parameters`, and a name in it."""
@@ -126,7 +126,7 @@ def _progress(model: nn.Module) -> tuple[int, ...] | None:
     """Changes when the weights are updated or the gradients are cleared."""
     for parameter in model.parameters():
         if (gradient := parameter.grad) is not None:
-            return id(gradient), internals.version(gradient), internals.version(parameter)
+            return id(gradient), compat.version(gradient), compat.version(parameter)
     return None
 
 

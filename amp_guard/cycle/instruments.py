@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 import torch
 
 from amp_guard import measure
-from amp_guard.trace import internals
-from amp_guard.trace.recorder import Recorder
+from amp_guard.hooks import compat
+from amp_guard.replay.recorder import Recorder
 from amp_guard.trace.tracer import Tracer
 from amp_guard.vocabulary.errors import NumericsError, RankError
 from amp_guard.vocabulary.notices import own_failure, warn_once
@@ -22,7 +22,7 @@ def stands_down() -> bool:
     if measure.capturing():
         warn_once("what is captured in a CUDA graph is not checked.")
         return True
-    if internals.in_functorch():
+    if compat.in_functorch():
         warn_once("code inside torch.func transforms is not recorded, so it is not replayed.")
         return True
     return torch.jit.is_tracing()
@@ -36,16 +36,16 @@ class Instruments:
         self.tracer: Tracer | None = None
         self._tracing = contextlib.ExitStack()
         self._wanted = False
-        self._dispatch_depth = internals.dispatch_depth()
+        self._dispatch_depth = compat.dispatch_depth()
         self._lifts = 0
         self._shields = 0
         self._above: int | None = None
         self._open = True
-        internals.insert_function_mode(recorder)
+        compat.insert_function_mode(recorder)
 
     def close(self) -> None:
         self._open = self.recorder.active = False
-        internals.remove_function_mode(self.recorder)
+        compat.remove_function_mode(self.recorder)
         if self.tracer is not None:
             self.tracer.muted = True
             self.tracer = None
@@ -55,20 +55,20 @@ class Instruments:
         self._lifts += 1
         if self._lifts == 1:
             # None if torch has it off the stack already, as it has while the mode handles a call.
-            self._above = internals.remove_function_mode(self.recorder)
+            self._above = compat.remove_function_mode(self.recorder)
 
     def lower(self) -> None:
         self._lifts -= 1
         if self._lifts == 0 and self._above is not None and self._open:
-            internals.insert_function_mode(self.recorder, self._above)
+            compat.insert_function_mode(self.recorder, self._above)
 
     def trace(self, wanted: bool) -> Tracer | None:
         """Turn live tracing on or off. Under somebody else's dispatch mode that has to wait."""
         self._wanted = wanted
         on = self.tracer is not None
-        if on != wanted and internals.dispatch_depth() == self._dispatch_depth + on:
+        if on != wanted and compat.dispatch_depth() == self._dispatch_depth + on:
             if wanted:
-                self._tracing.enter_context(internals.eager())
+                self._tracing.enter_context(compat.eager())
                 self.tracer = self._tracing.enter_context(Tracer())
                 self.tracer.muted = self._shields > 0
             else:
@@ -79,7 +79,7 @@ class Instruments:
     def rebase(self) -> None:
         """A block begins or ends here, so the dispatch modes below are not in the way."""
         if self.tracer is None:
-            self._dispatch_depth = internals.dispatch_depth()
+            self._dispatch_depth = compat.dispatch_depth()
 
     def shield(self, function: Function) -> Function:
         """`function` is not recorded, traced or compiled, and raises only what the user is due."""
@@ -109,4 +109,4 @@ class Instruments:
 
 
 _SHIELDED = next(c for c in Instruments.shield.__code__.co_consts if hasattr(c, "co_name"))
-internals.hide_from_dynamo(_SHIELDED, callees=True)
+compat.hide_from_dynamo(_SHIELDED, callees=True)

@@ -1,4 +1,4 @@
-"""Hands a step's harms to the inquiry, and settles which rank's finding stands."""
+"""Hands a step's harms to the diagnoser, and settles which rank's diagnosis stands."""
 
 import dataclasses
 import math
@@ -6,11 +6,11 @@ import math
 from amp_guard import measure
 from amp_guard.cycle.cycle import Cycle
 from amp_guard.cycle.ranks import Ranks, own_rank
-from amp_guard.diagnose.catalog import Catalog
-from amp_guard.diagnose.harm import Finding, Harm, Hurt
-from amp_guard.diagnose.inquiry import Inquiry, bare_finding
-from amp_guard.trace.modules import needs_all_ranks
-from amp_guard.trace.replay import Recording, obstacle
+from amp_guard.diagnose.diagnoser import Diagnoser, bare_diagnosis
+from amp_guard.diagnose.failure import Diagnosis, Failure, FailureKind
+from amp_guard.diagnose.names import NameIndex
+from amp_guard.hooks.model_tree import needs_all_ranks
+from amp_guard.replay.player import ReplayInput, obstacle
 from amp_guard.vocabulary.notices import own_failure, warn_once
 from amp_guard.vocabulary.numbers import listed
 from amp_guard.vocabulary.records import Incident
@@ -18,7 +18,9 @@ from amp_guard.vocabulary.records import Incident
 _PHASES = ("state", "input", "forward", "backward", "optimizer")
 
 
-def investigate(cycle: Cycle, harms: list[Harm], together: Ranks | None = None) -> Finding | None:
+def investigate(
+    cycle: Cycle, harms: list[Failure], together: Ranks | None = None
+) -> Diagnosis | None:
     """`together`: the model talks to these ranks as it runs, so all of them replay or none."""
     window, tape, run = cycle.window, cycle.tape, cycle.run
     no_replay = obstacle(tape)
@@ -27,24 +29,26 @@ def investigate(cycle: Cycle, harms: list[Harm], together: Ranks | None = None) 
     elif needs_all_ranks(window.models):
         no_replay = "the model needs every rank, and only this one has stopped"
     catalog = cycle.catalog(fresh=True)
-    recording = Recording(tape, list(window.models), window.old_buffers(), together is not None)
-    ledger = None if cycle.tracer is None else cycle.tracer.ledger
-    inquiry = Inquiry(cycle.config, catalog, recording, ledger, no_replay, known=run.seen)
+    recording = ReplayInput(tape, list(window.models), window.old_buffers(), together is not None)
+    provenance = None if cycle.tracer is None else cycle.tracer.provenance
+    diagnoser = Diagnoser(cycle.config, catalog, recording, provenance, no_replay, known=run.seen)
     try:
-        inquiry.losses = [(loss.wanted, loss.value) for loss in window.losses if loss.scan.ready]
-        finding = inquiry.first_finding(harms)
-        if finding is not None:
-            _add_what_the_scans_know(cycle, catalog, harms, finding)
+        diagnoser.losses = [(loss.wanted, loss.value) for loss in window.losses if loss.scan.ready]
+        diagnosis = diagnoser.first_diagnosis(harms)
+        if diagnosis is not None:
+            _add_what_the_scans_know(cycle, catalog, harms, diagnosis)
     except Exception as error:
         own_failure("a harm could not be traced to its op", error)
-        finding = bare_finding(harms[0], catalog) if harms else None
-    victims = (victim for harm in harms for victim in harm.victims)
-    run.meant.update(victim.key for victim in victims if victim.deliberate and victim.key)
-    for excused in inquiry.passed_over[:1]:
+        diagnosis = bare_diagnosis(harms[0], catalog) if harms else None
+    bad_tensors = (bad_tensor for harm in harms for bad_tensor in harm.bad_tensors)
+    run.meant.update(
+        bad_tensor.key for bad_tensor in bad_tensors if bad_tensor.deliberate and bad_tensor.key
+    )
+    for excused in diagnoser.passed_over[:1]:
         excuse(cycle, excused.incident.op, excused.incident.module)
-    if finding is not None:
-        finding.incident.rank = own_rank()
-    return finding
+    if diagnosis is not None:
+        diagnosis.incident.rank = own_rank()
+    return diagnosis
 
 
 def excuse(cycle: Cycle, op: str | None, module: str | None) -> None:
@@ -57,19 +61,19 @@ def excuse(cycle: Cycle, op: str | None, module: str | None) -> None:
     )
 
 
-def agree(finding: Finding | None, ranks: Ranks) -> Finding | None:
-    """A NaN reaches every rank. The earliest finding that has an op is where it was born."""
-    summary = None if finding is None else (_standing(finding.incident), finding.can_drop)
+def agree(diagnosis: Diagnosis | None, ranks: Ranks) -> Diagnosis | None:
+    """A NaN reaches every rank. The earliest diagnosis that has an op is where it was born."""
+    summary = None if diagnosis is None else (_standing(diagnosis.incident), diagnosis.can_drop)
     summaries = list(filter(None, ranks.gather(summary)))
     if not summaries:
         return None
     source = min(summaries)[0][-1]
-    is_mine = finding is not None and source == own_rank()
-    bare = dataclasses.replace(finding, tensors={}) if finding and is_mine else None
+    is_mine = diagnosis is not None and source == own_rank()
+    bare = dataclasses.replace(diagnosis, tensors={}) if diagnosis and is_mine else None
     agreed = ranks.share(bare, source)
     agreed.can_drop = all(can_drop for _, can_drop in summaries)
-    if finding is not None and is_mine:
-        agreed.tensors = finding.tensors
+    if diagnosis is not None and is_mine:
+        agreed.tensors = diagnosis.tensors
     return agreed
 
 
@@ -85,16 +89,16 @@ def _standing(incident: Incident) -> tuple[int, bool, int, bool, int]:
 
 
 def _add_what_the_scans_know(
-    cycle: Cycle, catalog: Catalog, harms: list[Harm], finding: Finding
+    cycle: Cycle, catalog: NameIndex, harms: list[Failure], diagnosis: Diagnosis
 ) -> None:
-    window, incident, names = cycle.window, finding.incident, catalog.modules
-    spoilt = [v for harm in harms if harm.kind is Hurt.STATE for v in harm.victims]
-    spoilt = [victim for victim in spoilt if not victim.deliberate]
-    if not window.restorable or any(victim.before is None for victim in spoilt):
-        finding.can_drop = False
+    window, incident, names = cycle.window, diagnosis.incident, catalog.modules
+    spoilt = [v for harm in harms if harm.kind is FailureKind.STATE for v in harm.bad_tensors]
+    spoilt = [bad_tensor for bad_tensor in spoilt if not bad_tensor.deliberate]
+    if not window.restorable or any(bad_tensor.before is None for bad_tensor in spoilt):
+        diagnosis.can_drop = False
     if incident.harm != "state":
         hit = (v.holder for v in spoilt if v.holder is not None)
-        finding.spoilt = [catalog.tensor(t) for t in hit if not measure.is_finite(t)]
+        diagnosis.spoilt = [catalog.tensor(t) for t in hit if not measure.is_finite(t)]
     if incident.phase == "optimizer":
         return
     peaks = {names[m]: peak for m, peak in window.probes.peaks.items() if m in names}

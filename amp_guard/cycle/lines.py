@@ -7,7 +7,7 @@ import torch
 from amp_guard import measure
 from amp_guard.evidence.paddle_log import PaddleLog
 from amp_guard.measure import Scan
-from amp_guard.trace.events import Event
+from amp_guard.trace.events import OpEvent
 from amp_guard.vocabulary.options import GuardConfig
 from amp_guard.vocabulary.stats import TensorStats
 
@@ -29,7 +29,7 @@ class Lines:
         if self._waiting[0][2].ready:
             self.flush()
 
-    def note_op(self, event: Event, module: str | None) -> None:
+    def note_op(self, event: OpEvent, module: str | None) -> None:
         op = event.origin.op + "_grad" * (event.origin.phase == "backward")
         for output in event.outputs:
             if output.stats and output.dtype and output.device:

@@ -15,9 +15,9 @@ from amp_guard.cycle.forward import Forward
 from amp_guard.cycle.instruments import Instruments
 from amp_guard.cycle.run import run_of
 from amp_guard.cycle.updates import Updates
-from amp_guard.trace import patches
-from amp_guard.trace.patches import Finish
-from amp_guard.trace.recorder import Recorder
+from amp_guard.hooks import patches
+from amp_guard.hooks.patches import Finish
+from amp_guard.replay.recorder import Recorder
 
 
 class _Thread(threading.local):

@@ -10,8 +10,8 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from amp_guard import measure
+from amp_guard.hooks import compat
 from amp_guard.measure import Scan
-from amp_guard.trace import internals
 from amp_guard.vocabulary.notices import own_failure
 from amp_guard.vocabulary.numbers import worse
 
@@ -32,7 +32,7 @@ class Probes:
 
     def probe(self, module: nn.Module, tensor: torch.Tensor, tell: OnGradient | None) -> None:
         # A container often hands on the very tensor that its last child returned.
-        last, version = self._last, internals.version(tensor)
+        last, version = self._last, compat.version(tensor)
         if last and last[0]() is tensor and last[1] == version and not tensor.is_inference():
             return self.note(module, last[2])
         reading = _read(tensor)

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from amp_guard import measure
-from amp_guard.trace import internals
+from amp_guard.hooks import compat
 from amp_guard.vocabulary.errors import RankError
 
 Item = TypeVar("Item")
@@ -44,7 +44,7 @@ class Ranks:
 
     def meet(self) -> None:
         """Count the guards through the store, which can time out where a collective would hang."""
-        store = internals.default_store()
+        store = compat.default_store()
         if store is None:
             return
         members = dist.get_process_group_ranks(self._group or dist.group.WORLD)

@@ -1,4 +1,4 @@
-"""What becomes of a finding: it is counted, dumped, and then dropped, logged or raised."""
+"""What becomes of a diagnosis: it is counted, dumped, and then dropped, logged or raised."""
 
 import dataclasses
 import math
@@ -6,10 +6,10 @@ import math
 from amp_guard import measure
 from amp_guard.cycle.cycle import Cycle
 from amp_guard.cycle.ranks import Ranks, own_rank
-from amp_guard.diagnose.harm import Finding
+from amp_guard.diagnose.failure import Diagnosis
 from amp_guard.evidence.dump import write_dump
 from amp_guard.evidence.message import headline, render_message
-from amp_guard.trace import sites
+from amp_guard.hooks import call_sites
 from amp_guard.vocabulary.errors import NumericsError
 from amp_guard.vocabulary.notices import logger, warn_once
 from amp_guard.vocabulary.numbers import listed
@@ -25,21 +25,21 @@ _WATCH_PHASES = {"loss": "forward", "outputs": "forward", "grads": "backward"}
 
 def report(
     cycle: Cycle,
-    finding: Finding,
+    diagnosis: Diagnosis,
     ranks: Ranks | None = None,
     *,
     may_drop: bool,
     must_raise: bool = False,
 ) -> None:
-    run, window, config, incident = cycle.run, cycle.window, cycle.config, finding.incident
+    run, window, config, incident = cycle.run, cycle.window, cycle.config, diagnosis.incident
     # An output is harm only where no backward follows, so there is no step to drop.
-    may_drop = may_drop and finding.can_drop and incident.harm != "output"
+    may_drop = may_drop and diagnosis.can_drop and incident.harm != "output"
     incident.skipped = window.dropped and may_drop
     if may_drop and not window.dropped and run.dropped_in_a_row < config.skip_bad_steps:
         incident.skipped = window.dropped = True
         run.dropped_in_a_row += 1
     raises = must_raise or (config.level == 0 and not incident.skipped)
-    record(cycle, finding, ranks, stops=raises)
+    record(cycle, diagnosis, ranks, stops=raises)
     if raises:
         if ranks is not None:
             # A launcher kills the other ranks as soon as one exits: let their dumps finish.
@@ -51,22 +51,22 @@ def report(
         logger.warning("amp_guard: %s; the step was dropped", incident.headline)
 
 
-def record(cycle: Cycle, finding: Finding, ranks: Ranks | None, *, stops: bool) -> None:
+def record(cycle: Cycle, diagnosis: Diagnosis, ranks: Ranks | None, *, stops: bool) -> None:
     """Complete the incident, remember it, and dump it if it is new or the run `stops`."""
-    run, incident = cycle.run, finding.incident
-    earlier = run.seen.get(finding.signature)
+    run, incident = cycle.run, diagnosis.incident
+    earlier = run.seen.get(diagnosis.signature)
     incident.count = 1 if earlier is None else earlier.count + 1
     incident.headline = headline(incident)
     incident.advice = incident.advice or (earlier.advice if earlier else [])
-    _describe_state(cycle, finding, stops)
+    _describe_state(cycle, diagnosis, stops)
     _add_history(cycle, incident)
     if incident.op is None and incident.cause in ("unknown", "scale_collapse"):
         _trace_live(cycle, incident, stops)
     else:
         run.trace_until = 0
-    _remember(cycle, finding, repeated=earlier is not None and earlier is run.latest)
+    _remember(cycle, diagnosis, repeated=earlier is not None and earlier is run.latest)
     if earlier is None or stops:
-        _dump(cycle, finding, ranks)
+        _dump(cycle, diagnosis, ranks)
 
 
 def count_again(cycle: Cycle, incident: Incident) -> None:
@@ -103,11 +103,11 @@ def act_on_hits(cycle: Cycle, hits: list[Hit], ranks: Ranks | None, *, may_drop:
         incident.rank = rank
         incident.module = hit.name if hit.target == "outputs" else None
         incident.loss_scale = cycle.window.loss_scale
-        site = sites.here()
-        incident.harm_stack = sites.frames(site, cycle.config.stack_depth)
-        if frame := sites.user_frame(site):
+        site = call_sites.here()
+        incident.harm_stack = call_sites.frames(site, cycle.config.stack_depth)
+        if frame := call_sites.user_frame(site):
             incident.frame, incident.file, incident.line = frame, frame.file, frame.line
-        report(cycle, Finding(incident), ranks, may_drop=False, must_raise=True)
+        report(cycle, Diagnosis(incident), ranks, may_drop=False, must_raise=True)
     elif may_drop:
         cycle.window.dropped = True
         logger.warning("amp_guard: %s; the step was dropped", describe(hit))
@@ -115,36 +115,36 @@ def act_on_hits(cycle: Cycle, hits: list[Hit], ranks: Ranks | None, *, may_drop:
         warn_once(f"{describe(hit)}; there is no step here that can be dropped.", key="undroppable")
 
 
-def _remember(cycle: Cycle, finding: Finding, *, repeated: bool) -> None:
-    run, incident = cycle.run, finding.incident
+def _remember(cycle: Cycle, diagnosis: Diagnosis, *, repeated: bool) -> None:
+    run, incident = cycle.run, diagnosis.incident
     run.incidents += 1
-    if len(run.seen) < _MOST_FAULTS or finding.signature in run.seen:
-        run.seen[finding.signature] = incident
+    if len(run.seen) < _MOST_FAULTS or diagnosis.signature in run.seen:
+        run.seen[diagnosis.signature] = incident
     if incident.harm != "strict":
         run.streak = run.streak + 1 if repeated else 1
-        run.latest, run.ruined = incident, finding.ruined
+        run.latest, run.ruined = incident, diagnosis.ruined
     if incident.harm not in ("strict", "output"):
         cycle.window.incident = incident
     for block in cycle.blocks:
         block.guard.take_incident(incident)
 
 
-def _describe_state(cycle: Cycle, finding: Finding, raises: bool) -> None:
-    incident, limit = finding.incident, cycle.config.skip_bad_steps
+def _describe_state(cycle: Cycle, diagnosis: Diagnosis, raises: bool) -> None:
+    incident, limit = diagnosis.incident, cycle.config.skip_bad_steps
     said = []
     if incident.skipped:
         said.append(
             f"the step is dropped ({cycle.run.dropped_in_a_row} of at most {limit} in a row)"
         )
-    elif finding.ruined:
+    elif diagnosis.ruined:
         said.append("the model is damaged: go back to a checkpoint")
     elif incident.harm in ("loss", "gradient", "scale"):
-        stopped = "the update was not applied" if finding.spoilt else "weights are untouched"
+        stopped = "the update was not applied" if diagnosis.spoilt else "weights are untouched"
         said.append(stopped if raises else "training goes on")
-    if finding.spoilt and not incident.skipped:
-        said.append(f"no longer finite: {listed(finding.spoilt)}")
+    if diagnosis.spoilt and not incident.skipped:
+        said.append(f"no longer finite: {listed(diagnosis.spoilt)}")
     if limit and not incident.skipped and incident.harm not in ("output", "watchpoint", "error"):
-        exhausted = finding.can_drop and cycle.run.dropped_in_a_row >= limit
+        exhausted = diagnosis.can_drop and cycle.run.dropped_in_a_row >= limit
         said.append(
             f"not skipped: {limit} in a row have been" if exhausted else "skipping cannot undo this"
         )
@@ -183,15 +183,15 @@ def _trace_live(cycle: Cycle, incident: Incident, raises: bool) -> None:
         )
 
 
-def _dump(cycle: Cycle, finding: Finding, ranks: Ranks | None) -> None:
-    run, config, incident = cycle.run, cycle.config, finding.incident
+def _dump(cycle: Cycle, diagnosis: Diagnosis, ranks: Ranks | None) -> None:
+    run, config, incident = cycle.run, cycle.config, diagnosis.incident
     if ranks is not None and incident.rank != own_rank():
         incident.notes.append(f"the op's tensors are in the dump of rank {incident.rank}")
     if run.dumps >= config.max_dumps:
         return
     try:
         write_dump(
-            incident, finding.tensors, folder=cycle.folder, options=config, render=render_message
+            incident, diagnosis.tensors, folder=cycle.folder, options=config, render=render_message
         )
         run.dumps += 1
     except Exception as error:

@@ -9,10 +9,10 @@ from torch.optim import Optimizer
 from amp_guard import measure
 from amp_guard.cycle.holdings import Holdings
 from amp_guard.cycle.run import Run
-from amp_guard.diagnose.harm import Harm, Hurt, Victim
+from amp_guard.diagnose.failure import BadTensor, Failure, FailureKind
+from amp_guard.hooks.call_sites import Site
 from amp_guard.measure import Scan
-from amp_guard.trace.replay import BufferOf
-from amp_guard.trace.sites import Site
+from amp_guard.replay.player import BufferOf
 
 _INFINITE, _NAN = 1, 2
 
@@ -50,7 +50,7 @@ class Baseline:
     def scans(self) -> list[Scan]:
         return self._change.scans()
 
-    def harms(self, step: int) -> list[Harm]:
+    def harms(self, step: int) -> list[Failure]:
         self._change.worse()
         return []
 
@@ -62,12 +62,12 @@ class HoldingsCheck(_Change):
         keys: list[Hashable] = [(id(table), name) for table, name in self._places]
         super().__init__(run, keys, [table[name] for table, name in self._places])
 
-    def harms(self, step: int) -> list[Harm]:
+    def harms(self, step: int) -> list[Failure]:
         if not (worse := self.worse()):
             return []
         old: dict[Hashable, torch.Tensor] = {(id(t), name): values for t, name, values in self._old}
-        victims = [
-            Victim(
+        bad_tensors = [
+            BadTensor(
                 "",
                 self.tensors[index],
                 BufferOf(*self._places[index]),
@@ -77,7 +77,7 @@ class HoldingsCheck(_Change):
             )
             for index in worse
         ]
-        return [Harm(Hurt.STATE, step, self._site, victims)]
+        return [Failure(FailureKind.STATE, step, self._site, bad_tensors)]
 
     def forget(self) -> None:
         """The old values are back."""
@@ -93,10 +93,10 @@ class WrittenCheck(_Change):
         super().__init__(run, [(id(parameter), "") for parameter in parameters], parameters)
         self._site = site
 
-    def harms(self, step: int) -> list[Harm]:
+    def harms(self, step: int) -> list[Failure]:
         bad = [(self.tensors[index], self.keys[index]) for index in self.worse()]
-        victims = [Victim("", tensor, tensor, holder=tensor, key=key) for tensor, key in bad]
-        return [Harm(Hurt.STATE, step, self._site, victims)] if victims else []
+        bad_tensors = [BadTensor("", tensor, tensor, holder=tensor, key=key) for tensor, key in bad]
+        return [Failure(FailureKind.STATE, step, self._site, bad_tensors)] if bad_tensors else []
 
 
 class UpdateCheck(_Change):
@@ -127,19 +127,21 @@ class UpdateCheck(_Change):
     def labels(self) -> list[tuple[torch.Tensor, str]]:
         return [(owner, name and f".{name}") for owner, name in self._owners]
 
-    def harms(self, step: int) -> list[Harm]:
+    def harms(self, step: int) -> list[Failure]:
         was_bad = set(self._run.known)
         if not (worse := self.worse()):
             return []
         labels = self.labels()
-        victims = [
-            Victim(labels[i][1], self.tensors[i], holder=labels[i][0], key=self.keys[i])
+        bad_tensors = [
+            BadTensor(labels[i][1], self.tensors[i], holder=labels[i][0], key=self.keys[i])
             for i in worse
         ]
-        harm = Harm(Hurt.UPDATE, self._step, self._site, victims, optimizer=self._optimizer)
+        harm = Failure(
+            FailureKind.UPDATE, self._step, self._site, bad_tensors, optimizer=self._optimizer
+        )
         harm.had_state, harm.late = self._had_state, self.late
         for (owner, label), key in zip(labels, self.keys, strict=True):
-            if label and key in was_bad and owner is victims[0].holder:
-                harm.old_state = Victim(label, None, holder=owner)
+            if label and key in was_bad and owner is bad_tensors[0].holder:
+                harm.old_state = BadTensor(label, None, holder=owner)
                 break
         return [harm]

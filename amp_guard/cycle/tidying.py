@@ -3,8 +3,8 @@
 from amp_guard.cycle.checks import LeftoverCheck, OutputCheck
 from amp_guard.cycle.cycle import Cycle, Limits
 from amp_guard.cycle.verdict import judge
-from amp_guard.trace import sites
-from amp_guard.trace.tape import Entry, ancestors
+from amp_guard.hooks import call_sites
+from amp_guard.replay.recording import RecordedCall, ancestors
 
 _MOST_ENTRIES, _MOST_BYTES = 20_000, 2**30
 _IDLE_CALLS, _DEFERRED_IDLE_CALLS = 2, 4
@@ -32,7 +32,7 @@ def tidy(cycle: Cycle, with_verdict: bool = False) -> None:
     idle = not window.backwards and not _calls(needed)
     leftovers = None
     if any(block.judges_leftovers and not block.trained for block in cycle.blocks):
-        leftovers = LeftoverCheck(tape, None, sites.NOWHERE)
+        leftovers = LeftoverCheck(tape, None, call_sites.NOWHERE)
     if with_verdict or (idle and window.models):
         limits.idle_calls = 0
         _judge(cycle, leftovers, idle)
@@ -75,5 +75,5 @@ def _give_up(cycle: Cycle) -> None:
     cycle.tape.gaps.add("the step was too long to record whole")
 
 
-def _calls(entries: list[Entry]) -> int:
+def _calls(entries: list[RecordedCall]) -> int:
     return sum(entry.is_model for entry in entries)

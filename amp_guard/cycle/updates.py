@@ -18,9 +18,9 @@ from amp_guard.cycle.cycle import Cycle
 from amp_guard.cycle.gradients import Scaling, parameters_of
 from amp_guard.cycle.instruments import stands_down
 from amp_guard.cycle.run import runs
-from amp_guard.trace import internals, sites
-from amp_guard.trace.patches import Arguments, Finish
-from amp_guard.trace.sites import Site
+from amp_guard.hooks import call_sites, compat
+from amp_guard.hooks.call_sites import Site
+from amp_guard.hooks.patches import Arguments, Finish
 
 
 @dataclass(eq=False)
@@ -49,9 +49,9 @@ class Updates:
         optimizer = args[0] if args else kwargs["optimizer"]
         update = self._prepare(optimizer, None)
         window = self._cycle.window
-        if self._cycle.covered and (scale := internals.loss_scale(scaler)) is not None:
+        if self._cycle.covered and (scale := compat.loss_scale(scaler)) is not None:
             window.scale, window.scale_scan = scale, measure.scan_peaks([scale])
-        scaling = Scaling(internals.found_inf(scaler, optimizer), self._cycle.config.min_scale)
+        scaling = Scaling(compat.found_inf(scaler, optimizer), self._cycle.config.min_scale)
         self._judge(update, scaling)
         self._begin(update)
         return self._end_shielded
@@ -104,7 +104,7 @@ class Updates:
             block.trained = True
         window.dropped |= cycle.run.dropping
         cycle.run.dropping = False
-        return _Update(optimizer, sites.here(), frame, bool(getattr(optimizer, "state", None)))
+        return _Update(optimizer, call_sites.here(), frame, bool(getattr(optimizer, "state", None)))
 
     def _judge(self, update: _Update, scaling: Scaling | None) -> None:
         judge_update(self._cycle, update.optimizer, update.site, scaling, again=update.closures > 1)
@@ -134,7 +134,7 @@ class Updates:
             self._close_closure(update, True)
             return result
 
-        internals.hide_from_dynamo(followed.__code__, callees=False)
+        compat.hide_from_dynamo(followed.__code__, callees=False)
         return followed
 
     def _enter(self, update: _Update) -> None:

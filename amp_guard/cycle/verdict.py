@@ -11,14 +11,22 @@ from amp_guard.cycle.checks import Check
 from amp_guard.cycle.cycle import Cycle
 from amp_guard.cycle.gradients import GradientCheck
 from amp_guard.cycle.ranks import Ranks
-from amp_guard.diagnose.harm import Finding, Harm, Hurt
+from amp_guard.diagnose.failure import Diagnosis, Failure, FailureKind
+from amp_guard.hooks.model_tree import needs_all_ranks
 from amp_guard.measure import Scan
-from amp_guard.trace.modules import needs_all_ranks
 from amp_guard.vocabulary.errors import NumericsError
 from amp_guard.vocabulary.notices import own_failure
 from amp_guard.vocabulary.records import Hit
 
-_ORDER = [Hurt.UPDATE, Hurt.LOSS, Hurt.GRADIENT, Hurt.SCALE, Hurt.STATE, Hurt.OUTPUT, Hurt.LEFTOVER]
+_ORDER = [
+    FailureKind.UPDATE,
+    FailureKind.LOSS,
+    FailureKind.GRADIENT,
+    FailureKind.SCALE,
+    FailureKind.STATE,
+    FailureKind.OUTPUT,
+    FailureKind.LEFTOVER,
+]
 # After this many harmful steps in a row, only every `_RETRY`th is looked into.
 _STREAK = 3
 _RETRY = 50
@@ -26,7 +34,7 @@ _RETRY = 50
 
 @dataclasses.dataclass
 class _Reading:
-    harms: list[Harm] = dataclasses.field(default_factory=list)
+    harms: list[Failure] = dataclasses.field(default_factory=list)
     hits: list[Hit] = dataclasses.field(default_factory=list)
     squared_norm: float | None = None
     squared_shards: float = 0.0
@@ -113,8 +121,8 @@ def _find_harms(
     window = cycle.window
     harms = [harm for check in checks for harm in check.harms(cycle.run.step)]
     for harm in harms:
-        harm.loss_scale = None if harm.kind is Hurt.UPDATE else window.loss_scale
-        harm.loss_is_bad = any(other.kind is Hurt.LOSS for other in harms)
+        harm.loss_scale = None if harm.kind is FailureKind.UPDATE else window.loss_scale
+        harm.loss_is_bad = any(other.kind is FailureKind.LOSS for other in harms)
     reading.harms = sorted(harms, key=lambda harm: _ORDER.index(harm.kind))
     if gradients is not None:
         window.overflowed = gradients.overflowed
@@ -130,11 +138,11 @@ def _evaluate_watches(cycle: Cycle, ranks: Ranks | None, reading: _Reading) -> N
 
 
 def _act_on_harm(
-    cycle: Cycle, harms: list[Harm], held: Finding | None, ranks: Ranks | None, may_drop: bool
+    cycle: Cycle, harms: list[Failure], held: Diagnosis | None, ranks: Ranks | None, may_drop: bool
 ) -> None:
     window, run, config = cycle.window, cycle.run, cycle.config
     latest = run.latest
-    damaged = bool(held and held.ruined) or any(harm.kind is Hurt.UPDATE for harm in harms)
+    damaged = bool(held and held.ruined) or any(harm.kind is FailureKind.UPDATE for harm in harms)
     ruined = latest is not None and (run.ruined or damaged)
     drops = may_drop and run.dropped_in_a_row < config.skip_bad_steps
     persists = run.streak >= _STREAK and run.streak % _RETRY > 0 and not drops
@@ -152,9 +160,9 @@ def _act_on_harm(
         return None if reported or latest is None else reporting.count_again(cycle, latest)
 
     together = ranks if ranks is not None and needs_all_ranks(window.models) else None
-    finding = investigation.investigate(cycle, harms, together)
-    finding = held or finding
+    diagnosis = investigation.investigate(cycle, harms, together)
+    diagnosis = held or diagnosis
     if ranks is not None:
-        finding = investigation.agree(finding, ranks)
-    if finding is not None:
-        reporting.report(cycle, finding, ranks, may_drop=may_drop)
+        diagnosis = investigation.agree(diagnosis, ranks)
+    if diagnosis is not None:
+        reporting.report(cycle, diagnosis, ranks, may_drop=may_drop)

@@ -15,12 +15,12 @@ from amp_guard.cycle.holdings import Holdings, holdings_of
 from amp_guard.cycle.probes import Probes
 from amp_guard.cycle.run import Run
 from amp_guard.cycle.state_checks import Baseline, HoldingsCheck, WrittenCheck
-from amp_guard.diagnose.harm import Finding
+from amp_guard.diagnose.failure import Diagnosis
+from amp_guard.hooks import compat
+from amp_guard.hooks.call_sites import NOWHERE, Site
+from amp_guard.hooks.model_tree import walk
 from amp_guard.measure import Scan
-from amp_guard.trace import internals
-from amp_guard.trace.modules import walk
-from amp_guard.trace.replay import OldBuffer
-from amp_guard.trace.sites import NOWHERE, Site
+from amp_guard.replay.player import OldBuffer
 from amp_guard.vocabulary.records import Incident, StepRecord
 
 
@@ -57,7 +57,7 @@ class Window:
     watched: tuple[list[str], list[torch.Tensor]] | None = None
     """The parameters that the watchpoints saw before the update."""
 
-    early: Finding | None = None
+    early: Diagnosis | None = None
     """Found under `strict`, and waiting for the other ranks."""
     incident: Incident | None = None
     dropped: bool = False
@@ -116,14 +116,14 @@ class Window:
         self.zeroed, self.sentinel = False, None
         for parameter in candidates:
             if parameter.grad is not None:
-                versions = internals.version(parameter), internals.version(parameter.grad)
+                versions = compat.version(parameter), compat.version(parameter.grad)
                 self.sentinel = Sentinel(parameter, *versions)
                 return
 
     @property
     def updated_unseen(self) -> bool:
         sentinel = self.sentinel
-        return sentinel is not None and internals.version(sentinel.parameter) != sentinel.version
+        return sentinel is not None and compat.version(sentinel.parameter) != sentinel.version
 
     @property
     def abandoned(self) -> bool:
@@ -133,7 +133,7 @@ class Window:
         gradient = self.sentinel.parameter.grad
         if gradient is None:
             return True
-        return self.zeroed and internals.version(gradient) != self.sentinel.gradient_version
+        return self.zeroed and compat.version(gradient) != self.sentinel.gradient_version
 
     @property
     def loss_scale(self) -> float | None:

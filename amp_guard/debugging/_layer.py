@@ -12,7 +12,7 @@ from torch import Tensor
 from amp_guard._check_numerics import check_numerics
 from amp_guard.cycle import Guard
 from amp_guard.debugging import _checker
-from amp_guard.trace import internals
+from amp_guard.hooks import compat
 from amp_guard.trace.nested import tensors_in
 from amp_guard.vocabulary.options import GuardConfig
 
@@ -31,11 +31,11 @@ def check_layer_numerics(func: Callable[P, R]) -> Callable[P, R]:
     layer = getattr(func, "__qualname__", "").removesuffix(".forward").rpartition(".")[2]
 
     def run(*args: P.args, **kwargs: P.kwargs) -> R:
-        config, first = _checker.latest_config(), internals.next_sequence_nr()
+        config, first = _checker.latest_config(), compat.next_sequence_nr()
         with contextlib.nullcontext() if _checker.switch.is_on else Guard(config):
             result = func(*args, **kwargs)
         # A dispatch mode cannot be entered midway through backward, so hooks stand in for it.
-        for node in _nodes(result, range(first, internals.next_sequence_nr())):
+        for node in _nodes(result, range(first, compat.next_sequence_nr())):
             op = _op_of(node)
             if not (config.skips(op, None) and config.skips(f"{op}_grad", None)):
                 node.register_hook(functools.partial(_check_gradients, config, op, layer))
@@ -55,7 +55,7 @@ def _nodes(result: object, numbers: range) -> Iterator[Any]:
     seen = {None}
     while waiting:
         node = waiting.pop()
-        if node not in seen and (internals.sequence_nr(node) or 0) in numbers:
+        if node not in seen and (compat.sequence_nr(node) or 0) in numbers:
             seen.add(node)
             waiting += [parent for parent, _ in node.next_functions]
             yield node

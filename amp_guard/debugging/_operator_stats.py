@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from amp_guard.debugging._switches import Switch
-from amp_guard.trace import internals, ops
+from amp_guard.hooks import compat
+from amp_guard.trace import ops
 from amp_guard.trace.nested import tensors_in
 
 Counts = dict[str, list[int]]
@@ -51,11 +52,11 @@ def collect_operator_stats() -> Iterator[Counts]:
 
 @contextlib.contextmanager
 def _counting(counts: Counts) -> Iterator[None]:
-    with internals.eager(), _Counter(counts):
+    with compat.eager(), _Counter(counts):
         yield
 
 
-class _Counter(internals.TorchDispatchMode):
+class _Counter(compat.TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, counts: Counts) -> None:
@@ -65,7 +66,7 @@ class _Counter(internals.TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if getattr(func, "namespace", None) not in ("profiler", "prim"):
-            with internals.no_torch_function():
+            with compat.no_torch_function():
                 tensors = tensors_in((args, kwargs)) or tensors_in(result)
                 dtype = next((t.dtype for t in tensors if t.is_floating_point()), torch.int64)
             calls = self._counts.setdefault(ops.describe(func).name, [0] * (_OTHER + 1))

@@ -1,1 +1,1 @@
-"""From a harm to its birth, its cause and advice; and the audit."""
+"""From a failure to the op that caused it, an explanation and a fix."""

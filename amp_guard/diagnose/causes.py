@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 import torch
 
 from amp_guard.diagnose.redo import Redone, redo
-from amp_guard.trace import sites
-from amp_guard.trace.events import Birth, Event, Operand
+from amp_guard.hooks import call_sites
+from amp_guard.trace.events import Birth, Operand, OpEvent
 from amp_guard.vocabulary.names import bare_op, dtype_name
 from amp_guard.vocabulary.numbers import counted, figure
 from amp_guard.vocabulary.stats import TensorStats
@@ -35,7 +35,7 @@ class Cause:
 @dataclass
 class _Case:
     birth: Birth
-    event: Event
+    event: OpEvent
     op: str
     output: Operand
     stats: TensorStats
@@ -97,7 +97,7 @@ def explain_constant(birth: Birth) -> Cause:
 def place(birth: Birth) -> str:
     """`masked_fill (model.py:12)`."""
     origin = birth.event.origin
-    frame = sites.user_frame(origin.site)
+    frame = call_sites.user_frame(origin.site)
     return origin.op + (f" ({frame.file.rpartition('/')[2]}:{frame.line})" if frame else "")
 
 

@@ -6,11 +6,11 @@ from typing import NamedTuple
 import torch
 
 from amp_guard import measure
+from amp_guard.replay.state import preserved
 from amp_guard.trace import ops
 from amp_guard.trace.calls import decode_call
-from amp_guard.trace.events import Event, Operand
-from amp_guard.trace.operands import Call
-from amp_guard.trace.state import preserved
+from amp_guard.trace.events import Operand, OpEvent
+from amp_guard.trace.operands import OpInvocation
 
 
 class Redone(NamedTuple):
@@ -18,7 +18,7 @@ class Redone(NamedTuple):
     peak: float
 
 
-def redo(event: Event, output: Operand) -> Redone | None:
+def redo(event: OpEvent, output: Operand) -> Redone | None:
     """The narrowest wider result that is finite, else the widest; None if the op cannot be run."""
     tensors = {o.name: o.tensor for o in (*event.outputs, *event.inputs) if o.tensor is not None}
     if event.call is None or output.dtype is None or output.device is None:
@@ -33,7 +33,7 @@ def redo(event: Event, output: Operand) -> Redone | None:
         try:
             with measure.hidden(), preserved([]):
                 op, args, kwargs = decode_call(event.call, tensors, dtype, output.device)
-                call = Call(ops.describe(op), tuple(args), kwargs, op(*args, **kwargs))
+                call = OpInvocation(ops.describe(op), tuple(args), kwargs, op(*args, **kwargs))
                 position = next(n for n, o in enumerate(event.outputs) if o is output)
                 found = Redone(dtype, measure.peak(call.outputs()[position]))
         except (RuntimeError, ValueError, TypeError, IndexError):

@@ -1,7 +1,7 @@
 """An audit as an offline page, and as a notebook's cell."""
 
-from amp_guard.diagnose.audit.formats import FORMATS
-from amp_guard.diagnose.audit.records import AuditRecord, Fit, Spread
+from amp_guard.auditing.formats import FORMATS
+from amp_guard.auditing.records import AuditRecord, Fit, Spread
 from amp_guard.evidence import audit_text
 from amp_guard.evidence.audit_plot import HEIGHT, Axis
 from amp_guard.evidence.page import render_template

@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from amp_guard.diagnose.audit.formats import Format
-from amp_guard.diagnose.audit.records import Spread
+from amp_guard.auditing.formats import Format
+from amp_guard.auditing.records import Spread
 
 HEIGHT = 20
 _USUAL = (-30, 20)  # float16's range, and a little more

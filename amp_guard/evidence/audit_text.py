@@ -3,7 +3,7 @@
 import json
 import math
 
-from amp_guard.diagnose.audit.records import (
+from amp_guard.auditing.records import (
     UNBOUNDED_SCALE,
     AuditRecord,
     Finding,

@@ -15,7 +15,7 @@ _DEPTH = 4
 
 
 @dataclass
-class Failure:
+class ListedDump:
     """One incident, and the dump that each rank wrote of it."""
 
     incident: Incident
@@ -30,7 +30,7 @@ class Failure:
 
 @dataclass
 class Listing:
-    failures: list[Failure]
+    failures: list[ListedDump]
     """Oldest first."""
     unreadable: list[str]
 
@@ -54,13 +54,13 @@ def list_dumps(folder: Path) -> Listing:
     if not found:
         raise DumpError(unreadable[0] if unreadable else f"{folder}: holds no dumps")
 
-    failures: list[Failure] = []
-    latest: dict[object, Failure] = {}
+    failures: list[ListedDump] = []
+    latest: dict[object, ListedDump] = {}
     for writer, path, incident in sorted(found, key=lambda entry: (entry[0].time, entry[1])):
         key = (path.parent, writer.world_size, incident.step, incident.rank, incident.headline)
         # The same rank again is another job that failed in the same way.
         if key not in latest or writer.rank in latest[key].dumps:
-            latest[key] = Failure(incident, writer.time)
+            latest[key] = ListedDump(incident, writer.time)
             failures.append(latest[key])
         latest[key].dumps = dict(sorted({**latest[key].dumps, writer.rank: path}.items()))
     return Listing(failures, unreadable)

@@ -14,7 +14,7 @@ from amp_guard.measure import merge_stats, scan_peaks, scan_stats, stats_of_row
 from amp_guard.trace import ops
 from amp_guard.trace.calls import decode_call
 from amp_guard.trace.nested import tensors_in
-from amp_guard.trace.operands import Call
+from amp_guard.trace.operands import OpInvocation
 from amp_guard.vocabulary.errors import DumpError, first_line
 from amp_guard.vocabulary.names import dtype_name
 from amp_guard.vocabulary.records import OpCall
@@ -96,7 +96,7 @@ def _run(name: str, call: OpCall, dump: Dump, dtype: torch.dtype | None) -> Tria
             function, args, kwargs = prepare(name, op, args, kwargs)
             # An in-place op over lists returns nothing.
             results = tensors_in(function(*args, **kwargs))
-            results = results or Call(ops.describe(op), tuple(args), kwargs).written()
+            results = results or OpInvocation(ops.describe(op), tuple(args), kwargs).written()
     except Refused:
         raise
     except Exception as error:  # no CPU kernel for this dtype, or arguments that make no sense

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from amp_guard.hooks import compat
 from amp_guard.trace.nested import tensors_in
 from amp_guard.vocabulary.names import bare_op
 
@@ -75,7 +76,7 @@ def arithmetic(overload: str) -> str:
 
 def prepare(name: str, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Call:
     """A call that runs on a CPU and is known to stay within its tensors and `MAX_ELEMENTS`."""
-    given = dict(zip((a.name for a in op._schema.arguments), args, strict=False)) | kwargs
+    given = dict(zip((a.name for a in compat.schema(op).arguments), args, strict=False)) | kwargs
     _check_sizes(name, given)
     if name == "ctc_loss":  # it has no meta kernel
         return op, args, kwargs

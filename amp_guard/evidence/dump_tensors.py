@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from amp_guard.hooks import compat
+from amp_guard.hooks.tensor_parts import Unreadable, is_dtensor, leaves_of
 from amp_guard.measure import hidden
-from amp_guard.measure.unwrap import Unreadable, is_dtensor, leaves_of
 from amp_guard.vocabulary.names import dtype_name
 
 MIB = 2**20
@@ -113,14 +114,15 @@ def _stored_bytes(leaf: Tensor) -> int:
         return leaf.numel() * leaf.itemsize
     index = torch.int64.itemsize
     if leaf.layout is torch.sparse_coo:
-        return leaf._values().nbytes + leaf._indices().numel() * index
+        indices, values = compat.coo_parts(leaf)
+        return values.nbytes + indices.numel() * index
     return leaf.values().numel() * (leaf.itemsize + leaf.dim() * index)
 
 
 def _copy_leaf(leaf: Tensor) -> Tensor:
     if leaf.layout is not torch.strided:
         return leaf.detach().cpu().to_sparse_coo()
-    if leaf._is_zerotensor():
+    if compat.is_zero_tensor(leaf):
         return torch.zeros(leaf.shape, dtype=leaf.dtype, device="cpu")
     # A fresh buffer resolves views, expansion, lazy negation and conjugation, and sharing.
     return torch.empty(leaf.shape, dtype=leaf.dtype, device="cpu").copy_(leaf.detach())
@@ -128,8 +130,9 @@ def _copy_leaf(leaf: Tensor) -> Tensor:
 
 def _to_arrays(name: str, copy: Tensor) -> tuple[dict[str, Tensor], str]:
     if copy.is_sparse:
-        values = copy._values().clone(memory_format=torch.contiguous_format)
-        indices = copy._indices().clone(memory_format=torch.contiguous_format)
+        indices, values = (
+            part.clone(memory_format=torch.contiguous_format) for part in compat.coo_parts(copy)
+        )
         values = torch.view_as_real(values) if values.is_complex() else values
         return {name: values, name + _INDICES: indices}, "coo"
     if copy.is_complex():

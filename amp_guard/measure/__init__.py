@@ -1,7 +1,7 @@
 """Any tensor to numbers: unwraps layouts and subclasses, picks a kernel, batches read-backs."""
 
+from amp_guard.hooks.hiding import hidden
 from amp_guard.measure.backends import capturing, defer_on_cpu, is_deferred
-from amp_guard.measure.hiding import hidden
 from amp_guard.measure.launch import (
     scan_change,
     scan_exponents,

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from amp_guard.measure.hiding import hidden, no_torch_function
+from amp_guard.hooks.hiding import hidden, no_torch_function
 from amp_guard.measure.result import Segment
 from amp_guard.vocabulary.errors import first_line
 from amp_guard.vocabulary.notices import warn_once

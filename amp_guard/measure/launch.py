@@ -12,11 +12,11 @@ from operator import attrgetter
 import torch
 from torch import Tensor
 
+from amp_guard.hooks.hiding import hidden, no_torch_function, uncompiled
+from amp_guard.hooks.tensor_parts import Unreadable, Valueless, aligned_parts_of, parts_of
 from amp_guard.measure import backends
-from amp_guard.measure.hiding import hidden, no_torch_function, uncompiled
 from amp_guard.measure.plain import is_plain, plain_batch
 from amp_guard.measure.result import Scan, Segment
-from amp_guard.measure.unwrap import Unreadable, Valueless, aligned_parts_of, parts_of
 from amp_guard.vocabulary.notices import warn_once
 from amp_guard_kernels.batch import Batch, describe
 from amp_guard_kernels.formats import CODES, FLOAT_CODES

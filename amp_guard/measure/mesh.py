@@ -8,8 +8,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from amp_guard.measure.hiding import hidden
-from amp_guard.measure.plain import is_dtensor
+from amp_guard.hooks.compat import is_dtensor
+from amp_guard.hooks.hiding import hidden
 from amp_guard_kernels.rows import Kind, Rows, merge
 
 

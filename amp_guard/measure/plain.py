@@ -4,16 +4,14 @@ A tensor with no memory (meta, ZeroTensor, freed by FSDP) still has an address: 
 offset from null. One with no storage at all (sparse, MKL-DNN, functorch) raises when asked.
 """
 
-import sys
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from amp_guard.hooks.compat import PLAIN_TYPES, is_dtensor, local
 from amp_guard_kernels.batch import Batch, describe
 from amp_guard_kernels.formats import CODES
 
-PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
 WIDEST_ELEMENT = max(dtype.itemsize for dtype in CODES)
 
 
@@ -34,7 +32,7 @@ def is_plain(tensor: Tensor) -> bool:
 def plain_batch(tensors: list[Any], *, signed: bool) -> Batch | None:
     """The tensors as a batch, or None if any needs unwrapping. `signed`: whether signs matter."""
     if not PLAIN_TYPES.issuperset(map(type, tensors)):
-        tensors = [t._local_tensor if is_dtensor(t) else t for t in tensors]
+        tensors = [local(t) if is_dtensor(t) else t for t in tensors]
         if not PLAIN_TYPES.issuperset(map(type, tensors)):
             return None
     try:
@@ -52,9 +50,3 @@ def plain_batch(tensors: list[Any], *, signed: bool) -> Batch | None:
             if not contiguous and (tensor.is_nested or 0 in tensor.stride()):
                 return None
     return batch
-
-
-def is_dtensor(tensor: object) -> bool:
-    # There can be no DTensor before its module, which is slow to import, has been imported.
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(tensor, getattr(module, "DTensor", ()))

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from amp_guard.measure.hiding import hidden, uncompiled
+from amp_guard.hooks import compat
+from amp_guard.hooks.hiding import hidden, uncompiled
 from amp_guard.measure.summary import norms_of_rows, stats_of_row
 from amp_guard.vocabulary.stats import TensorStats
 from amp_guard_kernels import rows as columns
@@ -132,7 +133,7 @@ def _transfer(device: torch.device, entries: list[tuple[Segment, torch.Tensor]])
         for stream in streams - {current}:
             current.wait_stream(stream)
     # The copy blocks the host, so no other stream's buffer is freed while it is being read.
-    flat = torch._C._nn.flatten_dense_tensors([rows for _, rows in entries])
+    flat = compat.flatten([rows for _, rows in entries])
     numbers = flat.cpu().numpy().astype(np.float64)
     _transfers += 1
     start = 0

@@ -6,8 +6,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from amp_guard.hooks.hiding import function_mode_active, no_torch_function, uncompiled
 from amp_guard.measure import backends
-from amp_guard.measure.hiding import function_mode_active, no_torch_function, uncompiled
 from amp_guard.measure.launch import scan_peaks
 from amp_guard.measure.plain import PLAIN_TYPES, WIDEST_ELEMENT
 from amp_guard_kernels.formats import CODES, FLOAT_CODES

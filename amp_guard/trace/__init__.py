@@ -1,1 +1,1 @@
-"""Finds the op that made a bad value: live under the op tracer, or by record and replay."""
+"""The op tracer: which op made a non-finite value, and which ops passed it on."""

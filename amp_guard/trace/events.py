@@ -1,4 +1,4 @@
-"""What the tracer saw of one op, and what the ledger makes of it."""
+"""What the tracer saw of one op, and what the provenance makes of it."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import torch
 
-from amp_guard.trace import internals
-from amp_guard.trace.internals import StorageKey
+from amp_guard.hooks import compat
+from amp_guard.hooks.call_sites import Site
+from amp_guard.hooks.compat import StorageKey
 from amp_guard.trace.ops import OpInfo
-from amp_guard.trace.sites import Site
 from amp_guard.vocabulary.records import OpCall
 from amp_guard.vocabulary.stats import TensorStats
 
@@ -70,11 +70,11 @@ class Operand:
     @classmethod
     def of(cls, name: str, tensor: torch.Tensor, argument: str | None = None) -> Operand:
         shape = () if tensor.is_nested else tuple(tensor.shape)
-        key = internals.storage_key(tensor)
+        key = compat.storage_key(tensor)
         operand = cls(name, argument, key, tensor.dtype, tensor.device, shape, tensor.layout)
-        operand.is_parameter = isinstance(internals.base(tensor), torch.nn.Parameter)
-        original = getattr(internals.base(tensor), STANDS_FOR, None)
-        operand.home = key if original is None else internals.storage_key(original)
+        operand.is_parameter = isinstance(compat.base(tensor), torch.nn.Parameter)
+        original = getattr(compat.base(tensor), STANDS_FOR, None)
+        operand.home = key if original is None else compat.storage_key(original)
         return operand
 
     @property
@@ -83,7 +83,7 @@ class Operand:
 
 
 @dataclass(slots=True)
-class Event:
+class OpEvent:
     info: OpInfo
     origin: Origin
     inputs: list[Operand]
@@ -100,7 +100,7 @@ class Event:
             operand.tensor = None
 
 
-class Kind(enum.Enum):
+class BirthKind(enum.Enum):
     MADE = enum.auto()
     DELIBERATE = enum.auto()
     OUTSIDE = enum.auto()
@@ -111,9 +111,9 @@ class Kind(enum.Enum):
 
 @dataclass(slots=True, eq=False)
 class Birth:
-    kind: Kind
+    kind: BirthKind
     order: int
-    event: Event
+    event: OpEvent
     source: Operand | None = None
     """The input that brought the value in from outside."""
     mask: Birth | None = None
@@ -121,18 +121,18 @@ class Birth:
 
 
 @dataclass(slots=True, eq=False)
-class Mark:
+class Taint:
     """A storage holds a bad value: where that was born, and the last op it came through."""
 
     birth: Birth
     origin: Origin
     has_nan: bool
-    parent: Mark | None = None
+    parent: Taint | None = None
     length: int = 1
     alive: weakref.ref[torch.Tensor] | None = None
 
-    def path(self) -> list[Mark]:
-        marks = [self]
-        while marks[-1].parent is not None:
-            marks.append(marks[-1].parent)
-        return marks[::-1]
+    def path(self) -> list[Taint]:
+        taints = [self]
+        while taints[-1].parent is not None:
+            taints.append(taints[-1].parent)
+        return taints[::-1]

@@ -8,17 +8,17 @@ from typing import Any
 
 import torch
 
-from amp_guard.trace import internals, sites
+from amp_guard.hooks import call_sites, compat
+from amp_guard.hooks.compat import StorageKey
+from amp_guard.hooks.model_tree import unwrap
 from amp_guard.trace.events import Operand
-from amp_guard.trace.internals import StorageKey
-from amp_guard.trace.ledger import weakly
-from amp_guard.trace.modules import unwrap
 from amp_guard.trace.nested import tensors_in
 from amp_guard.trace.ops import OpInfo
+from amp_guard.trace.provenance import weakly
 
 
 @dataclass(slots=True)
-class Call:
+class OpInvocation:
     """One op, or one item's share of a foreach op."""
 
     info: OpInfo
@@ -68,7 +68,7 @@ class Call:
         )
         return not waits and not all(tensor.is_cpu for tensor in tensors_in(self.args))
 
-    def items(self) -> list["Call"]:
+    def items(self) -> list["OpInvocation"]:
         if not self.info.per_item:
             return [self]
         count = max(len(value) for value in self.args if isinstance(value, list | tuple))
@@ -78,19 +78,21 @@ class Call:
             return [value[index]] if is_column else value
 
         return [
-            Call(self.info, tuple(item(a, i) for a in self.args), self.kwargs, item(self.result, i))
+            OpInvocation(
+                self.info, tuple(item(a, i) for a in self.args), self.kwargs, item(self.result, i)
+            )
             for i in range(count)
         ]
 
 
-def input_operands(call: Call) -> list[tuple[Operand, torch.Tensor | None]]:
+def input_operands(call: OpInvocation) -> list[tuple[Operand, torch.Tensor | None]]:
     return [
         (Operand(f"input {n}", name) if t is None else Operand.of(f"input {n}", t, name), t)
         for n, (name, t) in enumerate(call.inputs())
     ]
 
 
-def output_operands(call: Call) -> list[tuple[Operand, torch.Tensor]]:
+def output_operands(call: OpInvocation) -> list[tuple[Operand, torch.Tensor]]:
     outputs = call.outputs()
     written = {id(tensor) for tensor in call.written()}
     operands = []
@@ -109,7 +111,7 @@ def fills_storage(tensor: torch.Tensor, key: StorageKey | None) -> bool:
 
 def batch_names(operands: list[Operand]) -> dict[StorageKey | None, str]:
     """For those operands that the running model was called with, which argument each was."""
-    call = sites.outermost_call()
+    call = call_sites.outermost_call()
     if call is None:
         return {}
     module, args, kwargs = call
@@ -125,7 +127,7 @@ def batch_names(operands: list[Operand]) -> dict[StorageKey | None, str]:
     ):
         parts = value.items() if isinstance(value, dict) else [(None, value)]
         for part, item in parts:
-            for key in wanted.intersection(map(internals.storage_key, tensors_in(item))):
+            for key in wanted.intersection(map(compat.storage_key, tensors_in(item))):
                 entry = "" if part is None else f"entry {part!r} of "
                 names[key] = f"{entry}argument {label} of {type(model).__name__}"
     return names

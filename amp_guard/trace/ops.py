@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from amp_guard.trace import internals
+from amp_guard.hooks import compat
 from amp_guard.vocabulary.names import bare_op
 
 
@@ -65,7 +65,7 @@ class OpInfo:
 
 @functools.cache
 def describe(op: Any) -> OpInfo:
-    schema = internals.schema(op)
+    schema = compat.schema(op)
     if schema is None:
         return OpInfo(op.name(), Role.COMPUTES)
     namespace, name = schema.name.split("::")

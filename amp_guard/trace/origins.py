@@ -5,7 +5,7 @@ import sys
 import threading
 from typing import Any
 
-from amp_guard.trace import internals, sites
+from amp_guard.hooks import call_sites, compat
 from amp_guard.trace.events import Origin
 
 _CHECKPOINT = os.path.join("utils", "checkpoint.py")
@@ -20,13 +20,13 @@ class Origins:
     def __init__(self) -> None:
         self.updating = False
         self._main = threading.get_ident()
-        self._last = {self._main: internals.next_sequence_nr()}
+        self._last = {self._main: compat.next_sequence_nr()}
         self._made_by: list[dict[tuple[int, int], Origin]] = [{}]
 
     def note(self, op: str, *, writes_view: bool) -> Origin | None:
         """Call before each op. Returns its origin if autograd has made a node for it."""
         thread = threading.get_ident()
-        upcoming = internals.next_sequence_nr()
+        upcoming = compat.next_sequence_nr()
         if upcoming == self._last.get(thread):
             return None
         self._last[thread] = upcoming
@@ -40,24 +40,24 @@ class Origins:
         return origin
 
     def of(self, op: str) -> Origin:
-        node = internals.current_node()
+        node = compat.current_node()
         if node is None:
-            return Origin(op, "optimizer" if self.updating else "forward", sites.here())
-        inner = sites.here(in_backward=True)
+            return Origin(op, "optimizer" if self.updating else "forward", call_sites.here())
+        inner = call_sites.here(in_backward=True)
         maker = self._maker(node)
-        whole = sites.here()
+        whole = call_sites.here()
         if threading.get_ident() != self._main and (
             waiting := sys._current_frames().get(self._main)
         ):
             # A device's backward thread has none of the frames that called backward.
-            whole = whole.within(sites.here(frame=waiting))
+            whole = whole.within(call_sites.here(frame=waiting))
         if maker is None:
             return Origin(op, "backward", whole)
         forward = maker.forward or maker.site
         if any(code.co_filename.endswith(_CHECKPOINT) for code, _ in inner.stack):
             return Origin(op, "forward", inner.within(forward))
-        if sites.has_user_code(inner):
-            own = sites.Site(whole.stack, inner.modules + forward.modules)
+        if call_sites.has_user_code(inner):
+            own = call_sites.Site(whole.stack, inner.modules + forward.modules)
             return Origin(op, "backward", own, forward)
         return Origin(maker.op, "backward", whole, forward, derivative=True)
 
@@ -67,7 +67,7 @@ class Origins:
     def _maker(self, node: Any) -> Origin | None:
         # On a device's backward thread, a node is either the main thread's or, in a checkpoint or
         # a double backward, that thread's own. Their numbers overlap, so the name settles it.
-        number = internals.sequence_nr(node)
+        number = compat.sequence_nr(node)
         threads = dict.fromkeys((self._main, threading.get_ident()))
         keys = [(thread, number) for thread in threads if number is not None]
         found = [made[key] for key in keys for made in self._made_by if key in made]

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from amp_guard.trace import internals
+from amp_guard.hooks import compat
+from amp_guard.hooks.compat import StorageKey
 from amp_guard.trace.events import Rounded
-from amp_guard.trace.internals import StorageKey
 
 _REACH = 4
 _MOST_REMEMBERED = 4096
@@ -31,7 +31,7 @@ class Roundings:
         self.near: dict[StorageKey | None, Rounded] = {}
 
     def behind(self, inputs: list[torch.Tensor]) -> Rounded | None:
-        found = (self.near.get(internals.storage_key(tensor)) for tensor in inputs)
+        found = (self.near.get(compat.storage_key(tensor)) for tensor in inputs)
         return next(filter(None, found), None)
 
     def pass_on(self, rounded: Rounded, outputs: list[torch.Tensor]) -> None:
@@ -39,4 +39,4 @@ class Roundings:
             self.near = {key: r for key, r in self.near.items() if key and key() is not None}
         if rounded.distance < _REACH:
             further = rounded._replace(distance=rounded.distance + 1)
-            self.near.update((internals.storage_key(tensor), further) for tensor in outputs)
+            self.near.update((compat.storage_key(tensor), further) for tensor in outputs)

@@ -1,4 +1,4 @@
-"""The op tracer: scans what every op writes, and feeds the ledger."""
+"""The op tracer: scans what every op writes, and feeds the provenance."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -6,15 +6,16 @@ from typing import Any, NamedTuple
 import torch
 
 from amp_guard import measure
+from amp_guard.hooks import compat, patches
 from amp_guard.measure import Scan
-from amp_guard.trace import internals, operands, ops, patches
+from amp_guard.trace import operands, ops
 from amp_guard.trace.calls import encode_call
-from amp_guard.trace.events import Event, Kind, Mark, Operand, Origin
-from amp_guard.trace.ledger import Ledger
+from amp_guard.trace.events import BirthKind, Operand, OpEvent, Origin, Taint
 from amp_guard.trace.nested import tensors_in
-from amp_guard.trace.operands import Call
+from amp_guard.trace.operands import OpInvocation
 from amp_guard.trace.ops import Role
 from amp_guard.trace.origins import Origins
+from amp_guard.trace.provenance import Provenance
 from amp_guard.trace.rounding import Roundings, lost_constant
 from amp_guard.vocabulary.errors import NumericsError
 from amp_guard.vocabulary.notices import own_failure
@@ -23,7 +24,7 @@ from amp_guard.vocabulary.stats import TensorStats
 _LARGEST_COPY = 2**24
 _LONGEST_QUEUE = 200_000
 
-Observer = Callable[[Event, Mark | None], None]
+Observer = Callable[[OpEvent, Taint | None], None]
 
 
 class _Before(NamedTuple):
@@ -34,12 +35,12 @@ class _Before(NamedTuple):
 
 
 class _Queued(NamedTuple):
-    event: Event
+    event: OpEvent
     scans: list[tuple[Scan, list[Operand]]]
 
 
-class Tracer(internals.TorchDispatchMode):
-    """Where scans are deferred, it only queues events; `resolve` feeds them to the ledger."""
+class Tracer(compat.TorchDispatchMode):
+    """Where scans are deferred, it only queues events; `resolve` feeds them to the provenance."""
 
     supports_higher_order_operators = True
     keeps_inputs_up_to = 2**14
@@ -48,7 +49,7 @@ class Tracer(internals.TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.ledger = Ledger()
+        self.provenance = Provenance()
         self.origins = Origins()
         self.muted = False
         self.may_defer = True
@@ -67,7 +68,7 @@ class Tracer(internals.TorchDispatchMode):
         kwargs = kwargs or {}
         if self.muted or (self.obeys_unobserved and patches.thread.unobserved):
             return func(*args, **kwargs)
-        call = Call(ops.describe(func), args, kwargs)
+        call = OpInvocation(ops.describe(func), args, kwargs)
         origin = self.origins.note(call.info.name, writes_view=_writes_view(call))
         if any(kind.__module__.startswith("torch.distributed") for kind in types):
             # A DTensor then runs its local ops, and those come back here.
@@ -81,7 +82,7 @@ class Tracer(internals.TorchDispatchMode):
             self._safely(self._look_after, func, call, origin, before)
         return call.result
 
-    def intercept(self, call: Call) -> None:
+    def intercept(self, call: OpInvocation) -> None:
         """A chance for a subclass to act before the op runs."""
 
     def pending(self) -> list[Scan]:
@@ -99,7 +100,7 @@ class Tracer(internals.TorchDispatchMode):
             self._record(event)
 
     def end_step(self) -> None:
-        self.ledger.prune()
+        self.provenance.prune()
         self.origins.age()
         self._roundings.near.clear()
 
@@ -116,7 +117,7 @@ class Tracer(internals.TorchDispatchMode):
     def _defers(self, tensors: list[torch.Tensor]) -> bool:
         return self.may_defer and (bool(self._queue) or any(map(measure.is_deferred, tensors)))
 
-    def _look_before(self, call: Call) -> dict[int, _Before] | Scan | None:
+    def _look_before(self, call: OpInvocation) -> dict[int, _Before] | Scan | None:
         if measure.capturing():
             return None
         if not call.info.written or call.info.role is not Role.COMPUTES:
@@ -134,12 +135,12 @@ class Tracer(internals.TorchDispatchMode):
         return before
 
     def _look_after(
-        self, op: Any, call: Call, origin: Origin | None, before: dict[int, _Before] | Scan
+        self, op: Any, call: OpInvocation, origin: Origin | None, before: dict[int, _Before] | Scan
     ) -> None:
         info = call.info
         outputs = call.outputs()
         if info.role is Role.MAY_COPY and outputs:
-            same = internals.storage_key(outputs[0]) is internals.storage_key(call.args[0])
+            same = compat.storage_key(outputs[0]) is compat.storage_key(call.args[0])
             outputs = [] if same else outputs
         if info.role is Role.COMMUNICATES:
             outputs = tensors_in((call.args, call.result))
@@ -147,7 +148,7 @@ class Tracer(internals.TorchDispatchMode):
             return
         if info.role in (Role.ALLOCATES, Role.COMMUNICATES):
             moved = [Operand.of("output", tensor) for tensor in outputs]
-            event = Event(info, origin or self.origins.of(info.name), moved, moved)
+            event = OpEvent(info, origin or self.origins.of(info.name), moved, moved)
             return self._queue.append(_Queued(event, [])) if self._queue else self._record(event)
         if isinstance(before, Scan) or self._defers(outputs):
             return self._enqueue(call, origin or self.origins.of(info.name), before)
@@ -155,7 +156,7 @@ class Tracer(internals.TorchDispatchMode):
             self._examine(op, item, origin, before)
 
     def _examine(
-        self, op: Any, call: Call, origin: Origin | None, before: dict[int, _Before]
+        self, op: Any, call: OpInvocation, origin: Origin | None, before: dict[int, _Before]
     ) -> None:
         outputs = call.outputs()
         rounded = None
@@ -169,8 +170,8 @@ class Tracer(internals.TorchDispatchMode):
 
         clean = all(measure.is_finite(tensor) for tensor in outputs)
         if clean and not self.observe_finite:
-            if call.info.written and self.ledger.marks:
-                self._clear_marks(call.written())
+            if call.info.written and self.provenance.taints:
+                self._clear_taints(call.written())
             return
         read = [] if clean or call.info.role is Role.LIFTS else operands.input_operands(call)
         wrote = operands.output_operands(call)
@@ -182,7 +183,7 @@ class Tracer(internals.TorchDispatchMode):
         scan = measure.scan_stats([tensor for _, tensor in values])
         for index, (operand, _) in enumerate(values):
             operand.stats = scan.stats(index)
-        event = Event(
+        event = OpEvent(
             call.info,
             origin or self.origins.of(call.info.name),
             [operand for operand, _ in read],
@@ -190,24 +191,24 @@ class Tracer(internals.TorchDispatchMode):
             call.non_finite_constants(),
             rounded=rounded,
         )
-        mark = self.ledger.record(event)
-        if mark and mark.birth.event is event and mark.birth.kind is not Kind.DELIBERATE:
+        taint = self.provenance.record(event)
+        if taint and taint.birth.event is event and taint.birth.kind is not BirthKind.DELIBERATE:
             names = {id(tensor): operand.name for operand, tensor in (*wrote, *read)}
             event.call = encode_call(op, call.args, call.kwargs, lambda t: names.get(id(t), ""))
             for operand, tensor in values:
                 small = tensor.numel() <= _LARGEST_COPY
                 operand.tensor = tensor.clone() if small else tensor.detach()
-            if mark.birth.kind is Kind.OUTSIDE:
+            if taint.birth.kind is BirthKind.OUTSIDE:
                 event.batch = operands.batch_names(event.inputs)
-        self._tell(event, mark)
+        self._tell(event, taint)
 
-    def _clear_marks(self, written: list[torch.Tensor]) -> None:
+    def _clear_taints(self, written: list[torch.Tensor]) -> None:
         for tensor in written:
-            key = internals.storage_key(tensor)
-            if key in self.ledger.marks and operands.fills_storage(tensor, key):
-                del self.ledger.marks[key]
+            key = compat.storage_key(tensor)
+            if key in self.provenance.taints and operands.fills_storage(tensor, key):
+                del self.provenance.taints[key]
 
-    def _enqueue(self, call: Call, origin: Origin, before: object) -> None:
+    def _enqueue(self, call: OpInvocation, origin: Origin, before: object) -> None:
         """Scan the inputs too: by the time that the numbers are read, they are gone."""
         overwritten = call.written(read_too=True) if isinstance(before, Scan) else []
         early = {id(tensor): Operand("") for tensor in overwritten}
@@ -223,7 +224,7 @@ class Tracer(internals.TorchDispatchMode):
                 elif tensor is not None:
                     late.append((operand, tensor))
             inputs, outputs = [o for o, _ in read], [o for o, _ in wrote]
-            events.append(Event(call.info, origin, inputs, outputs, item.non_finite_constants()))
+            events.append(OpEvent(call.info, origin, inputs, outputs, item.non_finite_constants()))
         scans = [(measure.scan_stats([t for _, t in late]), [operand for operand, _ in late])]
         if isinstance(before, Scan):
             scans.append((before, [early[id(tensor)] for tensor in overwritten]))
@@ -231,18 +232,18 @@ class Tracer(internals.TorchDispatchMode):
         if len(self._queue) > _LONGEST_QUEUE:
             self.resolve()
 
-    def _record(self, event: Event) -> None:
-        self._tell(event, self.ledger.record(event))
+    def _record(self, event: OpEvent) -> None:
+        self._tell(event, self.provenance.record(event))
 
-    def _tell(self, event: Event, mark: Mark | None) -> None:
-        if self.observer is not None and (mark is not None or self.observe_finite):
-            self.observer(event, mark)
+    def _tell(self, event: OpEvent, taint: Taint | None) -> None:
+        if self.observer is not None and (taint is not None or self.observe_finite):
+            self.observer(event, taint)
 
 
 def _stats(tensor: torch.Tensor) -> TensorStats:
     return measure.scan_stats([tensor]).stats(0)
 
 
-def _writes_view(call: Call) -> bool:
+def _writes_view(call: OpInvocation) -> bool:
     target = call.args[0] if call.info.written[:1] == (0,) else None
-    return isinstance(target, torch.Tensor) and internals.base(target) is not target
+    return isinstance(target, torch.Tensor) and compat.base(target) is not target

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from amp_guard import measure
+from amp_guard.hooks.tensor_parts import Unreadable, aligned_parts_of
 from amp_guard.measure import Scan, hidden, scan_change
-from amp_guard.measure.unwrap import Unreadable, aligned_parts_of
 from amp_guard.vocabulary.records import Hit
 from amp_guard.vocabulary.watchpoints import Watch
 from amp_guard.watch.matching import Mask, Matcher

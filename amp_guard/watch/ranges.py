@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from amp_guard.hooks.compat import local
 from amp_guard.measure import Scan, hidden, scan_range
-from amp_guard.measure.plain import is_dtensor
 from amp_guard_kernels.rows import MAX
 
 _COPY_ELEMENTS = 1 << 24
@@ -34,7 +34,6 @@ def scan_unscaled_range(
 
 def _unscaled(tensor: Tensor, scale: Tensor) -> Tensor:
     with hidden():
-        if is_dtensor(tensor):
-            tensor = tensor._local_tensor  # type: ignore[attr-defined]
+        tensor = local(tensor)
         wide = tensor.to(torch.promote_types(tensor.dtype, torch.float32))
         return wide / scale.to(tensor.device, non_blocking=not tensor.is_cpu)

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
+from amp_guard.hooks.compat import is_dtensor
 from amp_guard.measure import Scan, hidden, merge_stats
-from amp_guard.measure.plain import is_dtensor
 from amp_guard_kernels.rows import Kind, Rows
 
 Gather = Callable[[Any], list[Any]]

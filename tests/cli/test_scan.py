@@ -11,8 +11,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from amp_guard.diagnose.checkpoints import torch_file
-from amp_guard.diagnose.checkpoints.stored import PIECE_BYTES
+from amp_guard.checkpoints import torch_file
+from amp_guard.checkpoints.stored import PIECE_BYTES
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -209,7 +209,7 @@ def test_memory_does_not_grow_with_the_file(tmp_path):
     program = f"""
 import re
 from pathlib import Path
-from amp_guard.diagnose.checkpoints import scan_checkpoint
+from amp_guard.checkpoints import scan_checkpoint
 for size in "small", "large":
     scan_checkpoint([Path(f"{{size}}-{{kind}}") for kind in {kinds}])
     print(re.search(r"VmHWM:\\s*(\\d+)", Path("/proc/self/status").read_text())[1])

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 import amp_guard
-from amp_guard.trace import internals
+from amp_guard.hooks import compat
 from tests.support import BACKWARD, FORWARD, batches, caught, line_of, net, train
 
 ROOT = Path(__file__).parents[2]
@@ -200,24 +200,25 @@ def test_its_own_failure_is_said_once_and_ends_nothing(own_failures):
     ],
 )
 def test_a_missing_private_api_costs_one_feature(name, notice, fault):
-    saved = dict(vars(internals))
+    saved = dict(vars(compat))
     try:
         with pytest.MonkeyPatch.context() as patch:
             patch.delattr(torch._C, name)
-            importlib.reload(internals)
+            importlib.reload(compat)
         with pytest.warns(amp_guard.GuardWarning, match=notice), caught() as info:
             model = net()
             with torch.no_grad():
                 model(torch.ones(2, 4))
             train(model, batches(bad={1: fault}))
     finally:
-        vars(internals).update(saved)
+        vars(compat).update(saved)
     assert line_of(info.value.incident) == ("log" if fault == FORWARD else "pole")
 
 
 def test_importing_loads_nothing_heavy_and_patches_nothing():
     code = """
 import sys, torch
+from amp_guard.hooks import compat
 from tests.support import torch_state
 before = torch_state()
 import amp_guard

@@ -1,6 +1,1 @@
-"""The audit: what will break in low precision, and the smallest fix that is seen to work.
-
-`procedure` leads. `subject` runs the model once, under the eyes of `recorder` and `ops`. `compare`
-sets such a run against the `reference` in float32, `faults` judges the result, `trials` and
-`search` choose what to try next, and `summary` writes the `records`.
-"""
+"""Pickles of audits from release 0.1.0 name this package."""

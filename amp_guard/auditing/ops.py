@@ -1,0 +1,147 @@
+"""Watches the ops inside modules, where a value can overflow and never reach an output."""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from amp_guard.auditing.formats import MASK
+from amp_guard.float32.widening import NARROW
+from amp_guard.hooks import compat
+from amp_guard.measure import Scan, scan_stats
+from amp_guard.replay.state import overwrite
+from amp_guard.trace.nested import map_tensors, tensors_in
+from amp_guard.vocabulary.names import bare_op, op_key
+
+# Autocast narrows these whatever they are given.
+_PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "addbmm", "convolution"}
+# These give garbage, or a constant that was chosen to be extreme.
+_UNMEASURED = {
+    *("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "unsafe_view"),
+    *("full", "full_like", "new_full", "fill", "scalar_tensor", "masked_fill", "where"),
+}
+# From one seed, these draw other numbers in a narrow dtype than in float32.
+_DRAWS = {"rand", "rand_like", "randn", "randn_like", "normal", "uniform", "exponential"}
+_DRAWS |= {"bernoulli", "native_dropout"}
+
+
+@dataclass(slots=True)
+class OpResult:
+    """What one op put out."""
+
+    name: str
+    narrow: bool
+    scan: Scan
+    node: int | None
+    """In backward, the sequence number of the autograd node that ran it."""
+
+    @property
+    def product(self) -> bool:
+        return self.name in _PRODUCTS
+
+    @property
+    def peak(self) -> float:
+        """The largest finite value. In forward, a very negative one is taken for a mask, unless
+        a product made it."""
+        stats = self.scan.stats(0)
+        low = stats.min or 0.0
+        signed = self.node is not None or (self.product and low > MASK)
+        return max(stats.max or 0.0, -low if signed else 0.0, 0.0)
+
+    @property
+    def overflowed(self) -> bool:
+        stats = self.scan.stats(0)
+        return bool(stats.num_inf if self.node is not None else stats.num_pos_inf)
+
+
+@functools.cache
+def _describe(op: Any) -> tuple[str, bool, list[tuple[int, str]]]:
+    """The op's name, whether to measure it, and the arguments that it writes."""
+    schema = compat.schema(op)
+    if schema is None:
+        return str(op), False, []
+    name = bare_op(op_key(str(op)))
+    written = [
+        (index, argument.name)
+        for index, argument in enumerate(schema.arguments)
+        if argument.alias_info and argument.alias_info.is_write
+    ]
+    return name, op.namespace == "aten" and not op.is_view and name not in _UNMEASURED, written
+
+
+class OpWatcher(compat.TorchDispatchMode):
+    """Measures ops, keeps random draws equal to float32's, and can undo writes to the weights.
+
+    With `everything` it measures all of forward. Without, it measures what is narrow in forward
+    and backward, and the products, so that they can be paired with those of float32. With a
+    `roof`, narrow values above it overflow.
+    """
+
+    supports_higher_order_operators = True
+
+    def __init__(self, weights: list[Tensor], *, everything: bool, roof: float | None) -> None:
+        super().__init__()
+        self.results: list[OpResult] = []
+        self.in_backward = False
+        self._everything, self._roof = everything, roof
+        self._weights = [(weight, weight.data) for weight in weights]
+        self._unwritten: dict[Any, list[Tensor]] = {}
+        for _, data in self._weights:
+            self._unwritten.setdefault(compat.storage_key(data), []).append(data)
+        self._saved: list[tuple[Tensor, Tensor]] = []
+
+    def take(self) -> list[OpResult]:
+        results, self.results = self.results, []
+        return results
+
+    def restore_weights(self) -> None:
+        """A forward pass may write them, as `Embedding(max_norm=...)` and codebooks do."""
+        for data, values in self._saved:
+            overwrite(data, values)
+        for weight, data in self._weights:
+            if compat.storage_key(weight) != compat.storage_key(data):
+                weight.data = data
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name, measured, written = _describe(op)
+        for index, key in written:
+            for target in tensors_in(args[index] if index < len(args) else kwargs.get(key)):
+                for data in self._unwritten.pop(compat.storage_key(target), ()):
+                    self._saved.append((data, data.clone()))
+        result = _draw(op, args, kwargs, bool(written)) if name in _DRAWS else op(*args, **kwargs)
+        if measured:
+            self._measure(name, result)
+        return result
+
+    def _measure(self, name: str, result: Any) -> None:
+        node = None
+        if self.in_backward:
+            # With grad mode on, a checkpoint is redoing its forward, which no loss scale affects.
+            if self._everything or torch.is_grad_enabled():
+                return
+            node = compat.sequence_nr(compat.current_node()) or 0
+        for tensor in tensors_in(result):
+            narrow = tensor.dtype in NARROW
+            if narrow and self._roof is not None:
+                tensor.masked_fill_(tensor > self._roof, math.inf)
+            paired = node is None and (self._everything or name in _PRODUCTS)
+            if narrow or (paired and tensor.is_floating_point()):
+                self.results.append(OpResult(name, narrow, scan_stats([tensor]), node))
+
+
+def _draw(op: Any, args: Any, kwargs: dict[str, Any], in_place: bool) -> Any:
+    """Draw in float32, then round."""
+    dtype = kwargs.get("dtype") or next((t.dtype for t in tensors_in(args)), None)
+    if dtype not in NARROW or "out" in kwargs:
+        return op(*args, **kwargs)
+    wide = map_tensors(lambda t: t.float() if t.dtype in NARROW else t, args)
+    result = op(*wide, **({**kwargs, "dtype": torch.float32} if "dtype" in kwargs else kwargs))
+    if in_place:
+        return args[0].copy_(result)
+    return map_tensors(lambda t: t.to(dtype) if t.dtype == torch.float32 else t, result)

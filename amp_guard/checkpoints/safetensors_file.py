@@ -1,0 +1,50 @@
+"""Lists the tensors of a safetensors file."""
+
+import json
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from amp_guard.checkpoints.stored import Stored
+from amp_guard.vocabulary.errors import DumpError
+
+_DTYPES = {
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+    "C64": torch.complex64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
+    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "BOOL": torch.bool,
+    **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
+}
+_LENGTH_BYTES = 8
+
+
+def is_safetensors(head: bytes) -> bool:
+    return head[_LENGTH_BYTES : _LENGTH_BYTES + 1] == b"{"
+
+
+def list_safetensors(path: Path) -> list[Stored]:
+    """In the order of the file, so that reading them is one sequential pass."""
+    try:
+        # The library checks the header against the file, but does not give out the offsets.
+        with safe_open(path, framework="numpy"):
+            pass
+    except SafetensorError as error:
+        raise DumpError(f"{path}: cut short, or not safetensors ({error})") from None
+    with open(path, "rb") as file:
+        length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
+        header = json.loads(file.read(length))
+    header.pop("__metadata__", None)
+    start = _LENGTH_BYTES + length
+    return [
+        Stored(name, _DTYPES.get(e["dtype"]), tuple(e["shape"]), start + e["data_offsets"][0])
+        for name, e in sorted(header.items(), key=lambda item: item[1]["data_offsets"])
+    ]

@@ -1,0 +1,298 @@
+"""Follows harms back to a birth: through the live provenance, a replay, or a rehearsed update."""
+
+import contextlib
+import math
+from collections.abc import Container
+from dataclasses import dataclass, field
+
+import torch
+from torch import nn
+
+from amp_guard import measure
+from amp_guard.diagnose import fixes
+from amp_guard.diagnose.failure import BadTensor, Diagnosis, Failure, FailureKind
+from amp_guard.diagnose.incident_builder import IncidentBuilder
+from amp_guard.diagnose.intent import is_meant
+from amp_guard.diagnose.names import NameIndex
+from amp_guard.hooks.model_tree import has_parameters
+from amp_guard.replay import escapes, optimizer_step
+from amp_guard.replay.player import ReplayedValue, ReplayInput, Wanted, replay
+from amp_guard.replay.recording import Slot
+from amp_guard.trace.events import BirthKind, Taint
+from amp_guard.trace.provenance import Provenance, earliest
+from amp_guard.vocabulary.numbers import figure
+from amp_guard.vocabulary.options import GuardConfig
+
+_MAY_BE_MEANT = (FailureKind.STATE, FailureKind.UPDATE, FailureKind.OUTPUT, FailureKind.LEFTOVER)
+_FROM_BACKWARD = (FailureKind.GRADIENT, FailureKind.SCALE)
+_SAFE_EPSILON = 1e-4
+
+
+@dataclass
+class Diagnoser:
+    """One look at one step. However many harms it has, the step is replayed at most once."""
+
+    config: GuardConfig
+    catalog: NameIndex
+    recording: ReplayInput
+    provenance: Provenance | None = None
+    """Of the tracer that watched the step run, if one did."""
+    no_replay: str | None = None
+    """Why the step must not be replayed."""
+    losses: list[tuple[Wanted, float]] = field(default_factory=list)
+    """What really came out, for comparing a replay with."""
+    known: Container[object] = ()
+    """Signatures of faults whose advice has been given already."""
+    passed_over: list[Diagnosis] = field(default_factory=list)
+    """Filled with what the op and module lists excused."""
+    _outcomes: dict[int, ReplayedValue | str] = field(default_factory=dict)
+    _sent: Taint | None = None
+    _differs: str | None = None
+    _peaks: dict[nn.Module, float] = field(default_factory=dict)
+
+    def first_diagnosis(self, harms: list[Failure]) -> Diagnosis | None:
+        """None if every bad value was meant, or is excused by the lists."""
+        if self.provenance is not None:
+            self._sent = self.provenance.sent
+            for bad_tensor in (
+                v for harm in harms for v in harm.bad_tensors if v.tensor is not None
+            ):
+                bad_tensor.taint = bad_tensor.taint or self.provenance.taint_of(bad_tensor.tensor)  # type: ignore[arg-type]
+        self._replay([harm for harm in harms if self._needs_replay(harm)])
+        unplaced = None
+        for harm in harms:
+            diagnosis = self._follow(harm)
+            if diagnosis is None:
+                continue
+            incident = diagnosis.incident
+            if harm.kind is FailureKind.LOSS and incident.cause == "unknown":
+                # A loss that compiled code kept to itself may still be found from its gradients.
+                unplaced = unplaced or diagnosis
+                continue
+            if unplaced is not None and incident.phase not in ("input", "state", "forward"):
+                break
+            if unplaced is not None and incident.op is None:
+                continue
+            if self.config.skips(incident.op, incident.module, incident.phase):
+                if not harm.kind.ruins:
+                    self.passed_over.append(diagnosis)
+                    continue
+                incident.notes.append(
+                    "the op and module lists skip this birth, but the skip does not apply: "
+                    "a non-finite gradient, weight or buffer would ruin the run"
+                )
+            return diagnosis
+        return unplaced
+
+    def _needs_replay(self, harm: Failure) -> bool:
+        if harm.kind in (FailureKind.UPDATE, FailureKind.STRICT, FailureKind.ERROR) or harm.stale:
+            return False
+        taint = earliest(bad_tensor.taint for bad_tensor in harm.bad_tensors)
+        # Where scans are deferred, the live tracer has the op and not its values.
+        return taint is None or (
+            taint.birth.kind in (BirthKind.MADE, BirthKind.OUTSIDE) and not taint.birth.event.call
+        )
+
+    def _replay(self, harms: list[Failure]) -> None:
+        if self.no_replay or not (harms or self.recording.with_all_ranks):
+            return
+        bad_tensors = [v for harm in harms for v in harm.bad_tensors if v.wanted is not None]
+        wanted = [
+            *(v.wanted for v in bad_tensors if v.wanted is not None),
+            *(w for w, _ in self.losses),
+        ]
+        # A loss that the lists do not excuse settles it, and backward need not run.
+        lists = self.config.skipped_ops or self.config.skipped_modules or self.config.checked_ops
+        on_tape = bool(bad_tensors) and isinstance(bad_tensors[0].wanted, Slot)
+        settled = on_tape and harms[0].kind is FailureKind.LOSS and not lists
+        backward = not settled and any(
+            harm.kind in (*_FROM_BACKWARD, FailureKind.STATE) for harm in harms
+        )
+        try:
+            outcomes, sent, self._peaks, met, _ = replay(self.recording, wanted, backward=backward)
+        except Exception as error:
+            self.no_replay = f"it failed with {type(error).__name__}: {error}"
+            return
+        self._sent = sent
+        self.catalog.seen += filter(has_parameters, met)
+        self._outcomes = dict(zip(map(id, bad_tensors), outcomes, strict=False))
+        for (_, real), again in zip(self.losses, outcomes[len(bad_tensors) :], strict=True):
+            if isinstance(again, ReplayedValue) and not _close(abs(real), again.peak):
+                self._differs = f"its loss was {figure(again.peak)}, not {figure(abs(real))}"
+
+    def _follow(self, harm: Failure) -> Diagnosis | None:
+        builder = IncidentBuilder(harm, self.catalog, self.config.stack_depth)
+        found_by, replayed = "trace", False
+        for bad_tensor in harm.bad_tensors:
+            outcome = self._outcomes.get(id(bad_tensor))
+            if isinstance(outcome, ReplayedValue) and _refines(outcome.taint, bad_tensor.taint):
+                bad_tensor.taint, replayed = outcome.taint, True
+        if harm.kind is FailureKind.UPDATE and not any(
+            v.taint and v.taint.birth.event.call for v in harm.bad_tensors
+        ):
+            found_by = "rehearsal" if self._redo_update(harm) else found_by
+        if harm.kind in _MAY_BE_MEANT:
+            for bad_tensor in harm.bad_tensors:
+                outcome = self._outcomes.get(id(bad_tensor))
+                reproduced = isinstance(outcome, ReplayedValue) and not math.isfinite(outcome.peak)
+                bad_tensor.deliberate = is_meant(bad_tensor, harm.kind, reproduced=reproduced)
+            if all(bad_tensor.deliberate for bad_tensor in harm.bad_tensors):
+                return None
+        bad_tensors = [bad_tensor for bad_tensor in harm.bad_tensors if not bad_tensor.deliberate]
+        taint = earliest(bad_tensor.taint for bad_tensor in bad_tensors)
+        if harm.kind in _FROM_BACKWARD and (taint is None or taint.birth.kind is BirthKind.REMOTE):
+            # Under FSDP, the shard that a rank spoils may be another rank's.
+            taint, replayed = self._sent, self.provenance is None
+        old = next(
+            (v for v in bad_tensors if v.before is not None and not measure.is_finite(v.before)),
+            None,
+        )
+
+        if harm.stale:
+            builder.blame_stale_gradients()
+        elif harm.old_state is not None:
+            builder.blame_site(harm.site)
+            builder.blame_old_state(harm.old_state)
+            taint = None
+        elif taint is not None and taint.birth.kind is not BirthKind.REMOTE:
+            builder.blame(taint, "replay" if replayed and self.provenance is None else found_by)
+            if replayed and self._differs:
+                builder.incident.notes.append(f"the replay did the same harm, but {self._differs}")
+            if replayed and builder.incident.phase == "input" and (gaps := self._gaps()):
+                builder.doubt_input("; ".join(gaps))
+        elif old is not None:
+            builder.blame_old_state(old)
+        elif not bad_tensors:
+            return None
+        elif harm.kind is FailureKind.UPDATE:
+            builder.blame_site(harm.site)
+            builder.incident.notes.append("the op is not known: the update could not be reproduced")
+            builder.incident.advice = self._advise_on_update(harm, None)
+        else:
+            builder.incident.notes.append(self._why_unknown(bad_tensors))
+        diagnosis = builder.finish(self._batch())
+        if replayed:
+            names = self.catalog.modules
+            peaks = ((names.get(module), peak) for module, peak in self._peaks.items())
+            diagnosis.incident.module_peaks = {
+                name: peak for name, peak in peaks if name is not None
+            }
+        if taint is not None and builder.incident.op and diagnosis.signature not in self.known:
+            # Advice is a courtesy: running out of memory here must not lose the diagnosis.
+            with contextlib.suppress(Exception):
+                self._advise(harm, taint, diagnosis)
+        return diagnosis
+
+    def _redo_update(self, harm: Failure) -> bool:
+        bad_tensor = harm.bad_tensors[0]
+        if harm.optimizer is None or bad_tensor.holder is None:
+            return False
+        try:
+            taint = optimizer_step.locate(
+                harm.optimizer,
+                bad_tensor.holder,
+                harm.site,
+                # With the gradient gone, only the state that it left can repeat its effect.
+                had_state=harm.had_state or harm.late,
+                with_gradient=not harm.late,
+            )
+        except Exception:
+            # An optimizer that needs a closure or its neighbours cannot update one parameter.
+            return False
+        for each in harm.bad_tensors if taint else ():
+            if each.holder is bad_tensor.holder or (
+                taint and taint.birth.kind is BirthKind.DELIBERATE
+            ):
+                each.taint = taint
+            else:
+                each.taint = None
+        return taint is not None
+
+    def _advise(self, harm: Failure, taint: Taint, diagnosis: Diagnosis) -> None:
+        incident = diagnosis.incident
+        if harm.kind is FailureKind.UPDATE:
+            incident.advice = self._advise_on_update(harm, taint) or incident.advice
+            if not incident.advice and incident.cause == "overflow":
+                incident.advice = ["clip the gradients, with torch.nn.utils.clip_grad_norm_"]
+        elif (
+            incident.cause in ("overflow", "scale_collapse") and taint.birth.kind is BirthKind.MADE
+        ):
+            if any("backward multiplies" in line for line in incident.explanation):
+                return
+            wanted = [
+                v.wanted for v in harm.bad_tensors if v.wanted is not None and not v.deliberate
+            ]
+            may_try = wanted and not (self.no_replay or self.recording.with_all_ranks)
+            trial = fixes.FixTrial(self.recording, wanted, harm.kind in _FROM_BACKWARD)
+            # A cure proves nothing unless the step fails again without it.
+            reproduced = may_try and (incident.found_by == "replay" or not trial.run()[0])
+            tried = fixes.for_overflow(
+                taint.birth, incident.true_peak, self.catalog, trial if reproduced else None
+            )
+            incident.advice = tried + incident.advice
+        if incident.advice:
+            incident.advice[0] = incident.advice[0].removeprefix("or ")
+
+    def _advise_on_update(self, harm: Failure, taint: Taint | None) -> list[str]:
+        parameter, optimizer = harm.bad_tensors[0].holder, harm.optimizer
+        if parameter is None or optimizer is None or parameter.dtype != torch.float16:
+            return []
+        advice = ["keep the parameters in float32, and get float16 from autocast"]
+        if taint and taint.birth.event.rounded and not harm.late and "eps" in optimizer.defaults:
+            again, _ = optimizer_step.redo_update(
+                optimizer,
+                parameter,
+                harm.site,
+                had_state=harm.had_state,
+                settings={"eps": _SAFE_EPSILON},
+            )
+            if measure.scan_peaks(again).finite:
+                advice.append(f"or give the optimizer eps={_SAFE_EPSILON:g} (tried on this update)")
+        return advice
+
+    def _why_unknown(self, bad_tensors: list[BadTensor]) -> str:
+        outcomes = [self._outcomes.get(id(bad_tensor)) for bad_tensor in bad_tensors]
+        failure = self.no_replay or next((o for o in outcomes if isinstance(o, str)), None)
+        if failure:
+            return f"the op is not known, because the step could not be replayed: {failure}"
+        reasons = [*filter(None, [self._differs]), *self._gaps()]
+        because = f" ({'; '.join(reasons)})" if reasons else ""
+        return f"the op is not known: the fault was not reproduced in a replay{because}"
+
+    def _gaps(self) -> list[str]:
+        tape = self.recording.tape
+        placed = {id(t) for made in escapes.escaped(tape.entries, ()).values() for t in made}
+        held = (t for entry in tape.entries for t, _ in entry.versions)
+        unmade = any(t.grad_fn is not None and id(t) not in placed for t in held)
+        return sorted(tape.gaps) or ["part of the step ran unrecorded"] * unmade
+
+    def _batch(self) -> list[torch.Tensor]:
+        """What the step was given, the models' own arguments first."""
+        tape = self.recording.tape
+        made = {slot: tensor for tensor, slot in tape.alive()}
+        given: dict[int, torch.Tensor] = {}
+        for entry in sorted(tape.entries, key=lambda entry: not entry.is_model):
+            slots = entry.slots() if entry.is_model else []
+            tensors = [*(t for t, _ in entry.versions), *(made[s] for s in slots if s in made)]
+            given |= {id(t): t for t in tensors if t.dim() and not t.requires_grad}
+        return list(given.values())[:32]
+
+
+def bare_diagnosis(harm: Failure, catalog: NameIndex) -> Diagnosis:
+    """All that the scans know, for when the diagnoser itself fails."""
+    incident = IncidentBuilder(harm, catalog, 0).incident
+    incident.notes.append("the op is not known: the guard failed while it looked for it")
+    return Diagnosis(incident, ruined=harm.kind is FailureKind.UPDATE)
+
+
+def _refines(replayed: Taint | None, live: Taint | None) -> bool:
+    """A replay fills in for the live tracer, and never overrules it."""
+    if replayed is None:
+        return False
+    return live is None or replayed.birth.event.origin.op == live.birth.event.origin.op
+
+
+def _close(real: float, again: float) -> bool:
+    if math.isfinite(real) and math.isfinite(again):
+        return math.isclose(real, again, rel_tol=0.02, abs_tol=1e-6)
+    return math.isfinite(real) == math.isfinite(again)

@@ -1,0 +1,110 @@
+"""A harm as the scans found it, before anything is known of its cause."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+import torch
+from torch.optim import Optimizer
+
+from amp_guard.hooks.call_sites import Site
+from amp_guard.replay.player import Wanted
+from amp_guard.trace.events import Taint
+from amp_guard.vocabulary.records import Incident
+
+
+class FailureKind(enum.Enum):
+    LOSS = enum.auto()
+    GRADIENT = enum.auto()
+    SCALE = enum.auto()
+    """Gradients overflow at the lowest loss scale."""
+    STATE = enum.auto()
+    """A buffer or parameter, written by the model or by the loop."""
+    UPDATE = enum.auto()
+    """A parameter or optimizer state, written by the optimizer."""
+    OUTPUT = enum.auto()
+    LEFTOVER = enum.auto()
+    """Still alive at the end of a block that ran no backward."""
+    STRICT = enum.auto()
+    ERROR = enum.auto()
+    """torch has refused the value with an error of its own."""
+
+    @property
+    def public(self) -> str:
+        """As `Incident.harm` spells it."""
+        return {FailureKind.UPDATE: "state", FailureKind.LEFTOVER: "output"}.get(
+            self, self.name.lower()
+        )
+
+    @property
+    def ruins(self) -> bool:
+        """Such harm is reported whatever the op and module lists say."""
+        return self in (
+            FailureKind.GRADIENT,
+            FailureKind.SCALE,
+            FailureKind.STATE,
+            FailureKind.UPDATE,
+        )
+
+
+@dataclass(eq=False)
+class BadTensor:
+    """One non-finite tensor."""
+
+    label: str
+    """Its name, or with a `holder`, what follows the holder's name: `.grad`."""
+    tensor: torch.Tensor | None
+    wanted: Wanted | None = None
+    """How to find it in a replay."""
+    holder: torch.Tensor | None = None
+    """The parameter or buffer that it is, or belongs to."""
+    before: torch.Tensor | None = None
+    """A buffer's values before the step."""
+    key: Hashable = None
+    """Under which the run remembers it."""
+    taint: Taint | None = None
+    deliberate: bool = False
+    """Set by the diagnoser."""
+
+
+@dataclass(eq=False)
+class Failure:
+    kind: FailureKind
+    step: int
+    site: Site
+    """Where it was noticed."""
+    bad_tensors: list[BadTensor]
+    loss_scale: float | None = None
+    stale: bool = False
+    """The gradients were non-finite before this step's backward began."""
+    clipped: bool = False
+    """Clipping by value has since hidden the infinities."""
+    loss_is_bad: bool = False
+    optimizer: Optimizer | None = None
+    had_state: bool = True
+    old_state: BadTensor | None = None
+    """Optimizer state of a harmed parameter that was non-finite before the update."""
+    late: bool = False
+    """It is judged a step after it happened, so the gradients that did it are gone."""
+
+
+@dataclass(eq=False)
+class Diagnosis:
+    incident: Incident
+    tensors: dict[str, torch.Tensor] = field(default_factory=dict)
+    """For the dump, the most telling first."""
+    can_drop: bool = False
+    """Dropping the step would leave the run as if the batch had never come."""
+    ruined: bool = False
+    """The weights or the optimizer's state are damaged already."""
+    spoilt: list[str] = field(default_factory=list)
+    """Buffers that the same step made non-finite."""
+
+    @property
+    def signature(self) -> tuple[object, ...]:
+        """The same for every repeat of a fault."""
+        found = self.incident
+        what = found.harmed_names[:1] if found.cause == "watchpoint" else ()
+        return found.phase, found.cause, found.op, found.module, found.file, found.line, *what

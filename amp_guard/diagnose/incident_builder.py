@@ -1,0 +1,252 @@
+"""Writes a harm and its birth up as an Incident."""
+
+import torch
+
+from amp_guard import measure
+from amp_guard.diagnose import causes
+from amp_guard.diagnose.causes import Cause
+from amp_guard.diagnose.failure import BadTensor, Diagnosis, Failure, FailureKind
+from amp_guard.diagnose.names import NameIndex
+from amp_guard.hooks import call_sites
+from amp_guard.hooks.call_sites import Site
+from amp_guard.trace.events import Birth, BirthKind, Operand, Taint
+from amp_guard.vocabulary.names import dtype_name
+from amp_guard.vocabulary.numbers import figure, listed
+from amp_guard.vocabulary.records import Hop, Incident, TensorInfo
+
+_MOST_HOPS = 24
+_MOST_DESCRIBED = 8
+_RESUME = "initialise it, or resume from a checkpoint in which it is finite"
+_DROPPABLE = (
+    FailureKind.LOSS,
+    FailureKind.GRADIENT,
+    FailureKind.SCALE,
+    FailureKind.STATE,
+    FailureKind.OUTPUT,
+    FailureKind.STRICT,
+)
+_PHASES = {
+    FailureKind.GRADIENT: "backward",
+    FailureKind.SCALE: "backward",
+    FailureKind.UPDATE: "optimizer",
+}
+
+
+class IncidentBuilder:
+    def __init__(self, harm: Failure, catalog: NameIndex, stack_depth: int) -> None:
+        self._harm, self._catalog, self._depth = harm, catalog, stack_depth
+        cause = "scale_collapse" if harm.kind is FailureKind.SCALE else "unknown"
+        self.incident = Incident(harm.step, _PHASES.get(harm.kind, "forward"), cause)
+        self.incident.harm = harm.kind.public
+        self.incident.loss_scale = harm.loss_scale
+        self.incident.harm_stack = call_sites.frames(harm.site, stack_depth)
+        self._evidence: dict[str, torch.Tensor] = {}
+
+    def finish(self, batch: list[torch.Tensor]) -> Diagnosis:
+        harm, incident = self._harm, self.incident
+        bad_tensors = [bad_tensor for bad_tensor in harm.bad_tensors if not bad_tensor.deliberate]
+        incident.harmed_names = [self._name(bad_tensor) for bad_tensor in bad_tensors]
+        tensors = self._evidence | {f"batch {n}": tensor for n, tensor in enumerate(batch)}
+        for name, bad_tensor in zip(incident.harmed_names, bad_tensors, strict=True):
+            if bad_tensor.tensor is not None:
+                tensors.setdefault(name, bad_tensor.tensor.detach())
+                if len(incident.harmed) < _MOST_DESCRIBED:
+                    incident.harmed.append(_describe_tensor(name, bad_tensor.tensor))
+        self._say_what_the_scale_can_do()
+        if harm.clipped:
+            incident.explanation.append("clipping by value then hid the infinities")
+        unrestorable = harm.kind is FailureKind.STATE and any(
+            bad_tensor.before is None or not measure.is_finite(bad_tensor.before)
+            for bad_tensor in bad_tensors
+        )
+        ruined = harm.kind is FailureKind.UPDATE or incident.phase == "state"
+        can_drop = harm.kind in _DROPPABLE and not (ruined or unrestorable or harm.stale)
+        return Diagnosis(incident, tensors, can_drop, ruined)
+
+    def blame_site(self, site: Site) -> None:
+        incident = self.incident
+        incident.frame = frame = call_sites.user_frame(site)
+        incident.module = self._catalog.module(site)
+        incident.stack = call_sites.frames(site, self._depth)
+        if frame is not None:
+            incident.file, incident.line = frame.file, frame.line
+            incident.context = call_sites.surroundings(frame)
+
+    def blame_stale_gradients(self) -> None:
+        self.blame_site(self._harm.site)
+        self.incident.phase = "optimizer"
+        self._take(
+            Cause(
+                self.incident.cause if self._harm.kind is FailureKind.SCALE else "bad_state",
+                ["the gradients were never cleared: they were non-finite before backward began"],
+                ["call optimizer.zero_grad() on every step, also after one that was skipped"],
+            )
+        )
+
+    def blame_old_state(self, bad_tensor: BadTensor) -> None:
+        self.incident.phase = "state"
+        text = f"{self._name(bad_tensor)} was not finite when this step began"
+        self._take(Cause("bad_state", [text], [_RESUME]))
+
+    def blame(self, taint: Taint, found_by: str) -> None:
+        birth, incident = taint.birth, self.incident
+        event, origin = birth.event, birth.event.origin
+        path = taint.path()
+        self.blame_site(origin.blamed)
+        incident.stack = call_sites.frames(origin.site, self._depth)
+        if origin.forward is not None:
+            incident.forward_stack = call_sites.frames(origin.forward, self._depth)
+        incident.op, incident.phase, incident.found_by = origin.op, origin.phase, found_by
+        incident.call, incident.hops = event.call, len(path)
+        incident.inputs = [self._describe(operand) for operand in event.inputs]
+        incident.outputs = [self._describe(operand) for operand in event.outputs]
+        incident.event = _event_text(birth)
+        shown = path if len(path) <= _MOST_HOPS else path[: _MOST_HOPS - 4] + path[-4:]
+        incident.spread = [self._hop(step) for step in shown]
+        operands = (*event.inputs, *event.outputs)
+        self._evidence = {o.name: o.tensor for o in operands if o.tensor is not None}
+
+        cause = self._cause(birth)
+        in_backward = any(step.origin.phase == "backward" for step in path)
+        if (
+            self._harm.kind in (FailureKind.GRADIENT, FailureKind.SCALE)
+            and incident.phase == "forward"
+        ):
+            if in_backward and not self._harm.loss_is_bad:
+                cause.explanation.append(
+                    "the loss drops this value, but backward multiplies by it: 0 * inf is NaN"
+                )
+                cause.advice = ["mask or clamp the op's input, not only its output"]
+            elif not in_backward:
+                incident.phase = "optimizer"
+        elif in_backward and incident.phase == "input" and not self._harm.loss_is_bad:
+            cause.explanation.append("the loss drops it, but backward multiplies by it")
+            cause.advice = ["leave such values out before they meet the model's output"]
+        if self._harm.kind is FailureKind.SCALE and (
+            cause.name == "overflow" or birth.kind is not BirthKind.MADE
+        ):
+            cause.name = "scale_collapse"
+        self._take(cause)
+
+    def doubt_input(self, gaps: str) -> None:
+        """What looks like bad data may have been made by code that the replay left out."""
+        self.incident.advice = []
+        self.incident.notes.append(f"the value may have been born earlier in the step: {gaps}")
+
+    def _take(self, cause: Cause) -> None:
+        incident = self.incident
+        incident.cause, incident.true_peak = cause.name, cause.true_peak
+        incident.explanation += cause.explanation
+        incident.advice += cause.advice
+
+    def _cause(self, birth: Birth) -> Cause:
+        if birth.kind is BirthKind.MADE:
+            return causes.explain(birth)
+        if birth.kind is BirthKind.DELIBERATE:
+            if self._harm.kind is FailureKind.STRICT:
+                return Cause("invalid", ["the value is deliberate, and strict reports those too"])
+            return causes.explain_constant(birth)
+        if birth.kind is BirthKind.UNINITIALISED:
+            self.incident.phase = "state"
+            return Cause(
+                "bad_state", ["this memory was read before it was written"], ["initialise it"]
+            )
+        source = birth.source
+        assert source is not None
+        name = self._catalog.storage(source.home)
+        if name is not None or source.is_parameter:
+            self.incident.phase = "state"
+            return Cause(
+                "bad_state",
+                [f"{name or 'a parameter'} was not finite when this step began"],
+                [_RESUME],
+            )
+        self.incident.phase = "input"
+        what = birth.event.batch.get(source.key, f"{source.name} of {birth.event.info.name}")
+        return Cause(
+            "bad_input",
+            [f"{what} was not finite when it arrived{_bad_samples(source)}"],
+            ["drop such samples, or clean them before the step with torch.nan_to_num"],
+        )
+
+    def _say_what_the_scale_can_do(self) -> None:
+        incident, scale = self.incident, self._harm.loss_scale
+        if scale is None or not incident.op or incident.phase not in ("forward", "backward"):
+            return
+        overflowed = incident.true_peak is not None and incident.phase == "backward"
+        dtype = next((i.dtype for i in incident.outputs if i.stats and not i.stats.finite), None)
+        if overflowed and dtype and incident.true_peak:
+            needed = scale * torch.finfo(getattr(torch, dtype)).max / incident.true_peak
+            if needed < scale:
+                incident.state.append(
+                    f"this gradient fits only at a loss scale below {figure(needed)}"
+                )
+                if needed < 1:
+                    incident.advice.append(
+                        "or scale the targets or the loss so that the loss is near 1"
+                    )
+        elif incident.phase == "forward":
+            what = "overflow" if incident.cause == "overflow" else "fault"
+            incident.state.append(f"a lower loss scale cannot fix a forward {what}")
+        elif incident.cause in ("divide_by_zero", "invalid"):
+            incident.state.append("a lower loss scale cannot fix this: it is no overflow")
+
+    def _name(self, bad_tensor: BadTensor) -> str:
+        return (
+            "" if bad_tensor.holder is None else self._catalog.tensor(bad_tensor.holder)
+        ) + bad_tensor.label
+
+    def _describe(self, operand: Operand) -> TensorInfo:
+        if operand.dtype is None:
+            return TensorInfo(operand.name, note=f"{operand.argument}: absent")
+        note = self._catalog.storage(operand.home)
+        if operand.stats is None and operand.name.startswith("input"):
+            note = f"{note}; " * bool(note) + "finite, then overwritten in place"
+        layout = dtype_name(operand.layout)
+        dtype, device = dtype_name(operand.dtype), str(operand.device)
+        return TensorInfo(operand.name, dtype, device, operand.shape, layout, operand.stats, note)
+
+    def _hop(self, taint: Taint) -> Hop:
+        origin = taint.origin
+        site = origin.blamed
+        frame = call_sites.user_frame(site)
+        file, line = (frame.file, frame.line) if frame else (None, None)
+        value = "NaN" if taint.has_nan else "inf"
+        return Hop(origin.op, origin.phase, value, self._catalog.module(site), file, line)
+
+
+def _describe_tensor(name: str, tensor: torch.Tensor) -> TensorInfo:
+    operand = Operand.of(name, tensor)
+    stats = measure.scan_stats([tensor]).stats(0)
+    dtype, layout = dtype_name(tensor.dtype), dtype_name(tensor.layout)
+    return TensorInfo(name, dtype, str(tensor.device), operand.shape, layout, stats)
+
+
+def _event_text(birth: Birth) -> str:
+    event = birth.event
+    op = f"aten.{event.info.name}"
+    if event.origin.derivative and event.origin.op == "_to_copy":
+        op += ", casting the gradient back,"
+    elif event.origin.derivative:
+        op += f", in the derivative of {event.origin.op},"
+    stats = next((output.stats for output in event.outputs if output.bad), None)
+    if stats is None:
+        return f"{op} left this memory uninitialised"
+    counts = {"inf": stats.num_inf, "NaN": stats.num_nan}
+    values = " and ".join(f"{count:,} {name}" for name, count in counts.items() if count)
+    if birth.source is not None:
+        return f"{op} was the first to spread it, to {values}"
+    if birth.kind is BirthKind.DELIBERATE:
+        return f"{op} wrote {values}, as it was told to"
+    given = "masked" if birth.mask else "finite"
+    return f"{op} made {values} from {given} inputs"
+
+
+def _bad_samples(source: Operand) -> str:
+    tensor = source.tensor
+    if tensor is None or tensor.layout is not torch.strided or tensor.is_nested or not tensor.dim():
+        return ""
+    bad = ~tensor.float().isfinite() if tensor.element_size() == 1 else ~tensor.isfinite()
+    rows = bad.reshape(len(tensor), -1).any(1).nonzero().flatten().tolist()
+    noun = "sample" if len(rows) == 1 else "samples"
+    return f": {noun} {listed([str(row) for row in rows], 8)} of {len(tensor):,}"

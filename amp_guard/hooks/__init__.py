@@ -1,0 +1,1 @@
+"""Every patch of torch, every private torch API, and every read of another frame."""

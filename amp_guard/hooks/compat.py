@@ -1,0 +1,267 @@
+"""Every private torch API that tracing leans on.
+
+Where one is missing, its stand-in gives up the one feature that needs it and says so.
+"""
+
+import contextlib
+import functools
+import math
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from amp_guard.hooks.hiding import hide_from_dynamo, no_torch_function
+from amp_guard.vocabulary.notices import warn_once
+
+__all__ = ["TorchDispatchMode", "hide_from_dynamo", "no_torch_function"]
+
+StorageKey = weakref.ref
+PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter})
+
+
+def private(path: str, feature: str, instead: Any = None) -> Callable[..., Any]:
+    """`torch.<path>`, or a function that warns about `feature` and returns `instead`."""
+    try:
+        return functools.reduce(getattr, path.split("."), torch)  # type: ignore[return-value]
+    except AttributeError:
+
+        def missing(*args: Any, **kwargs: Any) -> Any:
+            warn_once(f"torch {torch.__version__} has no torch.{path}, so {feature}.")
+            return instead
+
+        return missing
+
+
+_BACKWARD_LINES = "a backward fault is not traced to its forward line"
+current_node = private("_C._current_autograd_node", _BACKWARD_LINES)
+next_sequence_nr = private("_C._autograd._get_sequence_nr", _BACKWARD_LINES, 0)
+any_autocast = private("_C._is_any_autocast_enabled", "recording a step is slower", True)
+in_functorch = private("_C._are_functorch_transforms_active", "torch.func is not noticed", False)
+forward_grad_enabled = private(
+    "_C._is_fwd_grad_enabled", "a custom autograd function in loss code is not replayed", True
+)
+dispatch_depth = private("_C._len_torch_dispatch_stack", "other dispatch modes go unnoticed", 0)
+
+_REPLAY = "loss code is not recorded for replay"
+_function_depth = private("_C._len_torch_function_stack", _REPLAY, 0)
+_pop_function_mode = private("_C._pop_torch_function_stack", _REPLAY)
+_push_function_mode = private("_C._push_on_torch_function_stack", _REPLAY)
+
+
+def sequence_nr(node: Any) -> int | None:
+    get = getattr(node, "_sequence_nr", None)
+    return get() if get else None
+
+
+def insert_function_mode(mode: object, above: int = 0) -> None:
+    """Put `mode` on the stack with `above` other modes over it."""
+    lifted = [_pop_function_mode() for _ in range(min(above, _function_depth()))]
+    for item in (mode, *reversed(lifted)):
+        _push_function_mode(item)
+
+
+def remove_function_mode(mode: object) -> int | None:
+    """Take `mode` out wherever it is, and return how many modes were over it."""
+    lifted = []
+    above = None
+    for depth in range(_function_depth()):
+        top = _pop_function_mode()
+        if top is mode:
+            above = depth
+            break
+        lifted.append(top)
+    for item in reversed(lifted):
+        _push_function_mode(item)
+    return above
+
+
+_stance = contextlib.ExitStack()
+_eager_lock = threading.Lock()
+_eager_users = 0
+
+
+@contextlib.contextmanager
+def eager() -> Iterator[None]:
+    """Compiled code runs eagerly inside. Without this a dispatch mode leaves it eager for good."""
+    global _eager_users
+    # The stance is the process's, and threads need not leave in the order that they came.
+    with _eager_lock:
+        if not _eager_users:
+            _stance.enter_context(torch.compiler.set_stance("force_eager"))
+        _eager_users += 1
+    try:
+        yield
+    finally:
+        with _eager_lock:
+            _eager_users -= 1
+            if not _eager_users:
+                _stance.close()
+
+
+COMPILED_FRAME = "compile_wrapper"
+
+
+def compiler_switch() -> tuple[Any, str] | None:
+    """The function that turns dynamo on and off, once dynamo has been imported."""
+    owner, name = sys.modules.get("torch._dynamo.eval_frame"), "_maybe_set_eval_frame"
+    return (owner, name) if hasattr(owner, name) else None
+
+
+def compiled_call(frame: FrameType) -> tuple[Any, Any, Any] | None:
+    """The user's function and its arguments, if `frame` is about to run it compiled."""
+    if frame.f_code.co_name != COMPILED_FRAME:
+        return None
+    names = frame.f_locals
+    # The switch is also thrown on the way out of a call that was made before we came.
+    if not {"fn", "args", "kwargs"} <= names.keys() or "cleanup" in names or "result" in names:
+        return None
+    return names["fn"], names["args"], names["kwargs"]
+
+
+def compiled_result(frame: FrameType) -> tuple[Any, bool]:
+    """What that function returned, and whether it did. Older versions of torch do not say."""
+    names = frame.f_locals
+    silent = "result" not in frame.f_code.co_varnames and sys.exception() is None
+    return names.get("result"), silent or "result" in names
+
+
+def optimizer_hooks() -> tuple[dict[Any, Any], dict[Any, Any]]:
+    """The global pre- and post-step hooks.
+
+    The public way to register takes a new key each time, which would recompile a compiled step.
+    """
+    module = sys.modules["torch.optim.optimizer"]
+    try:
+        return module._global_optimizer_pre_hooks, module._global_optimizer_post_hooks
+    except AttributeError:
+        warn_once("this torch hides its optimizer hooks, so only GradScaler steps are checked.")
+        return {}, {}
+
+
+def loader_iterators() -> list[type]:
+    """The class whose `__next__` makes a DataLoader's batches. Without it, those are recorded."""
+    found = getattr(torch.utils.data.dataloader, "_BaseDataLoaderIter", None)
+    return [found] if found else []
+
+
+def loss_scale(scaler: Any) -> torch.Tensor | None:
+    """The scale, without the sync of `get_scale()`."""
+    if not hasattr(scaler, "_scale"):
+        return torch.tensor(scaler.get_scale())
+    return scaler._scale
+
+
+def found_inf(scaler: Any, optimizer: object) -> list[torch.Tensor] | None:
+    """What `unscale_` found for this optimizer; None if it has not been called."""
+    state = getattr(scaler, "_per_optimizer_states", {}).get(id(optimizer))
+    if not state or state["stage"].name != "UNSCALED":
+        return None
+    return list(state["found_inf_per_device"].values())
+
+
+def version(tensor: torch.Tensor) -> int:
+    """Counts in-place writes. Inference tensors, BatchNorm and fused optimizers keep no count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def revive(reference: weakref.ref[torch.Tensor]) -> torch.Tensor | None:
+    """The tensor, safe to keep. In older torch, one that only C++ holds could die in our hands."""
+    tensor = reference()
+    if tensor is not None and hasattr(tensor, "_fix_weakref"):
+        with no_torch_function():
+            tensor._fix_weakref()
+    return tensor
+
+
+def base(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def is_dtensor(tensor: object) -> bool:
+    # There can be no DTensor before its module, which is slow to import, has been imported.
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, getattr(module, "DTensor", ()))
+
+
+def is_sharded(tensor: object) -> bool:
+    return hasattr(tensor, "_local_tensor")
+
+
+def replicas(sharded: Any) -> int:
+    """How many ranks hold each part of a DTensor."""
+    sizes = zip(sharded.placements, sharded.device_mesh.shape, strict=True)
+    return math.prod(size for placement, size in sizes if placement.is_replicate())
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's part of a DTensor; any other tensor as it is."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def storage_key(tensor: torch.Tensor) -> StorageKey | None:
+    """A key that views share, that holds no memory, and that no later storage can take over."""
+    try:
+        tensor = local(tensor)
+        if tensor.layout is torch.sparse_coo:
+            tensor = tensor._values()
+        elif tensor.layout is not torch.strided:
+            tensor = tensor.values()
+        key = weakref.ref(tensor.untyped_storage())
+    except (RuntimeError, TypeError):
+        return None
+    # A weak reference keeps its hash after death only if it was hashed while alive.
+    hash(key)
+    return key
+
+
+def gradient_hooks(tensor: torch.Tensor) -> list[Callable[..., Any]]:
+    return list((getattr(tensor, "_backward_hooks", None) or {}).values())
+
+
+def flatten(tensors: list[torch.Tensor]) -> torch.Tensor:
+    """All their values in one vector, with one torch call however many there are."""
+    return torch._C._nn.flatten_dense_tensors(tensors)
+
+
+def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    torch._foreach_copy_(targets, sources)
+
+
+def coo_parts(sparse: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Indices and values as they are stored. The public methods insist on coalescing."""
+    return sparse._indices(), sparse._values()
+
+
+def is_zero_tensor(tensor: torch.Tensor) -> bool:
+    """Double backward makes these. They have no memory, and some ops crash on them."""
+    return tensor._is_zerotensor()
+
+
+def forget_loaded_sparse_tensors() -> None:
+    """A `torch.load` that fails leaves them behind, and the next one then fails too."""
+    getattr(torch._utils, "_sparse_tensors_to_validate", []).clear()
+
+
+def schema(op: Any) -> Any:
+    """None for a higher-order op such as `torch.cond`."""
+    return getattr(op, "_schema", None)
+
+
+def is_joining(module: torch.nn.Module) -> bool:
+    """Whether a DDP wrapper has been put under `join()`."""
+    return bool(getattr(vars(module).get("_join_config"), "enable", False))
+
+
+def default_store() -> Any:
+    from torch.distributed import distributed_c10d
+
+    get = getattr(distributed_c10d, "_get_default_store", None)
+    if get is None:
+        warn_once("this torch hides its store, so a guard on some ranks only is not noticed.")
+    return get() if get else None

@@ -1,0 +1,1 @@
+"""Records a step, and runs it again without changing the run."""

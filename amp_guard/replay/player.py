@@ -1,0 +1,321 @@
+"""Runs a tape again under the op tracer, on stand-ins, and leaves no trace."""
+
+import contextlib
+import math
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from amp_guard import measure
+from amp_guard.hooks import call_sites, compat, patches
+from amp_guard.hooks.model_tree import is_a, walk
+from amp_guard.replay import escapes
+from amp_guard.replay.recording import GradientOf, Modes, RecordedCall, Recording, Reference, Slot
+from amp_guard.replay.state import RandomState, overwrite, preserved, private_copy
+from amp_guard.replay.undo import ReplayError, UndoingTracer
+from amp_guard.trace.events import STANDS_FOR, BirthKind, OpEvent, Taint
+from amp_guard.trace.nested import map_tensors, tensors_in
+from amp_guard.vocabulary.errors import first_line
+from amp_guard.vocabulary.numbers import worse
+
+_REFERENCES = (Slot, GradientOf, torch.Tensor)
+
+OldBuffer = tuple[dict[str, Any], str, torch.Tensor]
+"""A module's `_buffers`, a name in it, and that buffer's values before the step."""
+
+
+@dataclass(frozen=True, eq=False)
+class BufferOf:
+    buffers: dict[str, Any]
+    name: str
+
+
+Wanted = Reference | BufferOf
+
+
+@dataclass(frozen=True)
+class ReplayedValue:
+    """How one wanted tensor came out in the replay."""
+
+    peak: float
+    taint: Taint | None = None
+
+
+@dataclass
+class ReplayInput:
+    """All that a replay needs."""
+
+    tape: Recording
+    models: list[nn.Module]
+    buffers: list[OldBuffer] = field(default_factory=list)
+    with_all_ranks: bool = False
+    """Every rank is replaying too, so collectives may run."""
+
+
+class Replayed(NamedTuple):
+    outcomes: list[ReplayedValue | str]
+    """For each wanted tensor; a string says why the replay did not reach it."""
+    sent: Taint | None
+    peaks: dict[nn.Module, float]
+    """Of each module's outputs, in the order in which the modules finished."""
+    met: list[nn.Module]
+    """Models that were not on the tape, because compiled code had called them."""
+    last: Taint | None
+    """Of the last non-finite value that was not deliberate."""
+
+
+def obstacle(tape: Recording) -> str | None:
+    """Why a replay would mislead, where that can be told in advance."""
+    for entry in tape.entries:
+        for tensor, version in entry.versions if entry.is_model else ():
+            explained = id(tensor) in tape.saved or compat.storage_key(tensor) in tape.written
+            if compat.version(tensor) != version and not (explained or tensor.requires_grad):
+                return "the model's input has been changed in place"
+    return None
+
+
+def replay(
+    recording: ReplayInput,
+    wanted: Sequence[Wanted],
+    *,
+    backward: bool = True,
+    autocast_to: torch.dtype | None = None,
+) -> Replayed:
+    tape = recording.tape
+    modules = [e.function for e in tape.entries if isinstance(e.function, nn.Module)]
+    modules += [m for e in tape.entries for ref in e.site.modules if (m := ref()) is not None]
+    with contextlib.ExitStack() as stack:
+        player = _Player(recording, stack, backward, autocast_to)
+        stack.enter_context(patches.unobserved(replaying=player))
+        stack.enter_context(compat.eager())
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(_as_fabric_backward())
+        player.rewind([*recording.models, *modules])
+        stack.callback(player.tracer.undo)
+        stack.callback(torch.clear_autocast_cache)
+        player.unwrite()
+        with player.tracer:
+            player.play(wanted)
+        outcomes = [player.outcome(item) for item in wanted]
+        return Replayed(
+            outcomes, player.tracer.provenance.sent, player.peaks, player.met, player.last
+        )
+
+
+class _Player:
+    def __init__(
+        self,
+        recording: ReplayInput,
+        stack: contextlib.ExitStack,
+        backward: bool,
+        autocast_to: torch.dtype | None,
+    ) -> None:
+        self.recording = recording
+        self.tracer = UndoingTracer(recording.with_all_ranks)
+        self.peaks: dict[nn.Module, float] = {}
+        self.met: list[nn.Module] = []
+        self.last: Taint | None = None
+        self.tracer.observer = self._note
+        self._escaped: dict[RecordedCall, list[torch.Tensor]] = {}
+        self._stack = stack
+        self._parts: set[nn.Module] = set()
+        # A sharded model is left in a sound state only by a whole pass.
+        self._backward = backward or recording.with_all_ranks
+        self._autocast_to = autocast_to
+        self._stand_ins: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._results: dict[RecordedCall, list[torch.Tensor]] = {}
+        self._failures: dict[RecordedCall, str] = {}
+
+    def before_module(self, module: nn.Module) -> None:
+        if module not in self._parts:
+            self.met.append(module)
+            self.rewind([module])
+
+    def after_module(self, module: nn.Module, result: Any) -> None:
+        for tensor in tensors_in(result) if not compat.in_functorch() else ():
+            self.peaks[module] = worse(self.peaks.get(module, 0.0), measure.peak(tensor))
+
+    def rewind(self, modules: list[nn.Module]) -> None:
+        """Put stand-ins into the modules, so that no real gradient, hook or buffer is reached."""
+        old = {(id(buffers), name): values for buffers, name, values in self.recording.buffers}
+        self._stack.enter_context(preserved(modules, values=False))
+        parts = {part for module in modules for part in walk(module)} - self._parts
+        self._parts |= parts
+        for part in parts:
+            if is_a(part, "LightningModule"):
+                vars(part).update(log=_ignore, log_dict=_ignore, print=_ignore)
+            for name, parameter in part._parameters.items():
+                values = old.get((id(part._parameters), name))
+                if parameter is not None and values is not None:
+                    frozen = nn.Parameter(values.clone(), requires_grad=False)
+                    self._stand_ins.setdefault(id(parameter), (parameter, frozen))
+                if parameter is not None:
+                    part._parameters[name] = self._stand_in(parameter)  # type: ignore[assignment]
+            for name, buffer in part._buffers.items():
+                values = old.get((id(part._buffers), name))
+                if buffer is not None and values is not None:
+                    twin = self._stand_ins.setdefault(id(buffer), (buffer, values.clone()))[1]
+                    setattr(twin, STANDS_FOR, buffer)
+                    part._buffers[name] = twin
+
+    def unwrite(self) -> None:
+        """Give outside tensors the values that they had before the step wrote them."""
+        for tensor, values in reversed(self.recording.tape.saved.values()):
+            twin = self._stand_in(tensor)
+            self.tracer.protect(twin)
+            overwrite(twin, values)
+
+    def play(self, wanted: Sequence[Wanted]) -> None:
+        entries = list(self.recording.tape.entries)
+        self._escaped = escapes.escaped(entries, wanted)
+        kept = {item.entry for item in wanted if isinstance(item, Slot)}
+        last_use = {entry: entry for entry in entries}
+        last_use.update((slot.entry, entry) for entry in entries for slot in entry.slots())
+        leaves: dict[RecordedCall, list[tuple[torch.Tensor, Slot]]] = {}
+        for tensor, slot in self.recording.tape.alive():
+            if tensor.is_leaf and tensor.requires_grad:
+                leaves.setdefault(slot.entry, []).append((tensor, slot))
+        for entry in entries:
+            if self._backward or not entry.is_backward:
+                self._run(entry)
+            for leaf, slot in leaves.get(entry, ()):
+                if slot.index < len(self._results.get(entry, ())):
+                    self._stand_ins[id(leaf)] = leaf, self._results[entry][slot.index]
+            # Or every micro-batch's activations would be alive at once.
+            for done in {entry, *(slot.entry for slot in entry.slots())}:
+                if last_use.get(done) is entry and done in self._results:
+                    results = self._results.pop(done)
+                    if done in kept:
+                        self._results[done] = [tensor.detach() for tensor in results]
+
+    def outcome(self, wanted: Wanted) -> ReplayedValue | str:
+        try:
+            is_buffer = isinstance(wanted, BufferOf)
+            value = wanted.buffers.get(wanted.name) if is_buffer else self._resolve(wanted)  # type: ignore[union-attr,arg-type]
+        except ReplayError as error:
+            return str(error)
+        peak = 0.0 if value is None else measure.peak(value)
+        if value is not None and not math.isfinite(peak):
+            return ReplayedValue(peak, self.tracer.provenance.taint_of(value))
+        for entry, reason in self._failures.items() if not isinstance(wanted, Slot) else ():
+            if entry.is_backward or entry.is_model:
+                return reason
+        return ReplayedValue(peak)
+
+    def _run(self, entry: RecordedCall) -> None:
+        try:
+            args, kwargs = map_tensors(self._resolve, entry.arguments, _REFERENCES)
+            if entry.is_model:
+                args = tuple(map(private_copy, args))
+                kwargs = {key: private_copy(value) for key, value in kwargs.items()}
+            if isinstance(entry.function, nn.Module) and entry.function.training != entry.training:
+                entry.function.train(bool(entry.training))
+            if entry.random is not None:
+                self._restore(entry.random)
+            with _entered(entry.modes, self._autocast_to), self._catching_escapes(entry):
+                result = call_sites.call_from(entry.site, entry.function, args, kwargs)
+                self._results[entry] = tensors_in(result)
+            if entry.is_backward:
+                torch.clear_autocast_cache()
+        except ReplayError as error:
+            self._failures[entry] = str(error)
+        except Exception as error:
+            # A call that the harm does not depend on, such as logging, may fail freely.
+            self._failures[entry] = (
+                f"{entry.name} raised {type(error).__name__}: {first_line(error)}"
+            )
+
+    @contextlib.contextmanager
+    def _catching_escapes(self, entry: RecordedCall) -> Iterator[None]:
+        shift = compat.next_sequence_nr() - entry.nodes.start
+        self.tracer.made = [] if entry in self._escaped else None
+        try:
+            yield
+        finally:
+            references, self.tracer.made = self.tracer.made or [], None
+            made = [tensor for tensor in map(compat.revive, references) if tensor is not None]
+            for tensor in self._escaped.get(entry, ()):
+                twin = escapes.counterpart(tensor, shift, made, self._results.get(entry, []))
+                if twin is not None:
+                    self._stand_ins[id(tensor)] = tensor, twin
+
+    def _note(self, event: OpEvent, taint: Taint | None) -> None:
+        if taint is not None and taint.birth.kind in (BirthKind.MADE, BirthKind.OUTSIDE):
+            self.last = taint
+
+    def _restore(self, random: RandomState) -> None:
+        self.tracer.protect_generators(generator for generator, _ in random.generators)
+        random.restore()
+
+    def _resolve(self, reference: Reference) -> torch.Tensor | None:
+        if isinstance(reference, GradientOf):
+            twin = self._stand_in(reference.parameter)
+            return twin.grad
+        if isinstance(reference, torch.Tensor):
+            return self._stand_in(reference)
+        results = self._results.get(reference.entry, [])
+        if reference.index >= len(results):
+            raise ReplayError(self._failures.get(reference.entry, "a call returned other results"))
+        return results[reference.index]
+
+    def _stand_in(self, tensor: torch.Tensor) -> torch.Tensor:
+        if id(tensor) in self._stand_ins:
+            return self._stand_ins[id(tensor)][1]
+        is_parameter = isinstance(tensor, nn.Parameter)
+        # FSDP knows its parameters by identity. Their gradients have been set aside.
+        if not tensor.requires_grad or (is_parameter and self.recording.with_all_ranks):
+            return tensor
+        with measure.hidden() if not compat.is_sharded(tensor) else contextlib.nullcontext():
+            values = tensor.detach()
+        twin = nn.Parameter(values) if is_parameter else values.requires_grad_()
+        vars(twin).update(vars(tensor))
+        for hook in compat.gradient_hooks(tensor) if tensor.is_leaf else ():
+            twin.register_hook(hook)
+        self._stand_ins[id(tensor)] = tensor, twin
+        self._stand_ins[id(twin)] = twin, twin
+        return twin
+
+
+@contextlib.contextmanager
+def _as_fabric_backward() -> Iterator[None]:
+    """Fabric's wrapper of a model refuses any backward that `fabric.backward` did not start."""
+    loaded = (
+        sys.modules.get(f"{name}.wrappers") for name in ("lightning.fabric", "lightning_fabric")
+    )
+    spaces = [vars(module) for module in loaded if hasattr(module, "_in_fabric_backward")]
+    with contextlib.ExitStack() as stack:
+        for space in spaces:
+            stack.callback(space.__setitem__, "_in_fabric_backward", space["_in_fabric_backward"])
+            space["_in_fabric_backward"] = True
+        yield
+
+
+@contextlib.contextmanager
+def _entered(modes: Modes, autocast_to: torch.dtype | None) -> Iterator[None]:
+    """Autocast is switched by hand: leaving its context would drop the cached weight casts."""
+    current = Modes.now().autocast
+    dtypes = [(device, torch.get_autocast_dtype(device)) for device, _ in modes.autocast]
+    with torch.inference_mode(modes.inference), torch.set_grad_enabled(modes.grad):
+        try:
+            for device, _ in current:
+                torch.set_autocast_enabled(device, False)
+            for device, dtype in modes.autocast:
+                torch.set_autocast_enabled(device, True)
+                torch.set_autocast_dtype(device, autocast_to or dtype)
+            yield
+        finally:
+            for device, dtype in dtypes:
+                torch.set_autocast_enabled(device, False)
+                torch.set_autocast_dtype(device, dtype)
+            for device, _ in current:
+                torch.set_autocast_enabled(device, True)
+
+
+def _ignore(*args: Any, **kwargs: Any) -> None:
+    return None

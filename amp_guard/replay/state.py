@@ -1,0 +1,132 @@
+"""Lets a model run once more and leave no trace."""
+
+import contextlib
+import copy
+import random
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from amp_guard.hooks import compat
+from amp_guard.hooks.model_tree import walk
+
+_CONTAINERS = (list, dict, set, OrderedDict, defaultdict, deque)
+
+
+def _cuda_generators() -> list[torch.Generator]:
+    return list(torch.cuda.default_generators) if torch.cuda.is_initialized() else []
+
+
+@dataclass(frozen=True, slots=True)
+class RandomState:
+    """Where every global generator stands. Taking it does not sync a device."""
+
+    generators: list[tuple[torch.Generator, torch.Tensor]]
+    python: Any
+    numpy: Any
+
+    @classmethod
+    def capture(cls, *own: torch.Generator) -> "RandomState":
+        generators = [torch.default_generator, *_cuda_generators(), *own]
+        return cls(
+            [(generator, generator.get_state()) for generator in generators],
+            random.getstate(),
+            np.random.get_state(legacy=False),
+        )
+
+    def restore(self) -> None:
+        for generator, state in self.generators:
+            generator.set_state(state)
+        random.setstate(self.python)
+        np.random.set_state(self.numpy)
+
+
+def overwrite(tensor: torch.Tensor, values: torch.Tensor) -> None:
+    """Put values back, without telling a graph that saved `tensor` that it was written."""
+    with torch.inference_mode():
+        compat.local(tensor).data.copy_(compat.local(values))
+
+
+def _refill(container: Any, contents: Any) -> None:
+    container.clear()
+    (container.extend if isinstance(container, list | deque) else container.update)(contents)
+
+
+@contextlib.contextmanager
+def preserved(modules: Iterable[nn.Module], *, values: bool = True) -> Iterator[None]:
+    """On exit, put back RNG and the modules' attributes, gradients and buffers.
+
+    Gradients are None inside. `values=False` is for a caller that keeps buffers from being written.
+    """
+    parts = list({part: None for module in modules for part in walk(module)})
+    random_state = RandomState.capture()
+    attributes = [(vars(part), dict(vars(part))) for part in parts]
+    held = [value for _, saved in attributes for value in saved.values()]
+    containers = [(value, copy.copy(value)) for value in held if type(value) in _CONTAINERS]
+    parameters = {p: None for part in parts for p in part._parameters.values() if p is not None}
+    gradients = [(parameter, parameter.grad) for parameter in parameters]
+    tensors = []
+    if values:
+        held += [buffer for part in parts for buffer in part._buffers.values()]
+        tensors = [(value, value.detach().clone()) for value in held if is_copyable(value)]
+    for parameter, _ in gradients:
+        parameter.grad = None
+    try:
+        yield
+    finally:
+        for parameter, gradient in gradients:
+            parameter.grad = gradient
+        for tensor, saved in tensors:
+            if tensor.shape != saved.shape:
+                tensor.data = saved
+            else:
+                overwrite(tensor, saved)
+        for namespace, saved_namespace in attributes:
+            for added in namespace.keys() - saved_namespace.keys():
+                del namespace[added]
+            namespace.update(saved_namespace)
+        for container, contents in containers:
+            if container or contents:
+                _refill(container, contents)
+        random_state.restore()
+
+
+def is_copyable(value: object) -> bool:
+    """A dense tensor with values of its own, which `overwrite` can write."""
+    return (
+        type(value) is torch.Tensor
+        and value.layout is torch.strided
+        and not (value.is_meta or value.is_quantized or value.is_nested)
+        and not any(
+            size > 1 and not step for size, step in zip(value.shape, value.stride(), strict=True)
+        )
+    )
+
+
+def private_copy(value: Any, depth: int = 4) -> Any:
+    """A copy of an object that holds tensors, such as a key-value cache, which may be changed."""
+    if type(value) in (list, tuple):
+        items = [private_copy(item, depth - 1) for item in value] if depth else value
+        return type(value)(items)
+    if not depth or callable(value) or isinstance(value, torch.Tensor | dict):
+        return value
+    attributes = getattr(value, "__dict__", None)
+    if not attributes or not _holds_tensors(value, depth):
+        return value
+    twin = copy.copy(value)
+    vars(twin).update({key: private_copy(item, depth - 1) for key, item in attributes.items()})
+    return twin
+
+
+def _holds_tensors(value: Any, depth: int) -> bool:
+    if isinstance(value, torch.Tensor):
+        return True
+    if not depth or callable(value):
+        return False
+    items = value if type(value) in (list, tuple) else getattr(value, "__dict__", {}).values()
+    return any(_holds_tensors(item, depth - 1) for item in items)
