@@ -1,12 +1,20 @@
-"""A small transformer whose attention scores outgrow float16 as it trains. Needs no network."""
+"""A small transformer trains in float16 until one recording comes in the wrong unit.
+
+Inputs a thousand times larger still fit float16. Attention scores grow with their square, and
+do not. Needs no network.
+"""
 
 import os
+from collections.abc import Iterator
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 import amp_guard
+
+PITCHES = 4
+BAD_STEP = 40
 
 
 class Attention(nn.Module):
@@ -27,45 +35,56 @@ class Block(nn.Module):
         super().__init__()
         self.attn = Attention(width)
         self.mlp = nn.Sequential(nn.Linear(width, width), nn.GELU(), nn.Linear(width, width))
+        self.norm1, self.norm2 = nn.LayerNorm(width), nn.LayerNorm(width)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        x = x + self.attn(x)
-        return x + self.mlp(x)
+        x = self.norm1(x + self.attn(x))
+        return self.norm2(x + self.mlp(x))
 
 
-class TinyGPT(nn.Module):
-    def __init__(self, vocabulary: int = 32, width: int = 32) -> None:
+class PitchClassifier(nn.Module):
+    def __init__(self, frame: int = 8, width: int = 32) -> None:
         super().__init__()
-        self.embed = nn.Embedding(vocabulary, width)
+        self.embed = nn.Linear(frame, width)
         self.blocks = nn.Sequential(Block(width), Block(width))
-        self.norm = nn.LayerNorm(width)
-        self.head = nn.Linear(width, vocabulary)
+        self.head = nn.Linear(width, PITCHES)
 
-    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
-        return self.head(self.norm(self.blocks(self.embed(tokens))))
+    def forward(self, frames: torch.Tensor) -> torch.Tensor:
+        return self.head(self.blocks(self.embed(frames)).mean(dim=1))
 
 
-def train(model: nn.Module, steps: int = 200) -> None:
-    optimizer = torch.optim.AdamW(model.parameters(), lr=0.03)
-    scaler = torch.amp.GradScaler("cpu")
-    for _ in range(steps):
-        tokens = torch.randint(32, (8, 17))
+def recordings(steps: int = 60) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """Batches of 8 noisy tones in volts, each cut into 16 frames, and their pitches."""
+    for step in range(steps):
+        pitches = torch.randint(PITCHES, (8,))
+        angles = 0.4 * (1 + pitches[:, None]) * torch.arange(128) + 2 * torch.pi * torch.rand(8, 1)
+        tones = angles.sin() + 0.1 * torch.randn(8, 128)
+        if step == BAD_STEP:
+            tones[5] *= 1000  # this one was saved in millivolts
+        yield tones.view(8, 16, 8), pitches
+
+
+def train(model: nn.Module) -> None:
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
+    scaler = torch.amp.GradScaler("cpu", init_scale=1024)
+    for step, (frames, pitches) in enumerate(recordings()):
         optimizer.zero_grad()
         with torch.autocast("cpu", dtype=torch.float16):
-            logits = model(tokens[:, :-1])
-            loss = F.cross_entropy(logits.transpose(1, 2), tokens[:, 1:])
+            loss = F.cross_entropy(model(frames), pitches)
         scaler.scale(loss).backward()
         scaler.step(optimizer)
         scaler.update()
+        if step % 10 == 9:
+            print(f"step {step}: loss {loss.item():.3f}")
 
 
 def main() -> None:
     torch.manual_seed(0)
     try:
         with amp_guard.check():
-            train(TinyGPT())
+            train(PitchClassifier())
     except amp_guard.NumericsError as error:
-        print(f"amp_guard.NumericsError: {error}\n")
+        print(f"\namp_guard.NumericsError: {error}\n")
         dump = error.incident.dump
         for name in sorted(os.listdir(dump)) if dump else ():
             size = os.path.getsize(os.path.join(dump, name))

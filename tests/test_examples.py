@@ -17,11 +17,52 @@ def example(name, run_name=None):
     return runpy.run_path(str(ROOT / "examples" / name), run_name=run_name)
 
 
-def test_the_demo_overflows_and_shows_its_dump(capsys):
+@pytest.fixture(params=[1, 2])
+def threads(request):
+    before = torch.get_num_threads()
+    torch.set_num_threads(request.param)
+    yield
+    torch.set_num_threads(before)
+
+
+def test_the_demo_overflows_and_shows_its_dump(capsys, threads):
     example("demo.py", "__main__")
     printed = capsys.readouterr().out
-    assert re.search(r"float16 overflow in blocks\.\d", printed)
+    headline = "float16 overflow in blocks.0.attn at step 40 (forward, rank 0)"
+    assert headline in printed
+    assert headline in (ROOT / "README.md").read_text()
+    assert "scores = q @ k" in printed
+    assert "tried on this step, and it stays finite" in printed
+    assert 'amp_guard.keep_float32(model, ["blocks.0.attn"])' in printed
     assert "tensors.safetensors" in printed
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_demo_does_not_depend_on_rounding(seed):
+    demo = example("demo.py")
+    torch.manual_seed(seed)
+    model, inputs, scores = demo["PitchClassifier"](), [], []
+
+    def record(module, args, output):
+        q, k, _ = output.detach().double().chunk(3, dim=-1)
+        inputs.append(output.abs().max().item())
+        scores.append((q @ k.mT).max().item())
+
+    model.blocks[0].attn.to_qkv.register_forward_hook(record)
+    # With the fix that the message gives, the run goes on to its end.
+    amp_guard.keep_float32(model, ["blocks.0.attn"])
+    with amp_guard.check():
+        demo["train"](model)
+    limit = torch.finfo(torch.float16).max
+    assert scores.pop(demo["BAD_STEP"]) > 10 * limit
+    assert max(scores) < limit / 100
+    assert max(inputs) < limit / 10
+
+
+def test_the_watchpoint_warns_long_before_the_overflow(capsys):
+    example("early_warning.py", "__main__")
+    steps = re.search(r"warning at step (\d+), first NaN at step (\d+)", capsys.readouterr().out)
+    assert int(steps[1]) + 20 < int(steps[2])
 
 
 def test_the_plain_loop_survives_its_corrupt_batch(capsys, caplog):
