@@ -12,6 +12,10 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # Even `t.dtype` and `t.data_ptr()` reach a TorchFunctionMode. Code that runs no op needs only this.
 no_torch_function = torch._C.DisableTorchFunction
 function_mode_active = torch._C._is_torch_function_mode_enabled
+_no_torch_dispatch = torch._C._DisableTorchDispatch
+_no_functorch = torch._C._DisableFuncTorch
+_no_autocast = torch._C._DisableAutocast
+_set_grad_enabled = torch._C._set_grad_enabled
 
 
 class hidden:
@@ -23,20 +27,16 @@ class hidden:
     __slots__ = ("_grad", "_guards")
 
     def __enter__(self) -> None:
-        self._guards = (
-            no_torch_function(),
-            torch._C._DisableTorchDispatch(),
-            torch._C._DisableFuncTorch(),
-            torch._C._DisableAutocast(),
-        )
+        self._guards = no_torch_function(), _no_torch_dispatch(), _no_functorch(), _no_autocast()
         for guard in self._guards:
             guard.__enter__()
         self._grad = torch.is_grad_enabled()
-        torch._C._set_grad_enabled(False)
+        if self._grad:
+            _set_grad_enabled(False)
 
     def __exit__(self, *error: object) -> None:
-        torch._C._set_grad_enabled(self._grad)
-        for guard in reversed(self._guards):
+        _set_grad_enabled(self._grad)
+        for guard in self._guards[::-1]:
             guard.__exit__(None, None, None)
 
 

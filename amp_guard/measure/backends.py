@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from amp_guard.hooks.hiding import hidden, no_torch_function
-from amp_guard.measure.result import Segment
+from amp_guard.measure.result import Segment, current_stream
 from amp_guard.vocabulary.errors import first_line
 from amp_guard.vocabulary.notices import warn_once
 from amp_guard_kernels import reference
 from amp_guard_kernels.batch import Batch
-from amp_guard_kernels.rows import Job
+from amp_guard_kernels.rows import Job, Pieces
 
 # By device type: the compiled kernels, or None where plain torch serves.
 loaded: dict[str, ModuleType | None] = {}
@@ -75,31 +75,30 @@ def give_up(device_type: str, error: Exception) -> None:
 
 def run(job: Job, batch: Batch, previous: Batch | None = None) -> Segment:
     """Scan plain strided tensors that are all on one device."""
-    if not batch.tensors[0].is_cpu:
+    if deferring_on_cpu or not batch.tensors[0].is_cpu:
         with hidden():
-            return _run_on_accelerator(job, batch, previous)
+            return _run_deferred(job, batch, previous)
     segment = _run_on("cpu", job, batch, previous)
-    if deferring_on_cpu:
-        with hidden():
-            segment.rows = torch.as_tensor(segment.rows)
-    elif type(segment.rows) is not np.ndarray:
+    if type(segment.rows) is not np.ndarray:
         with hidden():
             segment.rows = np.asarray(segment.rows)
     return segment
 
 
-def _run_on_accelerator(job: Job, batch: Batch, previous: Batch | None) -> Segment:
+def _run_deferred(job: Job, batch: Batch, previous: Batch | None) -> Segment:
     device = batch.tensors[0].device
     segment = _run_on(device.type, job, batch, previous)
-    if device.type in ("cuda", "xpu"):
-        segment.stream = torch.accelerator.current_stream(device.index)
+    if type(segment.rows) is np.ndarray:
+        segment.rows = torch.from_numpy(segment.rows)
+    segment.stream = current_stream(device)
     return segment
 
 
 def _run_on(device_type: str, job: Job, batch: Batch, previous: Batch | None) -> Segment:
     if kernels := kernels_for(device_type):
         try:
-            return Segment(*kernels.scan(job, batch, previous))
+            rows, owners = kernels.scan(job, batch, previous)
+            return Segment(rows, None, owners) if type(owners) is Pieces else Segment(rows, owners)
         except (MemoryError, torch.OutOfMemoryError):
             raise  # not the kernels' fault, and plain torch needs more
         except Exception as error:

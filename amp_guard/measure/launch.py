@@ -20,15 +20,21 @@ from amp_guard.measure.result import Scan, Segment
 from amp_guard.vocabulary.notices import warn_once
 from amp_guard_kernels.batch import Batch, describe
 from amp_guard_kernels.formats import CODES, FLOAT_CODES
-from amp_guard_kernels.rows import Job, Kind
+from amp_guard_kernels.rows import MAGNITUDES, Job, Kind
 
-_PEAKS, _STATS, _EXPONENTS = Job(Kind.PEAK), Job(Kind.STATS), Job(Kind.EXPONENTS)
+PEAKS, NORMS = Job(Kind.PEAK), Job(Kind.NORM)
+_STATS, _EXPONENTS = Job(Kind.STATS), Job(Kind.EXPONENTS)
 _is_cpu, _device = attrgetter("is_cpu"), attrgetter("device")
 
 
 def scan_peaks(tensors: Iterable[Tensor]) -> Scan:
     """The finite-or-not scan. Integer and bool tensors are not read, and have a peak of 0."""
-    return _scan(_PEAKS, list(tensors))
+    return _scan(PEAKS, list(tensors))
+
+
+def scan_norms(tensors: Iterable[Tensor]) -> Scan:
+    """Peaks and sums of squares, in one pass. Integer and bool tensors are not read."""
+    return _scan(NORMS, list(tensors))
 
 
 def scan_stats(tensors: Iterable[Tensor]) -> Scan:
@@ -92,9 +98,14 @@ def _aligned(tensor: Tensor) -> list[Tensor]:
 @uncompiled
 def _scan(job: Job, tensors: list[Tensor]) -> Scan:
     with no_torch_function():
-        if batch := plain_batch(tensors, signed=job.kind is not Kind.PEAK):
+        if batch := plain_batch(tensors, signed=job.kind not in MAGNITUDES):
             return Scan(job.kind, len(tensors), _run_by_device(job, batch), {})
-    wanted = FLOAT_CODES if job.kind is Kind.PEAK else CODES
+    return scan_parts(job, tensors)
+
+
+def scan_parts(job: Job, tensors: list[Tensor]) -> Scan:
+    """The scan of tensors that must be unwrapped one by one."""
+    wanted = FLOAT_CODES if job.kind in MAGNITUDES else CODES
     groups = _Groups()
     with hidden():
         for index, tensor in enumerate(tensors):
@@ -114,21 +125,37 @@ def _scan(job: Job, tensors: list[Tensor]) -> Scan:
 def _run_by_device(job: Job, batch: Batch) -> list[Segment]:
     if len(batch.tensors) == 1 or all(map(_is_cpu, batch.tensors)):
         return [backends.run(job, batch)]
-    members = defaultdict(list)
-    for index, device in enumerate(map(_device, batch.tensors)):
-        members[device].append(index)
+    members = by_device(batch.tensors)
     if len(members) == 1:
         return [backends.run(job, batch)]
-    return [_assign(backends.run(job, batch.select(own)), own) for own in members.values()]
+    return [assign(backends.run(job, batch.select(own)), own) for own in members]
 
 
-def _assign(segment: Segment, owners: list[int], repeats: Sequence[int] = ()) -> Segment:
+def by_device(tensors: Sequence[Tensor]) -> list[list[int]]:
+    """The indices of each device's tensors."""
+    members = defaultdict(list)
+    for index, device in enumerate(map(_device, tensors)):
+        members[device].append(index)
+    return list(members.values())
+
+
+def assign(segment: Segment, owners: list[int], repeats: Sequence[int] = ()) -> Segment:
     """Relate a launch's rows to the scan's tensors, given the same for the launch's tensors."""
     parts = range(len(owners)) if segment.owners is None else segment.owners
     segment.owners = [owners[part] for part in parts]
     if max(repeats, default=1) > 1:
         segment.repeats = [repeats[part] for part in parts]
     return segment
+
+
+def pass_over(tensor: object, error: Exception) -> str:
+    """Why the tensor cannot be read. Gives notice, unless it has no values by design."""
+    # Unwrapping runs a subclass's own code, which may fail in any way.
+    known = isinstance(error, Unreadable)
+    reason = str(error) if known else f"a {type(tensor).__name__} ({type(error).__name__})"
+    if not isinstance(error, Valueless):
+        warn_once(f"cannot read {reason}; such tensors are not checked.")
+    return reason
 
 
 @dataclass(slots=True)
@@ -141,7 +168,7 @@ class _Group:
     def run(self, job: Job) -> Segment:
         previous = describe(self.previous) if self.previous else None
         segment = backends.run(job, describe(self.tensors), previous)
-        return _assign(segment, self.owners, self.repeats)
+        return assign(segment, self.owners, self.repeats)
 
 
 class _Groups:
@@ -159,12 +186,7 @@ class _Groups:
         return group
 
     def skip(self, index: int, tensor: object, error: Exception) -> None:
-        # Unwrapping runs a subclass's own code, which may fail in any way.
-        known = isinstance(error, Unreadable)
-        reason = str(error) if known else f"a {type(tensor).__name__} ({type(error).__name__})"
-        self._unchecked[index] = reason
-        if not isinstance(error, Valueless):
-            warn_once(f"cannot read {reason}; such tensors are not checked.")
+        self._unchecked[index] = pass_over(tensor, error)
 
     def run(self, job: Job, count: int) -> Scan:
         segments = [group.run(job) for group in self._by_device.values()]

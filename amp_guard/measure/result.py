@@ -1,9 +1,9 @@
 """The result of a scan, and bringing results from their devices to the host."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -13,8 +13,10 @@ from amp_guard.hooks.hiding import hidden, uncompiled
 from amp_guard.measure.summary import norms_of_rows, stats_of_row
 from amp_guard.vocabulary.stats import TensorStats
 from amp_guard_kernels import rows as columns
-from amp_guard_kernels.rows import Kind, Rows
+from amp_guard_kernels.rows import Kind, Pieces, Rows
 
+_PEAK = Kind.PEAK  # looking up an enum's member is slow
+_WITH_PEAKS = frozenset({Kind.PEAK, Kind.NORM, Kind.STATS})
 _transfers = 0
 
 
@@ -23,8 +25,9 @@ class Segment:
     """The rows that one launch fills."""
 
     rows: Rows | torch.Tensor  # a tensor until it is read back
-    owners: Sequence[int] | None  # each row's index in the scan; None if they line up
-    repeats: Sequence[int] | None = None  # how often each row's elements occur
+    owners: Sequence[int] | None  # each part's index in the scan; None if they line up
+    pieces: Pieces | None = None  # which rows are which part's; None if each part has one
+    repeats: Sequence[int] | None = None  # how often each part's elements occur
     stream: torch.Stream | None = None  # where the launch was queued
 
 
@@ -35,7 +38,7 @@ class Scan:
     has the row of an empty one.
     """
 
-    __slots__ = ("_count", "_rows", "_segments", "kind", "unchecked")
+    __slots__ = ("_count", "_peak", "_rows", "kind", "segments", "unchecked")
 
     def __init__(
         self, kind: Kind, count: int, segments: list[Segment], unchecked: dict[int, str]
@@ -43,7 +46,8 @@ class Scan:
         self.kind = kind
         self.unchecked = unchecked
         self._count = count
-        self._segments = segments
+        self.segments = segments
+        self._peak: float | None = None
         self._rows: Rows | None = None
 
     def __len__(self) -> int:
@@ -52,9 +56,10 @@ class Scan:
     @property
     def ready(self) -> bool:
         """Whether the numbers are on the host."""
-        for segment in self._segments:  # noqa: SIM110 (a generator would triple the cost)
-            if type(segment.rows) is not np.ndarray:
-                return False
+        if self._rows is None:
+            for segment in self.segments:
+                if type(segment.rows) is not np.ndarray:
+                    return False
         return True
 
     @property
@@ -70,33 +75,72 @@ class Scan:
     @property
     def peaks(self) -> Rows:
         """For each tensor: NaN if it holds one, else its largest magnitude, which may be inf."""
-        self._require(Kind.PEAK, Kind.STATS)
+        if self.kind not in _WITH_PEAKS:
+            raise self._refusal()
         return self.rows[:, columns.PEAK]
+
+    @property
+    @uncompiled
+    def peak(self) -> float:
+        """NaN if any tensor holds one, else the largest magnitude of all; 0 if there is none."""
+        if self._peak is None:
+            if self.kind not in _WITH_PEAKS:
+                raise self._refusal()
+            peak = 0.0
+            for segment in self.segments:
+                if type(segment.rows) is not np.ndarray:
+                    read_back([self])
+                rows: Any = segment.rows
+                if len(rows):
+                    # `argmax` stops at a NaN, and takes a tenth of the time of `max`.
+                    peaks = rows if self.kind is _PEAK else rows[:, columns.PEAK]
+                    largest = peaks.item(peaks.argmax())
+                    if largest > peak or largest != largest:
+                        peak = largest
+            self._peak = peak
+        return self._peak
 
     @property
     def finite(self) -> bool:
         """Whether every value of every tensor is finite."""
-        peaks = self.peaks
-        return math.isfinite(peaks[0]) if self._count == 1 else bool(np.isfinite(peaks).all())
+        return self.peak < math.inf
+
+    @property
+    def value(self) -> float:
+        """The number that `scan_value` was given."""
+        raise self._refusal()
 
     @property
     def norms(self) -> Rows:
-        """The 2-norm of each tensor's finite values."""
-        self._require(Kind.STATS)
-        return norms_of_rows(self.rows)
+        """Each tensor's 2-norm. Only a statistics scan leaves out values that are not finite."""
+        if self.kind is Kind.STATS:
+            return norms_of_rows(self.rows)
+        return np.sqrt(self.squares)
+
+    @property
+    def squares(self) -> Rows:
+        """The squares of `norms`."""
+        if self.kind is Kind.NORM:
+            return self.rows[:, columns.SQUARES]
+        if self.kind is not Kind.STATS:
+            raise self._refusal()
+        with np.errstate(all="ignore"):
+            return np.square(norms_of_rows(self.rows))
 
     def stats(self, index: int) -> TensorStats:
-        self._require(Kind.STATS)
+        if self.kind is not Kind.STATS:
+            raise self._refusal()
         return stats_of_row(self.rows[index])
 
-    def _require(self, *kinds: Kind) -> None:
-        if self.kind not in kinds:
-            raise ValueError(f"a {self.kind.name.lower()} scan does not measure this")
+    def _refusal(self) -> ValueError:
+        return ValueError(f"a {self.kind.name.lower()} scan does not measure this")
 
     def _assemble(self) -> Rows:
         parts, owners = [], []
-        for segment in self._segments:
+        for segment in self.segments:
             rows = np.asarray(segment.rows)
+            if segment.pieces is not None:
+                rows = columns.merge_pieces(self.kind, rows, segment.pieces)
             if segment.owners is None:
                 return rows
             if segment.repeats is not None:
@@ -111,14 +155,14 @@ class Scan:
 @uncompiled
 def read_back(scans: Iterable[Scan]) -> None:
     """Make every scan ready, with one transfer for each device that holds results."""
-    with hidden():
-        waiting: dict[torch.device, list[tuple[Segment, torch.Tensor]]] = defaultdict(list)
-        for scan in scans:
-            for segment in scan._segments:
-                if isinstance(rows := segment.rows, torch.Tensor):
-                    waiting[rows.device].append((segment, rows))
-        for device, entries in waiting.items():
-            _transfer(device, entries)
+    waiting = [s for scan in scans for s in scan.segments if type(s.rows) is not np.ndarray]
+    if waiting:
+        with hidden():
+            by_device: dict[torch.device, list[Segment]] = {}
+            for segment in waiting:
+                by_device.setdefault(cast("torch.Tensor", segment.rows).device, []).append(segment)
+            for device, segments in by_device.items():
+                _transfer(device, segments)
 
 
 def read_back_count() -> int:
@@ -126,18 +170,38 @@ def read_back_count() -> int:
     return _transfers
 
 
-def _transfer(device: torch.device, entries: list[tuple[Segment, torch.Tensor]]) -> None:
-    global _transfers
-    if streams := {segment.stream for segment, _ in entries if segment.stream is not None}:
+def current_stream(device: torch.device) -> torch.Stream | None:
+    """None for a device that has no streams."""
+    if device.type in ("cuda", "xpu"):
+        return torch.accelerator.current_stream(device.index)
+    return None
+
+
+def follow_streams(device: torch.device, segments: Iterable[Segment]) -> None:
+    """Order the current stream after those that fill the segments. The host does not wait."""
+    if streams := {segment.stream for segment in segments if segment.stream is not None}:
         current = torch.accelerator.current_stream(device)
         for stream in streams - {current}:
             current.wait_stream(stream)
-    # The copy blocks the host, so no other stream's buffer is freed while it is being read.
-    flat = compat.flatten([rows for _, rows in entries])
-    numbers = flat.cpu().numpy().astype(np.float64)
-    _transfers += 1
-    start = 0
-    for segment, rows in entries:
+
+
+def _transfer(device: torch.device, segments: list[Segment]) -> None:
+    global _transfers
+    follow_streams(device, segments)
+    tensors: list[Any] = [segment.rows for segment in segments]
+    flat = compat.flatten(tensors)
+    # The device idles from the copy on, so what can be done before it is.
+    numbers = np.empty(flat.numel())
+    views, start = [], 0
+    for rows in tensors:
         stop = start + rows.numel()
-        segment.rows = numbers[start:stop].reshape(rows.shape)
+        views.append(numbers[start:stop].reshape(tuple(rows.shape)))
         start = stop
+    # The copy blocks the host, so no other stream's buffer is freed while it is being read.
+    if flat.dtype is torch.float64:
+        torch.from_numpy(numbers).copy_(flat)
+    else:
+        numbers[:] = flat.cpu().numpy()
+    _transfers += 1
+    for segment, view in zip(segments, views, strict=True):
+        segment.rows = view

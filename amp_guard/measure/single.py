@@ -25,7 +25,7 @@ def peak(tensor: Tensor) -> float:
     It is 0 for an empty, integer, bool or unreadable tensor.
     """
     quick = quick_peak(tensor)
-    return float(scan_peaks([tensor]).peaks[0]) if quick is None else quick
+    return scan_peaks([tensor]).peak if quick is None else quick
 
 
 def is_finite(tensor: Tensor) -> bool:

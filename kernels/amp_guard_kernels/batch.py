@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from operator import attrgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -17,9 +17,13 @@ class Batch(NamedTuple):
     numels: list[int]
     codes: list[int]
     contiguous: list[bool]
+    # Where a backend may leave what it derives from the batch. The caller passes the same dict
+    # only with batches that differ in nothing but their addresses, and on one thread at a time.
+    kept: dict[object, Any] | None = None
 
-    def select(self, indices: Sequence[int]) -> "Batch":
-        return Batch._make(list(map(column.__getitem__, indices)) for column in self)
+    def select(self, indices: Sequence[int], kept: dict[object, Any] | None = None) -> "Batch":
+        columns: Any = self[:-1]
+        return Batch._make([*(list(map(column.__getitem__, indices)) for column in columns), kept])
 
 
 def describe(tensors: Sequence[Tensor]) -> Batch:

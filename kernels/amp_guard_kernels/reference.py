@@ -1,59 +1,93 @@
 """The scans in plain torch: the tests' oracle, and the backend of devices with no kernel.
 
-Tensors of one shape and type are stacked and reduced together, and large ones are cut up, so the
-number of ops and the working memory both stay small. Nothing here waits for the device.
+Peaks and norms of the common float types come from torch's batched kernels, which read the data
+where it lies. For the rest, tensors of one shape and type are stacked and reduced together, and
+large ones are cut up, so that the working memory stays small. Nothing here waits for the device.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from operator import attrgetter
 
 import torch
 from torch import Tensor
 
 from amp_guard_kernels import rows
 from amp_guard_kernels.batch import Batch
-from amp_guard_kernels.formats import INTEGERS
-from amp_guard_kernels.rows import Job, Kind
+from amp_guard_kernels.formats import FLOAT64, INTEGERS
+from amp_guard_kernels.rows import MAGNITUDES, Job, Kind
+from amp_guard_kernels.transfer import widest_float
 
 BATCH_ELEMENTS = 1 << 22
 
-_NORM_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_is_nested = attrgetter("is_nested")
 
 
-def scan(job: Job, batch: Batch, previous: Batch | None = None) -> tuple[Tensor, list[int]]:
-    """Rows on the tensors' device, and for each row the tensor that it is a part of."""
-    tensors = [tensor.values() if tensor.is_nested else tensor for tensor in batch.tensors]
-    device = tensors[0].device
-    results = [torch.zeros(0, rows.WIDTHS[job.kind], dtype=_working_dtype(device), device=device)]
-    owners: list[int] = []
-    whole: dict[torch.dtype, list[int]] = defaultdict(list)
+def scan(job: Job, batch: Batch, previous: Batch | None = None) -> tuple[Tensor, list[int] | None]:
+    """Rows on the tensors' device, and for each row its tensor; None if they line up."""
+    tensors = batch.tensors
+    if any(map(_is_nested, tensors)):
+        tensors = [tensor.values() if tensor.is_nested else tensor for tensor in tensors]
+    kept = {} if batch.kept is None else batch.kept
+    if (key := (__name__, job.kind)) not in kept:
+        kept[key] = _sort(job.kind, batch)
+    batched, stacked = kept[key]
+
+    results, owners = [], []
+    for indices in batched:
+        results.append(_magnitudes(job.kind, list(map(tensors.__getitem__, indices))))
+        owners += indices
+    for result, indices in _in_stacks(job, tensors, previous, stacked):
+        results.append(result)
+        owners += indices
+    if not results:
+        device = tensors[0].device
+        return torch.empty(0, rows.WIDTHS[job.kind], dtype=widest_float(device), device=device), []
+    in_order = owners == list(range(len(tensors)))
+    return results[0] if len(results) == 1 else torch.cat(results), None if in_order else owners
+
+
+def _sort(kind: Kind, batch: Batch) -> tuple[list[list[int]], list[int]]:
+    """The tensors to read: groups for the batched kernels, and the others."""
+    # One tensor with gaps, or of another type, would cost its whole group a kernel for each.
+    batched: dict[tuple[int, bool], list[int]] = defaultdict(list)
+    stacked = []
+    for index, code in enumerate(batch.codes):
+        if batch.numels[index] == 0 or (kind in MAGNITUDES and code in INTEGERS):
+            continue
+        if kind in MAGNITUDES and code <= FLOAT64:
+            batched[code, batch.contiguous[index]].append(index)
+        else:
+            stacked.append(index)
+    return list(batched.values()), stacked
+
+
+def _magnitudes(kind: Kind, tensors: list[Tensor]) -> Tensor:
+    dtype = widest_float(tensors[0].device)
+    peaks = torch.stack(torch._foreach_norm(tensors, math.inf)).to(dtype)
+    if kind is Kind.PEAK:
+        return peaks.unsqueeze(1)
+    summed_in = torch.float32 if tensors[0].itemsize < 4 else None
+    norms = torch.stack(torch._foreach_norm(tensors, 2, dtype=summed_in)).to(dtype)
+    return torch.stack((peaks, norms.square()), 1)
+
+
+def _in_stacks(
+    job: Job, tensors: Sequence[Tensor], previous: Batch | None, indices: list[int]
+) -> Iterator[tuple[Tensor, list[int]]]:
     alike: dict[object, list[tuple[int, tuple[Tensor, ...]]]] = defaultdict(list)
-    for index, tensor in enumerate(tensors):
-        if tensor.numel() == 0 or (job.kind is Kind.PEAK and batch.codes[index] in INTEGERS):
-            continue
-        if job.kind is Kind.PEAK and tensor.dtype in _NORM_DTYPES:
-            whole[tensor.dtype].append(index)
-            continue
+    for index in indices:
+        tensor = tensors[index]
         for part in _cut((tensor, previous.tensors[index]) if previous else (tensor,)):
             alike[part[0].shape, part[0].dtype, part[-1].dtype].append((index, part))
-
-    for indices in whole.values():
-        peaks = torch._foreach_norm([tensors[index] for index in indices], math.inf)
-        results.append(torch.stack(peaks).to(results[0].dtype)[:, None])
-        owners += indices
     for group in alike.values():
         size = BATCH_ELEMENTS // group[0][1][0].numel()
         for start in range(0, len(group), size):
             members = group[start : start + size]
             sides = zip(*(part for _, part in members), strict=True)
-            results.append(_reduce(job, *(torch.stack(s).reshape(len(s), -1) for s in sides)))
-            owners += [index for index, _ in members]
-    return torch.cat(results), owners
-
-
-def _working_dtype(device: torch.device) -> torch.dtype:
-    return torch.float32 if device.type == "mps" else torch.float64  # Metal has no float64
+            result = _reduce(job, *(torch.stack(s).reshape(len(s), -1) for s in sides))
+            yield result, [index for index, _ in members]
 
 
 def _cut(sides: tuple[Tensor, ...]) -> Iterator[tuple[Tensor, ...]]:
@@ -69,7 +103,7 @@ def _cut(sides: tuple[Tensor, ...]) -> Iterator[tuple[Tensor, ...]]:
 
 
 def _values(raw: Tensor) -> Tensor:
-    dtype = _working_dtype(raw.device)
+    dtype = widest_float(raw.device)
     if not raw.is_complex():
         return raw.to(dtype)
     parts = torch.view_as_real(raw.resolve_conj()).to(dtype)
@@ -88,6 +122,8 @@ def _reduce(job: Job, raw: Tensor, previous: Tensor | None = None) -> Tensor:
         return _change(x, _values(previous), job)
     if job.kind is Kind.PEAK:
         return x.abs().amax(1, keepdim=True)
+    if job.kind is Kind.NORM:
+        return _columns(x, x.abs().amax(1), x.square().sum(1))
     if job.kind is Kind.RANGE:
         return _columns(x, ((x >= job.a) & (x <= job.b)).sum(1))
     return _stats(x, raw) if job.kind is Kind.STATS else _exponents(x)

@@ -19,6 +19,11 @@ class Kind(enum.IntEnum):
     RANGE = 2
     CHANGE = 3
     EXPONENTS = 4
+    NORM = 5
+
+
+# These kinds ignore signs, do not read integers, and leave an integer tensor's row at zero.
+MAGNITUDES = frozenset({Kind.PEAK, Kind.NORM})
 
 
 class Job(NamedTuple):
@@ -30,9 +35,18 @@ class Job(NamedTuple):
     equal_nan: bool = False
 
 
-# PEAK, and the first column of STATS: NaN if any value is, else the largest magnitude.
-# A PEAK scan does not read integers, and leaves their row at zero.
+class Pieces(NamedTuple):
+    """Which rows are which tensor's, where each has one or more and they are in order."""
+
+    starts: NDArray[np.int64]  # for each tensor, its first row
+    owners: NDArray[np.int64]  # for each row, its tensor
+
+
+# PEAK, and the first column of NORM and STATS: NaN if any value is, else the largest magnitude.
 PEAK = 0
+
+# NORM: the sum of the squares. It means nothing if the peak is not finite.
+SQUARES = 1
 
 # STATS. Every element is in exactly one of the six counts.
 NAN, POS_INF, NEG_INF, ZERO, NEGATIVE, POSITIVE = range(1, 7)
@@ -57,17 +71,17 @@ EXPONENT_BINS = MAX_EXPONENT - MIN_EXPONENT + 1
 EXPONENT_ZEROS, EXPONENT_NON_FINITE = EXPONENT_BINS, EXPONENT_BINS + 1
 
 # By kind. A row of zeros is the row of an empty tensor, and merging it changes nothing.
-WIDTHS = (1, MIN_REST + 1, 1, NON_FINITE_CURRENT + 1, EXPONENT_NON_FINITE + 1)
+WIDTHS = (1, MIN_REST + 1, 1, NON_FINITE_CURRENT + 1, EXPONENT_NON_FINITE + 1, SQUARES + 1)
 
 
 def repeat(kind: Kind, rows: Rows, times: Rows) -> Rows:
     """The rows that result if each element of tensor `i` occurs `times[i]` times."""
     if kind is Kind.PEAK:
         return rows
-    counts = slice(NAN, POSITIVE + 1) if kind is Kind.STATS else slice(None)
+    sums = {Kind.STATS: slice(NAN, POSITIVE + 1), Kind.NORM: slice(SQUARES, None)}
     rows = rows.copy()
     with np.errstate(all="ignore"):
-        rows[:, counts] *= times[:, None]
+        rows[:, sums.get(kind, slice(None))] *= times[:, None]
     return rows
 
 
@@ -80,10 +94,23 @@ def merge(kind: Kind, rows: Rows, owners: NDArray[np.int64], count: int) -> Rows
     with np.errstate(all="ignore"):
         if kind is Kind.PEAK:
             np.maximum.at(merged, owners, rows)
+        elif kind is Kind.NORM:
+            np.maximum.at(merged[:, PEAK], owners, rows[:, PEAK])
+            np.add.at(merged[:, SQUARES], owners, rows[:, SQUARES])
         elif kind is Kind.STATS:
             _merge_stats(merged, rows, owners)
         else:
             np.add.at(merged, owners, rows)
+    return merged
+
+
+def merge_pieces(kind: Kind, rows: Rows, pieces: Pieces) -> Rows:
+    """One row for each tensor of a PEAK or NORM scan."""
+    merged = np.empty((len(pieces.starts), WIDTHS[kind]))
+    with np.errstate(all="ignore"):
+        np.maximum.reduceat(rows[:, PEAK], pieces.starts, out=merged[:, PEAK])
+        if kind is Kind.NORM:
+            np.add.reduceat(rows[:, SQUARES], pieces.starts, out=merged[:, SQUARES])
     return merged
 
 

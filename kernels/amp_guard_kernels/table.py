@@ -2,18 +2,19 @@
 
 For n tensors the list holds a header, then columns of n words, then the layouts of the tensors
 that have gaps. Large tensors are cut into pieces, each of which gets a row of its own. The cuts
-depend on nothing but the tensor, so its result is the same in any batch and on any number of
-threads. The offsets here are repeated in `cuda/scan.cu`.
+never depend on the number of threads. The offsets here are repeated in `cuda/scan.cu`.
 """
 
+from array import array
 from itertools import accumulate
 from typing import NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 from amp_guard_kernels.batch import Batch
 from amp_guard_kernels.formats import INTEGERS
-from amp_guard_kernels.rows import Kind
+from amp_guard_kernels.rows import MAGNITUDES, Kind, Pieces
 
 # The header. CURSOR starts at zero, and CPU threads advance it to claim pieces.
 CURSOR, COUNT, HEADER = range(3)
@@ -28,23 +29,64 @@ PREVIOUS = CURRENT + 3
 PIECE_ALIGNMENT = 1024
 
 
-class Table(NamedTuple):
-    words: list[int]
-    numels: list[int]
-    pieces_end: list[int]
+class Cuts(NamedTuple):
+    """Pieces hold up to `size` elements, or more where there would be over `most` of them."""
+
+    size: int
+    most: int
+    shared: bool = False  # whether `most` is for the whole batch, and not for each tensor
 
 
-def build(
-    kind: Kind, batch: Batch, previous: Batch | None, piece_size: int, max_pieces: int
-) -> Table:
-    """Pieces hold up to `piece_size` elements, or more if a tensor would have too many."""
+class Table:
+    __slots__ = ("_addresses", "_pieces", "elements", "pieces_end", "uploads", "words")
+
+    def __init__(
+        self, words: list[int], addresses: list[int], elements: int, pieces_end: list[int]
+    ) -> None:
+        self.words = array("q", words)
+        self.elements = elements
+        self.pieces_end = pieces_end
+        self.uploads: dict[int, Tensor] = {}  # copies of `words` on a device, by stream
+        self._addresses = addresses
+        self._pieces: Pieces | None = None
+
+    def point_at(self, addresses: list[int]) -> None:
+        if addresses != self._addresses:
+            start = HEADER + (CURRENT + ADDRESS) * len(addresses)
+            self.uploads.clear()
+            self.words[start : start + len(addresses)] = array("q", addresses)
+            self._addresses = addresses
+
+    def pieces(self) -> Pieces | None:
+        """None if each tensor is one piece."""
+        if self._pieces is None and self.pieces_end[-1] > len(self.pieces_end):
+            bounds = np.array([0, *self.pieces_end], np.int64)
+            owners = np.arange(len(self.pieces_end)).repeat(bounds[1:] - bounds[:-1])
+            self._pieces = Pieces(bounds[:-1], owners)
+        return self._pieces
+
+
+def table_for(kind: Kind, batch: Batch, previous: Batch | None, cuts: Cuts) -> Table:
+    """The table that the batch has kept, with its present addresses, or else a new one."""
+    if batch.kept is None or previous is not None:
+        return _build(kind, batch, previous, cuts)
+    table: Table | None = batch.kept.get((kind, cuts))
+    if table is None:
+        table = batch.kept[kind, cuts] = _build(kind, batch, None, cuts)
+    table.point_at(batch.addresses)
+    return table
+
+
+def _build(kind: Kind, batch: Batch, previous: Batch | None, cuts: Cuts) -> Table:
     numels, count = batch.numels, len(batch.numels)
-    if kind is Kind.PEAK and not INTEGERS.isdisjoint(batch.codes):
+    if kind in MAGNITUDES and not INTEGERS.isdisjoint(batch.codes):
         numels = [0 if code in INTEGERS else n for n, code in zip(numels, batch.codes, strict=True)]
+    elements = sum(numels)
+    piece_size = max(cuts.size, -(-elements // cuts.most)) if cuts.shared else cuts.size
     if max(numels) <= piece_size:
         ends = list(range(1, count + 1))
     else:
-        pieces = [1 if n <= piece_size else min(-(-n // piece_size), max_pieces) for n in numels]
+        pieces = [1 if n <= piece_size else min(-(-n // piece_size), cuts.most) for n in numels]
         ends = list(accumulate(pieces))
     words = [0, count, *numels, *ends]
     sides = (batch,) if previous is None else (batch, previous)
@@ -61,7 +103,7 @@ def build(
             if layout:
                 words[HEADER + (column + LAYOUT) * count + index] = len(words)
                 words += layout
-    return Table(words, numels, ends)
+    return Table(words, batch.addresses, elements, ends)
 
 
 def _layouts(sides: list[Tensor]) -> list[list[int]]:

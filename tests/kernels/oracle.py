@@ -7,17 +7,23 @@ from amp_guard_kernels import reference, rows
 from amp_guard_kernels.batch import describe
 from amp_guard_kernels.rows import Kind
 
+NARROW = torch.float16, torch.bfloat16, torch.float32
+
 
 def run(scan, job, tensors, previous=None):
     parts, owners = scan(job, describe(tensors), previous and describe(previous))
     parts = parts.cpu().numpy() if isinstance(parts, torch.Tensor) else parts
     if owners is None:
         return parts
+    if isinstance(owners, rows.Pieces):
+        return rows.merge_pieces(job.kind, parts, owners)
     return rows.merge(job.kind, parts, np.array(owners, np.int64), len(tensors))
 
 
 def expected_rows(job, tensors, previous=None):
     on_host = [tensor.cpu() for tensor in tensors]
+    if job.kind is Kind.NORM:  # the reference sums these types' squares in float32
+        on_host = [t.double() if t.dtype in NARROW else t for t in on_host]
     return run(reference.scan, job, on_host, previous and [tensor.cpu() for tensor in previous])
 
 
@@ -25,6 +31,7 @@ def assert_same_row(kind, actual, expected, dtype, label=""):
     """Counts and extremes must be exact. Sums may be kept in float32 for types that narrow."""
     inexact = {
         Kind.STATS: [rows.MEAN, rows.ABS_MEAN, rows.SPREAD],
+        Kind.NORM: [rows.SQUARES],
         Kind.CHANGE: [rows.SUM_ABS_CHANGE, rows.SUM_ABS_PREVIOUS],
     }.get(kind, [])
     exact = [column for column in range(len(expected)) if column not in inexact]
@@ -32,8 +39,11 @@ def assert_same_row(kind, actual, expected, dtype, label=""):
     np.testing.assert_allclose(actual[exact], expected[exact], rtol=slack, err_msg=label)
 
     rtol, floors = 1e-11, {}
+    if kind is Kind.NORM:
+        rtol = 4e-6 if dtype in NARROW else rtol
+        inexact = inexact if np.isfinite(expected[rows.PEAK]) else []
     if kind is Kind.STATS:
-        rtol = 2e-6 if dtype in (torch.float16, torch.bfloat16, torch.float32) else rtol
+        rtol = 2e-6 if dtype in NARROW else rtol
         size = expected[rows.ABS_MEAN]
         floors = {rows.MEAN: rtol * min(size, expected[rows.SPREAD]), rows.SPREAD: 1e-15 * size}
     for column in inexact:

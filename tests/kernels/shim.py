@@ -45,4 +45,4 @@ def launch(name, blocks, argument):
 
 
 def scan(job, batch, previous=None):
-    return queue_scan(job, batch, previous, launch), None
+    return queue_scan(job, batch, previous, launch)

@@ -16,7 +16,8 @@ from tests.kernels.oracle import assert_same_row, expected_rows, run
 NAN, INF = math.nan, math.inf
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 PEAK, STATS, EXPONENTS = Job(Kind.PEAK), Job(Kind.STATS), Job(Kind.EXPONENTS)
-JOBS = [PEAK, STATS, Job(Kind.RANGE, -0.5, 1.0), EXPONENTS]
+NORM = Job(Kind.NORM)
+JOBS = [PEAK, NORM, STATS, Job(Kind.RANGE, -0.5, 1.0), EXPONENTS]
 CHANGES = [Job(Kind.CHANGE, 0.25, 0.125), Job(Kind.CHANGE, 0.0, 0.0, True)]
 
 
@@ -70,7 +71,7 @@ class KernelSuite:
     def test_unaligned_heads_and_tails(self, dtype):
         base = normal(21000).to(dtype).to(self.device)
         sizes = [1, 3, 15, 16, 17, 63, 64, 65, 511, 513, 1023, 1025, 4097, 8191, 8193, 20000]
-        self.check([base[start : start + n] for start, n in enumerate(sizes)], [PEAK, STATS])
+        self.check([base[start : start + n] for start, n in enumerate(sizes)], [PEAK, NORM, STATS])
 
     @pytest.mark.parametrize("dtype", FLOATS, ids=str)
     def test_one_bad_value_is_found_anywhere(self, dtype):
@@ -81,14 +82,14 @@ class KernelSuite:
             tensor = normal(size + 1).to(dtype).to(self.device)[1:]
             tensor[place] = choose.choice([NAN, -NAN, INF, -INF, -1000.0])
             tensors.append(tensor)
-        self.check(tensors, [PEAK, STATS])
+        self.check(tensors, [PEAK, NORM, STATS])
 
     @pytest.mark.parametrize("dtype", FLOATS[:3], ids=str)
     def test_an_outlier_costs_no_digits_wherever_it_stands(self, dtype):
         tensors = [normal(8192, seed=n).to(dtype) for n in range(32)]
         for n, tensor in enumerate(tensors):
             tensor[n % 4] = 900 + 10 * n
-        self.check([tensor.to(self.device) for tensor in tensors], [STATS])
+        self.check([tensor.to(self.device) for tensor in tensors], [NORM, STATS])
 
     def test_neighbouring_memory_is_not_read(self):
         tensors = []
@@ -157,7 +158,9 @@ class KernelSuite:
             noise * NAN,
             noise * INF,
         ]
-        self.check([case.to(dtype).to(self.device) for case in cases], [PEAK, STATS, EXPONENTS])
+        self.check(
+            [case.to(dtype).to(self.device) for case in cases], [PEAK, NORM, STATS, EXPONENTS]
+        )
 
     @pytest.mark.parametrize("dtype", FLOATS, ids=str)
     def test_a_constant_has_no_spread(self, dtype):

@@ -7,9 +7,10 @@ import subprocess
 import pytest
 
 from amp_guard_kernels.cuda.launch import OPTIONS, SOURCE
-from amp_guard_kernels.rows import Kind
+from amp_guard_kernels.rows import MAGNITUDES, Kind
 
 KERNELS = {f"{stage}_{kind.name.lower()}" for stage in ("scan", "merge") for kind in Kind}
+KERNELS -= {f"merge_{kind.name.lower()}" for kind in MAGNITUDES}
 
 
 def assert_no_local_memory(log):

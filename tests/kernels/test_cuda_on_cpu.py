@@ -20,8 +20,8 @@ def backend():
 
 class TestCudaOnCpu(KernelSuite):
     def test_more_pieces_than_threads(self, monkeypatch):
-        monkeypatch.setattr(launch, "PIECE_SIZE", 1024)
-        monkeypatch.setattr(launch, "MAX_PIECES", 300)
+        monkeypatch.setattr(launch, "CUTS", table.Cuts(1024, 300))
+        monkeypatch.setattr(launch, "MAGNITUDE_CUTS", table.Cuts(1024, 100, shared=True))
         self.check([normal(310_000).half()])
 
 

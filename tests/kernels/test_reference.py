@@ -13,7 +13,7 @@ from amp_guard_kernels.batch import describe
 from amp_guard_kernels.formats import DTYPES
 from amp_guard_kernels.rows import Job, Kind
 from tests.kernels.oracle import assert_same_row, expected_rows
-from tests.kernels.suite import CHANGES, EXPONENTS, JOBS, PEAK, STATS, any_bits, normal
+from tests.kernels.suite import CHANGES, EXPONENTS, JOBS, NORM, PEAK, STATS, any_bits, normal
 
 REAL = [dtype for dtype in DTYPES if not dtype.is_complex]
 
@@ -76,10 +76,10 @@ def test_cutting_and_stacking_do_not_change_a_row(monkeypatch):
             assert_same_row(job.kind, actual, row, torch.float64)
 
 
-@pytest.mark.parametrize("job", [PEAK, STATS, EXPONENTS], ids=lambda job: job.kind.name)
+@pytest.mark.parametrize("job", [PEAK, NORM, STATS, EXPONENTS], ids=lambda job: job.kind.name)
 def test_no_value_is_needed_on_the_host(job):
     """A meta tensor raises at any op that would make a real device wait."""
     tensors = [torch.empty(5, dtype=dtype, device="meta") for dtype in (torch.half, torch.int64)]
     result, owners = reference.scan(job, describe(tensors))
     assert result.is_meta
-    assert result.shape == (len(owners), rows.WIDTHS[job.kind])
+    assert result.shape == (len(owners or tensors), rows.WIDTHS[job.kind])

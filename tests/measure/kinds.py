@@ -127,6 +127,7 @@ def matrix(bad=None):
 def every_scan(tensors):
     return [
         measure.scan_peaks(tensors),
+        measure.scan_norms(tensors),
         measure.scan_stats(tensors),
         measure.scan_range(tensors, 0, 5),
         measure.scan_exponents(tensors),

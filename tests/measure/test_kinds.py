@@ -26,7 +26,8 @@ def test_like_a_plain_tensor(kind, bad):
     tensor, plain = READABLE[kind](matrix(bad))
     for scan, expected in zip(every_scan([tensor]), every_scan([plain]), strict=True):
         assert scan.unchecked == {}
-        np.testing.assert_allclose(scan.rows, expected.rows, rtol=1e-12, atol=1e-12)
+        rtol = 1e-6 if scan.kind is measure.Kind.NORM else 1e-12  # squares may add in float32
+        np.testing.assert_allclose(scan.rows, expected.rows, rtol=rtol, atol=1e-12)
     np.testing.assert_equal(measure.peak(tensor), measure.peak(plain))
 
 

@@ -1,44 +1,56 @@
 """The scans on the CPU, compiled by Numba."""
 
 import functools
-from array import array
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
 
-from amp_guard_kernels import table
 from amp_guard_kernels.batch import Batch
-from amp_guard_kernels.cpu import counts, peaks, stats, threads
-from amp_guard_kernels.rows import WIDTHS, Job, Kind, Rows
+from amp_guard_kernels.cpu import counts, norms, peaks, stats, threads
+from amp_guard_kernels.rows import MAGNITUDES, WIDTHS, Job, Kind, Pieces, Rows
+from amp_guard_kernels.table import CURSOR, Cuts, table_for
 
-PIECE_SIZE = 1 << 18
-MAX_PIECES = 128
+CUTS = Cuts(size=1 << 18, most=128)
 # Waking a thread takes about as long as scanning half of this many elements.
 ELEMENTS_PER_THREAD = 1 << 20
 
+# Each kernel takes the table's address, the rows, and the job's first arguments, of these types.
+_KERNELS: dict[Kind, tuple[Any, tuple[str, ...]]] = {
+    Kind.PEAK: (peaks.scan_peaks, ()),
+    Kind.NORM: (norms.scan_norms, ()),
+    Kind.STATS: (stats.scan_stats, ()),
+    Kind.RANGE: (counts.scan_range, ("float64", "float64")),
+    Kind.CHANGE: (counts.scan_change, ("float64", "float64", "boolean")),
+    Kind.EXPONENTS: (counts.scan_exponents, ()),
+}
 
-def scan(job: Job, batch: Batch, previous: Batch | None = None) -> tuple[Rows, None]:
-    """A row for each tensor, using at most `torch.get_num_threads()` threads."""
-    words, numels, pieces_end = table.build(job.kind, batch, previous, PIECE_SIZE, MAX_PIECES)
-    packed = array("q", words)
-    address = packed.buffer_info()[0]
-    pieces = np.zeros((pieces_end[-1], WIDTHS[job.kind]))
-    work = _bind(job, address, pieces)
-    wanted = sum(numels) // ELEMENTS_PER_THREAD
+
+def scan(job: Job, batch: Batch, previous: Batch | None = None) -> tuple[Rows, Pieces | None]:
+    """A row for each tensor or piece, using at most `torch.get_num_threads()` threads."""
+    kind = job.kind
+    table = table_for(kind, batch, previous, CUTS)
+    table.words[CURSOR] = 0
+    address, ends = table.words.buffer_info()[0], table.pieces_end
+    pieces = np.zeros((ends[-1], WIDTHS[kind]))
+    kernel, taken = _load(kind)
+    arguments = address, pieces, *job[1 : 1 + taken]
+    wanted = table.elements // ELEMENTS_PER_THREAD
     if wanted > 1 and (allowed := torch.get_num_threads()) > 1:
-        threads.run(work, min(wanted, allowed))
+        threads.run(functools.partial(kernel, *arguments), min(wanted, allowed))
     else:
-        work()
-    if len(pieces) == len(numels):
+        kernel(*arguments)
+    if ends[-1] == len(ends):
         return pieces, None
-    if job.kind is Kind.STATS:
-        rows = np.zeros((len(numels), pieces.shape[1]))
+    if kind in MAGNITUDES:
+        return pieces, table.pieces()
+    if kind is Kind.STATS:
+        rows = np.zeros((len(ends), pieces.shape[1]))
         stats.merge_pieces(address, pieces, rows)
         return rows, None
     with np.errstate(all="ignore"):
-        combine = np.maximum if job.kind is Kind.PEAK else np.add
-        return combine.reduceat(pieces, [0, *pieces_end[:-1]]), None
+        return np.add.reduceat(pieces, [0, *ends[:-1]]), None
 
 
 def load_peak() -> Callable[[int, int, int], float]:
@@ -47,15 +59,9 @@ def load_peak() -> Callable[[int, int, int], float]:
     return peaks.peak_at.compile("float64(int64, int64, int64)")  # type: ignore[attr-defined]
 
 
-def _bind(job: Job, address: int, rows: Rows) -> Callable[[], None]:
-    match job.kind:
-        case Kind.PEAK:
-            return functools.partial(peaks.scan_peaks, address, rows)
-        case Kind.STATS:
-            return functools.partial(stats.scan_stats, address, rows)
-        case Kind.RANGE:
-            return functools.partial(counts.scan_range, address, rows, job.a, job.b)
-        case Kind.CHANGE:
-            return functools.partial(counts.scan_change, address, rows, *job[1:])
-        case Kind.EXPONENTS:
-            return functools.partial(counts.scan_exponents, address, rows)
+@functools.cache
+def _load(kind: Kind) -> tuple[Callable[..., None], int]:
+    """The compiled function itself, and how many of a job's arguments it takes."""
+    kernel, extra = _KERNELS[kind]
+    signature = f"void({', '.join(['int64', 'float64[:, ::1]', *extra])})"
+    return kernel.compile(signature), len(extra)

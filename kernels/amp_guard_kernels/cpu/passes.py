@@ -1,6 +1,7 @@
-"""The two vector passes over a cached block of float16, bfloat16 or float32 values.
+"""The vector passes over a block of float16, bfloat16 or float32 values.
 
-Each prefetches half of the next block as it goes, so memory is read once and is never idle.
+They prefetch the next block as they go, so memory is read once and is never idle. The two passes
+of a statistics scan take half of it each.
 """
 
 import functools
@@ -18,6 +19,7 @@ from amp_guard_kernels.formats import BFLOAT16, DTYPES, FLOAT16, FLOAT32
 
 STEP_BYTES = 2 * CACHE_LINE  # a block's length must be a multiple of this
 _VECTOR_BYTES = 32
+_NORM_AHEAD = 4096
 _FORMATS = FLOAT16, BFLOAT16, FLOAT32
 
 
@@ -120,6 +122,45 @@ def _sums(
 
     total, magnitudes, *squares = e.loop(start, stop, STEP_BYTES, [filled(floats, 0.0)] * 6, body)
     return [e.total(total), e.total(functools.reduce(b.fadd, squares)), e.total(magnitudes)]
+
+
+@intrinsic
+def peak_and_squares(typing: Any, address: Any, length: Any, code: Any) -> Any:
+    """The largest magnitude or NaN, from the bits, and the sum of the squares in float32 lanes."""
+    result = types.UniTuple(types.float64, 2)
+
+    def emit(context: Any, b: Any, signature: Any, args: Any) -> Any:
+        address, length, code = args
+        e = Emitter(context, b)
+        slot = cgutils.alloca_once(b, context.get_value_type(result))
+        for case in e.cases(code, _FORMATS):
+            values = _peak_and_squares(e, address, b.add(address, length), case)
+            b.store(context.make_tuple(b, result, values), slot)
+        return b.load(slot)
+
+    return result(*[types.int64] * 3), emit
+
+
+def _peak_and_squares(e: Emitter, start: Value, stop: Value, code: int) -> list[Value]:
+    b, size = e.b, DTYPES[code].itemsize
+    kind = ir.VectorType(ir.IntType(8 * size), _VECTOR_BYTES // size)
+    floats = ir.VectorType(F32, _VECTOR_BYTES // 4)
+    signless = filled(kind, (1 << 8 * size - 1) - 1)
+
+    def body(at: Value, best: Value, *chains: Value) -> list[Value]:
+        for offset in range(0, STEP_BYTES, CACHE_LINE):
+            e.prefetch(at, _NORM_AHEAD + offset)
+        for offset in range(0, STEP_BYTES, _VECTOR_BYTES):
+            best = e.call("smax", best, b.and_(e.load(at, kind, offset), signless))
+        squares = list(chains)
+        for x in _load_floats(e, at, code, floats):
+            squares.append(e.call("fmuladd", x, x, squares.pop(0)))
+        return [best, *squares]
+
+    state = [filled(kind, 0), *[filled(floats, 0.0)] * (STEP_BYTES // size // floats.count)]
+    best, *squares = e.loop(start, stop, STEP_BYTES, state, body)
+    peak = b.bitcast(e.widen(e.splat(e.reduce("smax", best), 1), code), F32)
+    return [b.fpext(peak, F64), e.total(functools.reduce(b.fadd, squares))]
 
 
 def _load_floats(e: Emitter, at: Value, code: int, floats: ir.VectorType) -> Iterator[Value]:

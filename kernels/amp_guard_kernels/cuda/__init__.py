@@ -9,10 +9,10 @@ from torch import Tensor
 
 from amp_guard_kernels.batch import Batch
 from amp_guard_kernels.cuda.launch import OPTIONS, SOURCE, THREADS, queue_scan
-from amp_guard_kernels.rows import Job
+from amp_guard_kernels.rows import Job, Pieces
 
 
-def scan(job: Job, batch: Batch, previous: Batch | None = None) -> tuple[Tensor, None]:
+def scan(job: Job, batch: Batch, previous: Batch | None = None) -> tuple[Tensor, Pieces | None]:
     """Queue the scan on torch's current stream of the tensors' device. Does not wait for it."""
     import cupy
 
@@ -20,12 +20,13 @@ def scan(job: Job, batch: Batch, previous: Batch | None = None) -> tuple[Tensor,
     with torch.cuda.device(index):
         # CuPy links its own copy of the CUDA runtime, and this thread may be new to it.
         cupy.cuda.runtime.setDevice(index)
-        stream = _borrow(torch.cuda.current_stream(index).cuda_stream)
+        address = torch.cuda.current_stream(index).cuda_stream
+        stream = _borrow(address)
 
         def launch(name: str, blocks: int, argument: np.ndarray) -> None:
             _kernel(name)((blocks,), (THREADS,), (argument,), stream=stream)
 
-        return queue_scan(job, batch, previous, launch), None
+        return queue_scan(job, batch, previous, launch, address)
 
 
 @functools.cache

@@ -1,6 +1,6 @@
 // The scans on a CUDA device. One block of THREADS threads reduces one piece of one tensor to a
-// row, and a second launch merges the rows of tensors that have several pieces. Every reduction
-// has a fixed order, so a result is the same on every run.
+// row. The rows of a tensor's pieces are merged by the host for peaks and norms, and by a second
+// launch for the rest. Every reduction has a fixed order, so a result is the same on every run.
 //
 // There are no includes, because NVRTC has no standard headers.
 
@@ -26,6 +26,7 @@ enum StatsColumn {
   PEAK, NAN_, POS_INF, NEG_INF, ZERO, NEGATIVE, POSITIVE,
   MAX, MIN, MEAN, ABS_MEAN, SPREAD, MAX_REST, MIN_REST
 };
+enum NormColumn { SQUARES = 1 };
 enum ChangeColumn {
   SUM_ABS_CHANGE, SUM_ABS_PREVIOUS, NUM_CHANGED, NON_FINITE_PREVIOUS, NON_FINITE_CURRENT
 };
@@ -38,6 +39,7 @@ enum MemoryColumn { ADDRESS, FORMAT, LAYOUT };
 enum Sizes { PIECE_ALIGNMENT = 1024, THREADS = 256, INLINE_WORDS = 58 };
 
 constexpr int STATS_WIDTH = MIN_REST + 1;
+constexpr int NORM_WIDTH = SQUARES + 1;
 constexpr int CHANGE_WIDTH = NON_FINITE_CURRENT + 1;
 constexpr int EXPONENTS_WIDTH = EXPONENT_NON_FINITE + 1;
 
@@ -305,20 +307,26 @@ template <class Visit> DEVICE void each_piece(const Launch& launch, int width, V
 // ---- Finite or not ----
 
 // The largest sign-less bit pattern among the vectors, for elements of BITS bits.
+template <int BITS, int N> DEVICE u32 largest_among(const Vector (&vectors)[N]) {
+  u32 best = 0;
+#pragma unroll
+  for (const Vector& vector : vectors) {
+#pragma unroll
+    for (u32 word : vector.words) {
+      // Each element in turn moves to the top, where its sign falls off and it decides the order.
+#pragma unroll
+      for (int shift = 1; shift < 32; shift += BITS) best = larger(best, word << shift);
+    }
+  }
+  return best >> (33 - BITS);
+}
+
 template <int BITS> DEVICE u32 largest_pattern(const Source& source, Piece& head, Piece& tail) {
   u32 best = 0;
   each_vector(source, head, tail, [&](const auto& vectors, const Vector*) {
-#pragma unroll
-    for (const Vector& vector : vectors) {
-#pragma unroll
-      for (u32 word : vector.words) {
-        // Each element in turn moves to the top, where its sign falls off and it decides the order.
-#pragma unroll
-        for (int shift = 1; shift < 32; shift += BITS) best = larger(best, word << shift);
-      }
-    }
+    best = larger(best, largest_among<BITS>(vectors));
   });
-  return best >> (33 - BITS);
+  return best;
 }
 
 DEVICE void write_peak(i64 bits, double* row) {
@@ -342,10 +350,66 @@ KERNEL(scan_peak) {
   write_peak(peak, launch.pieces + blockIdx.x);
 }
 
-KERNEL(merge_peak) {
+// ---- Norms ----
+
+template <int CODE> DEVICE float float_at(const Vector& vector, int index) {
+  if (CODE == FLOAT32) return __uint_as_float(vector.words[index]);
+  u32 word = vector.words[index / 2];
+  if (CODE == FLOAT16) return from_half(u16(index % 2 ? word >> 16 : word));
+  return __uint_as_float(index % 2 ? word & 0xffff0000u : word << 16);
+}
+
+// Adds the vectors' squares to `squares`, and returns their largest sign-less bit pattern.
+template <int CODE>
+DEVICE u32 add_squares(const Source& source, Piece& head, Piece& tail, double& squares) {
+  constexpr int SIZE = CODE == FLOAT32 ? 4 : 2, LANES = 16 / SIZE;
+  u32 best = 0;
+  each_vector(source, head, tail, [&](const auto& vectors, const Vector* first) {
+    constexpr int ELEMENTS = int(sizeof vectors) / SIZE;
+    u32 pattern = largest_among<8 * SIZE>(vectors);
+    best = larger(best, pattern);
+    float sum = 0;
+#pragma unroll
+    for (int i = 0; i < ELEMENTS; ++i) {
+      float x = float_at<CODE>(vectors[i / LANES], i % LANES);
+      sum = fmaf(x, x, sum);
+    }
+    if (sum < 1e37f && (sum > 1e-28f || pattern == 0)) {
+      squares += widen(sum);
+      return;
+    }
+    // float32 cannot hold these squares.
+#pragma unroll 1
+    for (int i = 0; i < ELEMENTS; ++i) {
+      const char* at = (const char*)(first + i / LANES * THREADS) + i % LANES * SIZE;
+      double x = decode(CODE, load_bits(at, SIZE));
+      squares += x * x;
+    }
+  });
+  return best;
+}
+
+KERNEL(scan_norm) {
+  Table table(launch);
+  Piece head(table), tail = end_of(head);
+  Source source(table, CURRENT, head.tensor);
   i64 peak = 0;
-  each_piece(launch, 1, [&](const double* row) { peak = larger(peak, magnitude_bits(*row)); });
-  write_peak(peak, launch.rows + blockIdx.x);
+  double squares[] = {0};
+  if (!source.layout && source.format <= FLOAT32) {
+    u32 pattern = source.format == FLOAT32   ? add_squares<FLOAT32>(source, head, tail, *squares)
+                  : source.format == FLOAT16 ? add_squares<FLOAT16>(source, head, tail, *squares)
+                                             : add_squares<BFLOAT16>(source, head, tail, *squares);
+    peak = magnitude_bits(decode(source.format, pattern));
+  }
+  each_index(head, tail, [&](i64 i) {
+    double x = source.value(i);
+    peak = larger(peak, magnitude_bits(x));
+    *squares += x * x;
+  });
+  double* row = launch.pieces + i64(blockIdx.x) * NORM_WIDTH;
+  write_peak(peak, row + PEAK);
+  reduce(squares, Sum());
+  if (threadIdx.x == 0) row[SQUARES] = *squares;
 }
 
 // ---- Statistics ----
@@ -413,13 +477,6 @@ template <class Each> DEVICE void write_stats(Each each, double* row) {
   row[SPREAD] = smaller(sqrt(variance[0]) * unit, largest);
   row[MAX_REST] = any ? rests[0] : 0;
   row[MIN_REST] = any ? -rests[1] : 0;
-}
-
-template <int CODE> DEVICE float float_at(const Vector& vector, int index) {
-  if (CODE == FLOAT32) return __uint_as_float(vector.words[index]);
-  u32 word = vector.words[index / 2];
-  if (CODE == FLOAT16) return from_half(u16(index % 2 ? word >> 16 : word));
-  return __uint_as_float(index % 2 ? word & 0xffff0000u : word << 16);
 }
 
 DEVICE float median(float a, float b, float c) {
