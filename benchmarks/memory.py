@@ -1,11 +1,12 @@
 """Peak memory of the reference step with the guard and without, and growth over 10,000 steps.
 
-    python -m benchmarks.memory
+    python -m benchmarks.memory [--dtype bfloat16]
 
 Each figure comes from a process of its own, in which the kernels have been loaded either way.
 Linux only: it reads /proc.
 """
 
+import argparse
 import os
 import subprocess
 import sys
@@ -14,23 +15,23 @@ import torch
 from torch import nn
 
 import amp_guard
-from benchmarks.step import Trainee, gpt2
+from benchmarks.step import DTYPES, Trainee, add_dtype, gpt2
 from benchmarks.timing import markdown_table, resident_mib
 
 
-def peak(enabled: bool) -> str:
+def peak(dtype: torch.dtype, enabled: bool) -> str:
     amp_guard.all_finite([torch.ones(2)] * 2), amp_guard.tensor_stats(torch.ones(2))
     before = resident_mib("VmRSS")
-    trainee = gpt2()
+    trainee = gpt2(dtype)
     with amp_guard.check(enabled=enabled):
         for _ in range(6):
             trainee.step()
     return f"{resident_mib('VmHWM') - before:.1f}"
 
 
-def growth() -> str:
+def growth(dtype: torch.dtype) -> str:
     model = nn.Sequential(nn.Linear(64, 64), nn.BatchNorm1d(64), nn.Linear(64, 1))
-    trainee = Trainee(model, lambda m: m(torch.randn(64, 64)).square().mean(), torch.bfloat16)
+    trainee = Trainee(model, lambda m: m(torch.randn(64, 64)).square().mean(), dtype)
     with amp_guard.check():
         for step in range(11_000):
             trainee.step()
@@ -47,11 +48,15 @@ def in_a_process(call: str) -> float:
 
 
 def main() -> None:
-    plain, guarded = in_a_process("peak(False)"), in_a_process("peak(True)")
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    add_dtype(parser)
+    dtype = DTYPES[parser.parse_args().dtype]
+    plain, guarded = in_a_process(f"peak({dtype}, False)"), in_a_process(f"peak({dtype}, True)")
+    grown = in_a_process(f"growth({dtype})")
     rows = [
         ["Peak of the reference step, unguarded", f"{plain:.1f}"],
         ["Peak of the reference step, guarded", f"{guarded:.1f} ({guarded / plain:.3f}x)"],
-        ["Growth from step 1,000 to step 11,000 of a small model", in_a_process("growth()")],
+        ["Growth from step 1,000 to step 11,000 of a small model", grown],
     ]
     print(markdown_table(["Memory", "MiB"], rows))
 

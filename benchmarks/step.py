@@ -1,31 +1,35 @@
 """A training step with the guard over one without, beside the tools that it replaces.
 
-    python -m benchmarks.step [reference|own_time|large|tiny|callback] [--rounds N]
+    python -m benchmarks.step [reference|large|callback] [--only default op] [--rounds N]
 
-Each timed step enters and leaves its guard, so the cost of that is included.
+Candidates take turns, each with one block of steps a round. The first step of a block is not
+timed, so the figures are those of a long run. The margin falls with the root of `--rounds`;
+`reference --only default --rounds 100` spends all its time on the default's ratio.
+
+The step is in float32 unless `--dtype` says otherwise. A CPU that emulates bfloat16 has a slower
+step for the same work by the guard, which flatters the ratios.
 """
 
 import argparse
 import contextlib
 import copy
+import itertools
+import statistics
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import nn
 
 import amp_guard
-from amp_guard.cycle import Guard
-from amp_guard.cycle.instruments import Instruments
-from amp_guard.cycle.probes import Probes
-from amp_guard.replay.recorder import Recorder
 from benchmarks.reference import reference_batch, reference_model
-from benchmarks.timing import Timing, compare, markdown_table, summarise
+from benchmarks.timing import Timing, markdown_table, summarise
 
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 TWENTY_WATCHES = [
     amp_guard.Watch("threshold", target="grads", **{f"{statistic}_gt": 10.0**power})
     for statistic in ("max", "min", "max_min", "mean", "sd")
@@ -33,10 +37,71 @@ TWENTY_WATCHES = [
 ]
 GUARDS: dict[str, dict[str, Any]] = {
     "default": {},
-    'depth="module"': {"depth": "module"},
-    'depth="op"': {"depth": "op"},
-    "20 watches on all gradients": {"watch": TWENTY_WATCHES},
+    "module": {"depth": "module"},
+    "op": {"depth": "op"},
+    "watches": {"watch": TWENTY_WATCHES},
 }
+LABELS = {
+    "unguarded": "unguarded",
+    "again": "unguarded again",
+    "default": "guarded",
+    "module": 'guarded, depth="module"',
+    "op": 'guarded, depth="op"',
+    "watches": "guarded, 20 watches on all gradients",
+    "by_hand": "isfinite by hand",
+    "transformers": "DebugUnderflowOverflow",
+    "anomaly": "detect_anomaly",
+}
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A step, and the block in which it runs."""
+
+    step: Callable[[], object]
+    block: Callable[[], AbstractContextManager[Any]] = contextlib.nullcontext
+
+    def times(self, steps: int, synchronize: Callable[[], object]) -> list[float]:
+        with self.block():
+            self.step()
+            synchronize()
+            marks = [time.perf_counter()]
+            for index in range(steps):
+                self.step()
+                # A wait after every step would keep the host from running ahead of a GPU.
+                if index == steps - 1:
+                    synchronize()
+                marks.append(time.perf_counter())
+        return [stop - start for start, stop in itertools.pairwise(marks)]
+
+
+def compare_steps(
+    candidates: Mapping[str, Candidate],
+    *,
+    rounds: int,
+    steps: int,
+    synchronize: Callable[[], object] = lambda: None,
+    average: Callable[[list[float]], float] = statistics.fmean,
+) -> dict[str, Timing]:
+    """Time one step of each candidate against the first's, after a round to warm up."""
+    names = list(candidates)
+    times: dict[str, list[float]] = {name: [] for name in names}
+    for name in turns(names, rounds + 1):
+        times[name].append(average(candidates[name].times(steps, synchronize)))
+    return {name: summarise(times[name][1:], times[names[0]][1:]) for name in names}
+
+
+def turns(names: Sequence[str], rounds: int) -> list[str]:
+    """Each round starts one name later, so that drift falls on all of them alike."""
+    return [names[(turn + i) % len(names)] for turn in range(rounds) for i in range(len(names))]
+
+
+def check_by_hand(loss: torch.Tensor, model: nn.Module) -> None:
+    if not loss.isfinite():
+        raise FloatingPointError
+    for parameter in model.parameters():
+        if not (parameter.isfinite().all() and parameter.grad.isfinite().all()):
+            raise FloatingPointError
 
 
 class Trainee:
@@ -48,126 +113,68 @@ class Trainee:
         self.optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
         self.scaler = torch.amp.GradScaler(self.device, enabled=dtype == torch.float16)
 
-    def step(self, before_update: Callable[[], None] = lambda: None) -> None:
-        with torch.autocast(self.device, self.dtype, enabled=self.dtype != torch.float32):
+    def step(self, by_hand: bool = False) -> None:
+        narrow = self.dtype != torch.float32
+        with torch.autocast(self.device, self.dtype if narrow else None, enabled=narrow):
             loss = self.loss(self.model)
         self.scaler.scale(loss).backward()
-        before_update()
+        if by_hand:
+            check_by_hand(loss, self.model)
         self.scaler.step(self.optimizer)
         self.scaler.update()
         self.optimizer.zero_grad()
 
-    def under(
-        self, context: Callable[[], AbstractContextManager[Any]], steps: int = 1
-    ) -> Callable[[], None]:
-        def run() -> None:
-            with context():
-                for _ in range(steps):
-                    self.step()
+    def unguarded(self) -> Candidate:
+        return Candidate(self.step)
 
-        return run
-
-    def guarded(self, options: dict[str, Any], steps: int = 1) -> Callable[[], None]:
+    def guarded(self, **options: Any) -> Candidate:
         guard = amp_guard.check(**options)
-        return self.under(lambda: guard, steps)
-
-    def check_by_hand(self) -> None:
-        for parameter in self.model.parameters():
-            if not (parameter.isfinite().all() and parameter.grad.isfinite().all()):
-                raise FloatingPointError
+        return Candidate(self.step, lambda: guard)
 
 
-def gpt2(**size: int) -> Trainee:
+def gpt2(dtype: torch.dtype, **size: int) -> Trainee:
     batch = reference_batch()
-    return Trainee(reference_model(**size), lambda model: model(**batch).loss, torch.bfloat16)
+    return Trainee(reference_model(**size), lambda model: model(**batch).loss, dtype)
 
 
-def reference(rounds: int) -> dict[str, Timing]:
-    from transformers.debug_utils import DebugUnderflowOverflow
-
-    trainee = gpt2()
-    hooked = Trainee(copy.deepcopy(trainee.model), trainee.loss, trainee.dtype)
-    DebugUnderflowOverflow(hooked.model)
+def time_loop(trainee: Trainee, only: Sequence[str], rounds: int, steps: int) -> dict[str, Timing]:
     candidates = {
-        "unguarded": trainee.step,
-        "unguarded again": trainee.step,
-        **{f"check(): {name}": trainee.guarded(options) for name, options in GUARDS.items()},
-        "isfinite by hand": lambda: trainee.step(trainee.check_by_hand),
-        "DebugUnderflowOverflow": hooked.step,
-        "detect_anomaly": trainee.under(torch.autograd.detect_anomaly),
+        "again": trainee.unguarded(),
+        **{name: trainee.guarded(**options) for name, options in GUARDS.items()},
+        "by_hand": Candidate(lambda: trainee.step(by_hand=True)),
+        "anomaly": Candidate(trainee.step, torch.autograd.detect_anomaly),
     }
-    return compare(candidates, rounds=rounds, warmup=2)
+    if "transformers" in only:
+        from transformers.debug_utils import DebugUnderflowOverflow
+
+        # Its hooks cannot be removed, so it gets a model of its own.
+        hooked = Trainee(copy.deepcopy(trainee.model), trainee.loss, trainee.dtype)
+        DebugUnderflowOverflow(hooked.model)
+        candidates["transformers"] = hooked.unguarded()
+    chosen = {"unguarded": trainee.unguarded()} | {name: candidates[name] for name in only}
+    return compare_steps(chosen, rounds=rounds, steps=steps)
 
 
-def own_time(rounds: int) -> dict[str, Timing]:
-    """The reference step over that same step less the time spent inside the guard's own code.
-
-    A shared machine's noise cancels out of this. It misses what the guard costs torch indirectly,
-    as through the caches, and so does not serve at op depth.
-    """
-    spent = [0.0]
-    depth = [0]
-
-    def clocked(function: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*args: Any, **kwargs: Any) -> Any:
-            depth[0] += 1
-            start = time.perf_counter()
-            try:
-                return function(*args, **kwargs)
-            finally:
-                depth[0] -= 1
-                spent[0] += 0 if depth[0] else time.perf_counter() - start
-
-        return call
-
-    shield = Instruments.shield
-    entries = [(Recorder, "_before"), (Recorder, "_after"), (Probes, "_on_gradient")]
-    trainee, timings = gpt2(), {}
-    with contextlib.ExitStack() as stack:
-        for owner, name in [*entries, (Guard, "open"), (Guard, "close")]:
-            stack.enter_context(mock.patch.object(owner, name, clocked(getattr(owner, name))))
-        stack.enter_context(
-            mock.patch.object(Instruments, "shield", lambda *a: clocked(shield(*a)))
-        )
-        for name, options in GUARDS.items():
-            if options.get("depth") == "op":
-                continue
-            step, wholes, rests = trainee.guarded(options), [], []
-            step()
-            for _ in range(rounds):
-                spent[0], start = 0.0, time.perf_counter()
-                step()
-                wholes.append(time.perf_counter() - start)
-                rests.append(wholes[-1] - spent[0])
-            timings[name] = summarise(wholes, rests)
-    return timings
+def reference(
+    dtype: torch.dtype, only: Sequence[str], rounds: int, steps: int
+) -> dict[str, Timing]:
+    return time_loop(gpt2(dtype), only or list(LABELS)[1:], rounds, steps)
 
 
-def large(rounds: int) -> dict[str, Timing]:
+def large(dtype: torch.dtype, only: Sequence[str], rounds: int, steps: int) -> dict[str, Timing]:
     """About ten times the reference's parameters, on the same batch."""
-    trainee = gpt2(layers=7, width=672, heads=6)
-    return compare({"unguarded": trainee.step, "check()": trainee.guarded({})}, rounds=rounds)
+    return time_loop(gpt2(dtype, layers=7, width=672, heads=6), only or ["default"], rounds, steps)
 
 
-def tiny(rounds: int) -> dict[str, Timing]:
-    """Times are for one step of a two-layer perceptron, inside a block of a hundred."""
-    x, y = torch.randn(16, 8), torch.randn(16, 1)
-    model = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 1))
-    trainee = Trainee(model, lambda model: nn.functional.mse_loss(model(x), y), torch.float32)
-    candidates = {"unguarded": trainee.under(contextlib.nullcontext, 100)}
-    candidates |= {name: trainee.guarded(options, 100) for name, options in GUARDS.items()}
-    timings = compare(candidates, rounds=rounds)
-    return {name: Timing(t.seconds / 100, t.ratio, t.low, t.high) for name, t in timings.items()}
-
-
-def callback(rounds: int) -> dict[str, Timing]:
-    """One fit of the reference model, in which the guards take turns batch by batch."""
+def callback(dtype: torch.dtype, only: Sequence[str], rounds: int, steps: int) -> dict[str, Timing]:
+    """One fit of the reference model, in which the callbacks take turns block by block."""
     import pytorch_lightning as pl
 
-    guards = {"unguarded": amp_guard.NumericsGuard(enabled=False)}
-    guards |= {f"callback: {name}": amp_guard.NumericsGuard(**o) for name, o in GUARDS.items()}
-    names = list(guards)
-    times: dict[str, list[float]] = {name: [] for name in names}
+    options = {"unguarded": {"enabled": False}}
+    options |= {name: GUARDS[name] for name in only or GUARDS if name in GUARDS}
+    guards = {name: amp_guard.NumericsGuard(**given) for name, given in options.items()}
+    order, length = turns(list(guards), rounds + 1), steps + 1
+    times: dict[str, list[float]] = {name: [] for name in guards}
 
     class Reference(pl.LightningModule):
         def __init__(self) -> None:
@@ -175,46 +182,81 @@ def callback(rounds: int) -> dict[str, Timing]:
             self.model = reference_model()
 
         def on_train_batch_start(self, batch: Any, index: int) -> None:
-            self.turn = names[(index + index // len(names)) % len(names)]
-            self.start = time.perf_counter()
-            guards[self.turn].on_train_start(self.trainer, self)
-            guards[self.turn].on_train_batch_start(self.trainer, self, batch, index)
+            guard = guards[order[index // length]]
+            if index % length == 0:
+                guard.on_train_start(self.trainer, self)
+            elif index % length == 1:
+                self.start = time.perf_counter()
+            guard.on_train_batch_start(self.trainer, self, batch, index)
 
         def training_step(self, batch: Any, index: int) -> torch.Tensor:
             return self.model(**batch).loss
 
         def on_train_batch_end(self, outputs: Any, batch: Any, index: int) -> None:
-            guards[self.turn].on_train_batch_end(self.trainer, self, outputs, batch, index)
-            guards[self.turn].on_train_end(self.trainer, self)
-            times[self.turn].append(time.perf_counter() - self.start)
+            name = order[index // length]
+            guards[name].on_train_batch_end(self.trainer, self, outputs, batch, index)
+            if index % length == steps:
+                times[name].append((time.perf_counter() - self.start) / steps)
+                guards[name].on_train_end(self.trainer, self)
 
         def configure_optimizers(self) -> torch.optim.Optimizer:
             return torch.optim.AdamW(self.parameters(), lr=1e-5)
 
-    data = [reference_batch()] * (len(names) * (rounds + 2))
-    trainer = pl.Trainer(accelerator="cpu", precision="bf16-mixed", max_epochs=1, barebones=True)
+    data = [reference_batch()] * (len(order) * length)
+    precision = "32-true" if dtype == torch.float32 else "bf16-mixed"
+    trainer = pl.Trainer(accelerator="cpu", precision=precision, max_epochs=1, barebones=True)
     trainer.fit(Reference(), torch.utils.data.DataLoader(data, batch_size=None))
-    return {name: summarise(times[name][2:], times["unguarded"][2:]) for name in names}
+    return {name: summarise(times[name][1:], times["unguarded"][1:]) for name in guards}
 
 
-def table(timings: dict[str, Timing]) -> str:
+def margin(timing: Timing, rounds: int) -> float:
+    """Half the width of the median ratio's 95% interval, estimated as a box plot's notch is."""
+    return 1.58 * (timing.high - timing.low) / rounds**0.5
+
+
+def table(timings: dict[str, Timing], rounds: int) -> str:
     rows = [
-        [name, f"{t.seconds * 1e3:,.3f}", f"{t.ratio:.3f}", f"{t.low:.3f} to {t.high:.3f}"]
+        [
+            LABELS[name],
+            f"{t.seconds * 1e3:,.1f}",
+            f"{t.ratio:.3f}",
+            f"{margin(t, rounds):.3f}" if rounds >= 8 else "-",
+            f"{t.low:.3f} to {t.high:.3f}",
+        ]
         for name, t in timings.items()
     ]
-    return markdown_table(["Step", "ms", "Over unguarded", "Quartiles"], rows)
+    return markdown_table(["Step", "ms", "Over unguarded", "Margin (95%)", "Quartiles"], rows)
+
+
+def count(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)
+
+
+def add_dtype(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--dtype", choices=DTYPES, default="float32")
+
+
+def add_lengths(parser: argparse.ArgumentParser, rounds: int = 21, steps: int = 3) -> None:
+    parser.add_argument("--rounds", type=count, default=rounds)
+    parser.add_argument("--steps", type=count, default=steps, help="timed steps in a block")
 
 
 def main() -> None:
-    benchmarks = {run.__name__: run for run in (reference, own_time, large, tiny, callback)}
+    benchmarks = {run.__name__: run for run in (reference, large, callback)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("which", nargs="?", choices=benchmarks)
-    parser.add_argument("--rounds", type=int, default=21)
-    arguments = parser.parse_args()
+    parser.add_argument("--only", nargs="+", choices=list(LABELS)[1:], default=[])
+    add_dtype(parser)
+    add_lengths(parser)
+    args = parser.parse_args()
     torch.set_num_threads(1)
     warnings.filterwarnings("ignore", "Anomaly Detection")
-    for name in [arguments.which] if arguments.which else benchmarks:
-        print(f"{name}\n\n{table(benchmarks[name](arguments.rounds))}\n", flush=True)
+    for name in [args.which] if args.which else benchmarks:
+        timings = benchmarks[name](DTYPES[args.dtype], args.only, args.rounds, args.steps)
+        title = f"{name}, {args.dtype}, {args.rounds} rounds of {args.steps} steps"
+        print(f"{title}\n\n{table(timings, args.rounds)}\n", flush=True)
 
 
 if __name__ == "__main__":
