@@ -13,14 +13,19 @@ from amp_guard.hooks.hiding import hidden, no_torch_function
 from amp_guard.measure.result import Segment, current_stream
 from amp_guard.vocabulary.errors import first_line
 from amp_guard.vocabulary.notices import warn_once
-from amp_guard_kernels import reference
+from amp_guard_kernels import reference, self_check
 from amp_guard_kernels.batch import Batch
 from amp_guard_kernels.rows import Job, Pieces
 
 # By device type: the compiled kernels, or None where plain torch serves.
 loaded: dict[str, ModuleType | None] = {}
+# By device type: why plain torch serves.
+reasons: dict[str, str] = {}
+# The devices on which the kernels have passed the self-check.
+trusted: set[torch.device] = set()
 deferring_on_cpu = False
 
+_CHECKED_TYPES = ("cuda",)
 _FALLBACK = "scans use plain torch ops, which are slower"
 
 
@@ -57,7 +62,8 @@ def kernels_for(device_type: str) -> ModuleType | None:
                 give_up(device_type, error)
         else:
             loaded[device_type] = None
-            warn_once(f"there are no kernels for this {device_type} device, so {_FALLBACK}.")
+            reasons[device_type] = f"there are no kernels for this {device_type} device"
+            warn_once(f"{reasons[device_type]}, so {_FALLBACK}.")
     return loaded[device_type]
 
 
@@ -66,11 +72,40 @@ def give_up(device_type: str, error: Exception) -> None:
     loaded[device_type] = None
     reason = f"{type(error).__name__}: {first_line(error)}"
     name = "Numba" if device_type == "cpu" else "CUDA"
-    message = f"the {name} kernels cannot run ({reason}), so {_FALLBACK}."
+    cause, advice = f"the {name} kernels cannot run ({reason})", ""
     if device_type == "cuda" and isinstance(error, ImportError):
         extra = "cuda" + (torch.version.cuda or "12").partition(".")[0]
-        message += f" They need CuPy: pip install 'amp-guard[{extra}]'"
-    warn_once(message, key=f"kernels {device_type}")
+        advice = f" They need CuPy: pip install 'amp-guard[{extra}]'"
+    reasons[device_type] = f"{cause}.{advice}" if advice else cause
+    warn_once(f"{cause}, so {_FALLBACK}.{advice}", key=f"kernels {device_type}")
+
+
+def check_kernels(device: torch.device) -> Exception | None:
+    """Compare the device's kernels with plain torch, and give them up if that fails. Waits."""
+    if kernels := kernels_for(device.type):
+        try:
+            with hidden(), _syncs_allowed(device):
+                self_check.check(kernels.scan, device)
+        except (MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            give_up(device.type, error)
+            return error
+        trusted.add(device)
+    return None
+
+
+@contextlib.contextmanager
+def _syncs_allowed(device: torch.device) -> Iterator[None]:
+    """In torch's sync debug mode, waiting would look like a fault of the kernels."""
+    mode = torch.cuda.get_sync_debug_mode() if device.type == "cuda" else 0
+    if mode:
+        torch.cuda.set_sync_debug_mode(0)
+    try:
+        yield
+    finally:
+        if mode:
+            torch.cuda.set_sync_debug_mode(mode)
 
 
 def run(job: Job, batch: Batch, previous: Batch | None = None) -> Segment:
@@ -87,7 +122,14 @@ def run(job: Job, batch: Batch, previous: Batch | None = None) -> Segment:
 
 def _run_deferred(job: Job, batch: Batch, previous: Batch | None) -> Segment:
     device = batch.tensors[0].device
-    segment = _run_on(device.type, job, batch, previous)
+    device_type = device.type
+    unproven = device_type in _CHECKED_TYPES and device not in trusted
+    if unproven and kernels_for(device_type) and not capturing():
+        unproven = check_kernels(device) is not None
+    if unproven:
+        segment = Segment(*reference.scan(job, batch, previous))
+    else:
+        segment = _run_on(device_type, job, batch, previous)
     if type(segment.rows) is np.ndarray:
         segment.rows = torch.from_numpy(segment.rows)
     segment.stream = current_stream(device)

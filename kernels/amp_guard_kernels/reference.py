@@ -137,8 +137,8 @@ def _stats(x: Tensor, raw: Tensor) -> Tensor:
     count = count.clamp(min=1)
     kept = x.where(finite, 0)
     # In units of a power of two near the largest magnitude, no square overflows or vanishes.
-    unit = torch.maximum(high, -low).clamp(min=torch.finfo(x.dtype).tiny).log2().sub(1).floor()
-    unit = unit.exp2()
+    unit = torch.maximum(high, -low).clamp(min=4 * torch.finfo(x.dtype).tiny)
+    unit = unit.log2().sub(1).floor().exp2()
     scaled = kept / unit[:, None]
     mean = (scaled.sum(1) / count).clamp(low / unit, high / unit)
     variance = (scaled - mean[:, None]).where(finite, 0).square().sum(1) / count

@@ -4,20 +4,10 @@ import numpy as np
 import torch
 
 from amp_guard_kernels import reference, rows
-from amp_guard_kernels.batch import describe
 from amp_guard_kernels.rows import Kind
+from amp_guard_kernels.self_check import rows_from as run
 
 NARROW = torch.float16, torch.bfloat16, torch.float32
-
-
-def run(scan, job, tensors, previous=None):
-    parts, owners = scan(job, describe(tensors), previous and describe(previous))
-    parts = parts.cpu().numpy() if isinstance(parts, torch.Tensor) else parts
-    if owners is None:
-        return parts
-    if isinstance(owners, rows.Pieces):
-        return rows.merge_pieces(job.kind, parts, owners)
-    return rows.merge(job.kind, parts, np.array(owners, np.int64), len(tensors))
 
 
 def expected_rows(job, tensors, previous=None):

@@ -26,11 +26,18 @@ def compile_with_shim(*arguments, source=None):
 
 @functools.cache
 def library():
+    return build(SOURCE.parent)
+
+
+def build(source_folder):
+    """The `scan.cu` in that folder, as a library."""
     with tempfile.TemporaryDirectory() as folder:
         path = f"{folder}/shim.so"
         # A misaligned load, which x86 forgives and a GPU does not, ends the process.
         checks = ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
-        compile_with_shim(*checks, "-shared", "-fPIC", str(SHIM), "-o", path)
+        compile_with_shim(
+            *checks, f"-iquote{source_folder}", "-shared", "-fPIC", str(SHIM), "-o", path
+        )
         loaded = ctypes.CDLL(path)
     loaded.run.argtypes = [ctypes.c_void_p, ctypes.c_uint, ctypes.c_char_p]
     loaded.run.restype = ctypes.c_bool
