@@ -6,6 +6,7 @@ from collections.abc import Callable
 import typer
 
 from amp_guard.cli.compare import compare
+from amp_guard.cli.doctor import doctor
 from amp_guard.cli.output import WRONG_CALL, complain
 from amp_guard.cli.replay import replay
 from amp_guard.cli.report import report
@@ -16,7 +17,7 @@ from amp_guard.vocabulary.errors import DumpError, OptionError
 
 app = typer.Typer(
     help="Find where a PyTorch run's NaN or infinity was born.",
-    epilog="Exit status: 0 when clean, 1 when run, scan or compare found something, "
+    epilog="Exit status: 0 when clean, 1 when run, scan, compare or doctor found something, "
     "2 for a wrong call or an unreadable input.",
     no_args_is_help=True,
     add_completion=False,
@@ -25,7 +26,7 @@ app = typer.Typer(
 )
 # Everything after the script's name is the script's.
 app.command(context_settings={"allow_interspersed_args": False})(run)
-for command in (show, replay, report, scan, compare):
+for command in (show, replay, report, scan, compare, doctor):
     app.command()(command)
 
 
