@@ -2,10 +2,13 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+DEMO_INSTALLED := $(VENV)/.installed-demo
+# An editable install holds a copy of the Hydra presets.
+INSTALL_INPUTS := pyproject.toml requirements-dev.txt configs/search_path.py $(wildcard configs/*/*.yaml)
 
 .PHONY: demo test lint wheel
 
-demo: $(INSTALLED)
+demo: $(DEMO_INSTALLED)
 	$(BIN)/python examples/demo.py
 
 # Each file's tests stay in one process, because some share a multi-process job.
@@ -21,8 +24,13 @@ lint: $(INSTALLED)
 wheel: $(INSTALLED)
 	.ci/check-install $(BIN)/python
 
-# An editable install holds a copy of the Hydra presets.
-$(INSTALLED): pyproject.toml requirements-dev.txt configs/search_path.py $(wildcard configs/*/*.yaml)
+# As constraints, the requirements pin torch and add no package.
+$(DEMO_INSTALLED): $(INSTALL_INPUTS)
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install -q -c requirements-dev.txt -e .
+	touch $@
+
+$(INSTALLED): $(INSTALL_INPUTS)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install -q -r requirements-dev.txt -e .
-	touch $@
+	touch $@ $(DEMO_INSTALLED)
