@@ -7,10 +7,11 @@ import pytest
 import torch
 
 from amp_guard_kernels import cuda, formats, rows, table
+from amp_guard_kernels.batch import describe
 from amp_guard_kernels.cuda import launch
 from tests.kernels import shim
 from tests.kernels.oracle import run
-from tests.kernels.suite import PEAK, STATS, KernelSuite, normal
+from tests.kernels.suite import NORM, PEAK, STATS, KernelSuite, normal
 
 
 @pytest.fixture
@@ -38,6 +39,17 @@ def test_any_batch_takes_at_most_two_launches(monkeypatch, sizes, expected):
     monkeypatch.setattr(shim, "launch", lambda name, blocks, _: launches.append((name, blocks)))
     run(shim.scan, STATS, [torch.zeros(size) for size in sizes])
     assert launches == expected
+
+
+@pytest.mark.parametrize("job", [PEAK, NORM], ids=["peak", "norm"])
+def test_peaks_and_norms_of_a_huge_model_take_one_launch_of_few_pieces(job):
+    launches = []
+    tensors = [torch.empty(size, device="meta") for size in [1 << 29] * 2 + [1 << 25, 4096] * 220]
+    result, pieces = launch.queue_scan(
+        job, describe(tensors), None, lambda _, blocks, __: launches.append(blocks)
+    )
+    assert launches == [len(result)] == [len(pieces.owners)]
+    assert 2048 < len(result) <= 4096 + len(tensors)
 
 
 def test_the_source_repeats_the_python_constants():

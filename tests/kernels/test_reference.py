@@ -14,6 +14,7 @@ from amp_guard_kernels.formats import DTYPES
 from amp_guard_kernels.rows import Job, Kind
 from tests.kernels.oracle import assert_same_row, expected_rows
 from tests.kernels.suite import CHANGES, EXPONENTS, JOBS, NORM, PEAK, STATS, any_bits, normal
+from tests.measure.modes import OpLog
 
 REAL = [dtype for dtype in DTYPES if not dtype.is_complex]
 
@@ -57,6 +58,16 @@ def test_change_matches_isclose(equal_nan):
     assert row[rows.SUM_ABS_CHANGE] == (now - before)[:4, :4].abs().sum()
     assert row[rows.SUM_ABS_PREVIOUS] == before[:4, :4].sum()
     assert row[rows.NON_FINITE_PREVIOUS] == row[rows.NON_FINITE_CURRENT] == 21
+
+
+@pytest.mark.parametrize("job", [PEAK, NORM], ids=["peak", "norm"])
+def test_magnitudes_take_a_few_ops_and_float16_does_not_overflow(job):
+    tensors = [torch.full((n + 2,), 60000.0, dtype=torch.float16) for n in range(200)]
+    with OpLog() as log:
+        result, owners = reference.scan(job, describe(tensors))
+    assert (len(log.ops), owners) == (4 if job is PEAK else 8, None)
+    expected = [60000, 201 * 60000**2]
+    assert result[-1].tolist() == pytest.approx(expected[: result.shape[1]], rel=1e-5)
 
 
 def test_complex_values_count_as_their_magnitude():

@@ -3,9 +3,8 @@
 from typing import Any
 
 from amp_guard_kernels.cpu.compiling import helper, kernel
-from amp_guard_kernels.cpu.passes import STEP_BYTES, peak_and_squares
+from amp_guard_kernels.cpu.passes import STRIP_BYTES, STRIPS, peak_and_squares
 from amp_guard_kernels.cpu.primitives import (
-    BLOCK_BYTES,
     SIGNLESS,
     accumulate,
     bits_of,
@@ -17,7 +16,8 @@ from amp_guard_kernels.cpu.primitives import (
     scratch,
     words_at,
 )
-from amp_guard_kernels.cpu.reading import DECODED, cell, claim, decode, fetch, size_of
+from amp_guard_kernels.cpu.reading import DECODED, cell, claim, decode, fetch, size_of, span_of
+from amp_guard_kernels.cpu.vectors import CACHE_LINE
 from amp_guard_kernels.formats import FLOAT32
 from amp_guard_kernels.rows import PEAK, SQUARES, Rows
 from amp_guard_kernels.table import CURRENT, FORMAT
@@ -27,12 +27,15 @@ _SMALLEST_FAST, _LARGEST_FAST = 2.0**-45, 2.0**55
 
 
 @helper
-def _add(row: Any, values: Any, count: int) -> None:
-    """Add a block of float64 values, whatever they are."""
+def _add_in_float64(row: Any, address: int, count: int, code: int, buffer: int) -> None:
     largest, squares = 0, 0.0
-    for index in range(count):
-        largest = max(largest, bits_of(values[index]) & SIGNLESS)
-        squares = accumulate(squares, values[index] * values[index])
+    while count:
+        step = pick(count < DECODED, count, DECODED)
+        values = doubles_at(decode(address, step, code, buffer))
+        for index in range(step):
+            largest = max(largest, bits_of(values[index]) & SIGNLESS)
+            squares = accumulate(squares, values[index] * values[index])
+        address, count = address + step * size_of(code), count - step
     row[PEAK] = larger_peak(row[PEAK], from_bits(largest))
     row[SQUARES] += squares
 
@@ -48,19 +51,20 @@ def scan_norms(table_address: int, rows: Rows) -> None:
         row = row_of(rows, piece)
         code = cell(table, CURRENT + FORMAT, tensor)
         size = size_of(code)
-        block = BLOCK_BYTES // size
         while start < stop:
-            count = pick(stop - start < block, stop - start, block)
+            count = span_of(table, tensor, stop - start)
             address = fetch(table, CURRENT, tensor, start, count, raw)
             start += count
-            length = count * size & -STEP_BYTES
-            if code <= FLOAT32 and length:
-                peak, squares = peak_and_squares(address, length, code)
-                if not ((0 < peak < _SMALLEST_FAST) | (peak > _LARGEST_FAST)):
+            gap = pick(code <= FLOAT32, count * size // STRIPS & -CACHE_LINE, 0)
+            at, end = address, address + gap
+            while at < end:
+                length = pick(end - at < STRIP_BYTES, end - at, STRIP_BYTES)
+                peak, squares = peak_and_squares(at, length, gap, code)
+                if (0 < peak < _SMALLEST_FAST) | (peak > _LARGEST_FAST):
+                    for strip in range(STRIPS):
+                        _add_in_float64(row, at + strip * gap, length // size, code, wide)
+                else:
                     row[PEAK] = larger_peak(row[PEAK], peak)
                     row[SQUARES] += squares
-                    address, count = address + length, count - length // size
-            while count:
-                step = pick(count < DECODED, count, DECODED)
-                _add(row, doubles_at(decode(address, step, code, wide)), step)
-                address, count = address + step * size, count - step
+                at += length
+            _add_in_float64(row, address + STRIPS * gap, count - STRIPS * gap // size, code, wide)

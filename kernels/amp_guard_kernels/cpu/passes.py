@@ -1,11 +1,11 @@
 """The vector passes over a block of float16, bfloat16 or float32 values.
 
-They prefetch the next block as they go, so memory is read once and is never idle. The two passes
-of a statistics scan take half of it each.
+A block is `STRIPS` runs of `length` bytes that start `gap` bytes apart, because one core draws
+more from memory by reading several distant places at once. The next block continues each strip.
 """
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -17,162 +17,185 @@ from amp_guard_kernels.cpu.primitives import BLOCK_BYTES
 from amp_guard_kernels.cpu.vectors import CACHE_LINE, F32, F64, I32, I64, Emitter, Value, filled
 from amp_guard_kernels.formats import BFLOAT16, DTYPES, FLOAT16, FLOAT32
 
-STEP_BYTES = 2 * CACHE_LINE  # a block's length must be a multiple of this
+STRIPS = 4
+STRIP_BYTES = BLOCK_BYTES // STRIPS  # the longest; a length must be a multiple of `CACHE_LINE`
 _VECTOR_BYTES = 32
-_NORM_AHEAD = 4096
-_FORMATS = FLOAT16, BFLOAT16, FLOAT32
+_FLOATS = ir.VectorType(F32, _VECTOR_BYTES // 4)
+_BLOCK = [types.int64] * 4  # address, length, gap, code
 
 
-def _prefetch_half(e: Emitter, block: Value, at: Value, half: int) -> None:
-    progress = e.b.lshr(e.b.sub(at, block), I64(1))
-    e.prefetch(e.b.add(block, progress), BLOCK_BYTES + half * BLOCK_BYTES // 2)
+class _Block:
+    """Emits the walk over a block of one format."""
+
+    def __init__(self, e: Emitter, address: Value, length: Value, gap: Value, code: int) -> None:
+        self.e, self.code, self.bits = e, code, 8 * DTYPES[code].itemsize
+        self.integers = ir.VectorType(ir.IntType(self.bits), 8 * _VECTOR_BYTES // self.bits)
+        self._address, self._length, self._gap = address, length, gap
+
+    def each_line(
+        self, state: Sequence[Value], visit: Callable[..., Sequence[Value]], half: int | None = None
+    ) -> list[Value]:
+        """`state = visit(address, *state)` for each cache line.
+
+        Of two passes over a block, each prefetches one `half` of the next, so memory is never idle.
+        """
+        e, b = self.e, self.e.b
+
+        def body(offset: Value, *state: Value) -> Sequence[Value]:
+            result: Sequence[Value] = state
+            for strip in range(STRIPS):
+                start = b.add(self._address, b.mul(self._gap, I64(strip)))
+                if strip % 2 == half:
+                    e.prefetch(b.add(start, offset), STRIP_BYTES)
+                result = visit(b.add(start, offset), *result)
+            return result
+
+        return e.loop(I64(0), self._length, CACHE_LINE, state, body)
+
+    def patterns(self, line: Value) -> list[Value]:
+        return [self.e.load(line, self.integers, at) for at in range(0, CACHE_LINE, _VECTOR_BYTES)]
+
+    def floats(self, line: Value) -> Iterator[Value]:
+        """A line's values in float32, in any order."""
+        e, b = self.e, self.e.b
+        if self.code == BFLOAT16:  # a shift and a mask are cheaper than widening in order
+            words = ir.VectorType(I32, _FLOATS.count)
+            for offset in range(0, CACHE_LINE, _VECTOR_BYTES):
+                pairs = e.load(line, words, offset)
+                yield b.bitcast(b.shl(pairs, filled(words, 16)), _FLOATS)
+                yield b.bitcast(b.and_(pairs, filled(words, -1 << 16)), _FLOATS)
+            return
+        kind = ir.VectorType(self.integers.element, _FLOATS.count)
+        for offset in range(0, CACHE_LINE, _FLOATS.count * self.bits // 8):
+            yield e.widen(e.load(line, kind, offset), self.code)
+
+    def value_of(self, pattern: Value) -> Value:
+        e, b = self.e, self.e.b
+        return b.fpext(b.bitcast(e.widen(e.splat(pattern, 1), self.code), F32), F64)
 
 
-@intrinsic
-def extremes_and_signs(typing: Any, address: Any, length: Any, code: Any) -> Any:
-    """The maximum, the minimum, and the numbers of zero and of positive values, from the bits.
+def _for_each_format(build: Callable[..., list[Value]]) -> Callable[..., Value]:
+    """The code of an intrinsic that takes a block, and returns what `build(block, ...)` does."""
 
-    If any value is not finite then one of the extremes is not, and the counts mean nothing.
-    """
-    result = types.UniTuple(types.float64, 4)
-
-    def emit(context: Any, b: Any, signature: Any, args: Any) -> Any:
-        address, length, code = args
-        e = Emitter(context, b)
+    def emit(context: Any, b: Any, signature: Any, args: Any) -> Value:
+        address, length, gap, code, *others = args
+        e, result = Emitter(context, b), signature.return_type
         slot = cgutils.alloca_once(b, context.get_value_type(result))
-        for case in e.cases(code, _FORMATS):
-            values = _extremes_and_signs(e, address, b.add(address, length), case)
+        for case in e.cases(code, (FLOAT16, BFLOAT16, FLOAT32)):
+            values = build(_Block(e, address, length, gap, case), *others)
             b.store(context.make_tuple(b, result, values), slot)
         return b.load(slot)
 
-    return result(*[types.int64] * 3), emit
-
-
-def _extremes_and_signs(e: Emitter, start: Value, stop: Value, code: int) -> list[Value]:
-    b, size = e.b, DTYPES[code].itemsize
-    kind = ir.VectorType(ir.IntType(8 * size), _VECTOR_BYTES // size)
-    zero, sign = filled(kind, 0), -(1 << 8 * size - 1)
-
-    def body(at: Value, *state: Value) -> list[Value]:
-        smax, umax, umin, zeros, positives = state
-        _prefetch_half(e, start, at, 0)
-        for offset in range(0, STEP_BYTES, _VECTOR_BYTES):
-            x = e.load(at, kind, offset)
-            smax = e.call("smax", smax, x)
-            umax = e.call("umax", umax, x)
-            umin = e.call("umin", umin, x)
-            zeros = b.sub(zeros, b.sext(b.icmp_signed("==", b.add(x, x), zero), kind))
-            positives = b.sub(positives, b.sext(b.icmp_signed(">", x, zero), kind))
-        return [smax, umax, umin, zeros, positives]
-
-    state = e.loop(
-        start, stop, STEP_BYTES, [filled(kind, sign), zero, filled(kind, -1), zero, zero], body
-    )
-    smax, umax, umin, zeros, positives = map(
-        e.reduce, ("smax", "umax", "umin", "add", "add"), state
-    )
-    # As integers, positive floats keep their order and negative ones reverse it. If either sign
-    # is absent, the extreme on its side is the value nearest zero.
-    high = b.select(b.icmp_signed(">=", smax, kind.element(0)), smax, umin)
-    low = b.select(b.icmp_signed("<", umax, kind.element(0)), umax, umin)
-    extremes = [b.bitcast(e.widen(e.splat(bits, 1), code), F32) for bits in (high, low)]
-    return [*(b.fpext(x, F64) for x in extremes), b.uitofp(zeros, F64), b.uitofp(positives, F64)]
+    return emit
 
 
 @intrinsic
-def sums(typing: Any, address: Any, length: Any, code: Any, scale: Any, centre: Any) -> Any:
+def extremes(typing: Any, address: Any, length: Any, gap: Any, code: Any) -> Any:
+    """The maximum, the minimum, the number of positive values, and the smallest magnitude's bits.
+
+    If any value is not finite then one of the extremes is not, and the count means nothing.
+    """
+    return types.UniTuple(types.float64, 4)(*_BLOCK), _for_each_format(_extremes)
+
+
+def _extremes(block: _Block) -> list[Value]:
+    e, b, kind = block.e, block.e.b, block.integers
+    zero, sign = filled(kind, 0), -(1 << block.bits - 1)
+    signless = filled(kind, ~sign)
+
+    def visit(line: Value, smax: Value, umax: Value, least: Value, positives: Value) -> list[Value]:
+        for x in block.patterns(line):
+            smax = e.call("smax", smax, x)
+            umax = e.call("umax", umax, x)
+            least = e.call("umin", least, b.and_(x, signless))
+            positives = b.sub(positives, b.sext(b.icmp_signed(">", x, zero), kind))
+        return [smax, umax, least, positives]
+
+    state = block.each_line([filled(kind, sign), zero, signless, zero], visit, 0)
+    smax, umax, least, positives = map(e.reduce, ("smax", "umax", "umin", "add"), state)
+    # As integers, positive floats keep their order and negative ones reverse it. If either sign
+    # is absent, the extreme on its side is the value nearest zero.
+    high = b.select(
+        b.icmp_signed(">=", smax, kind.element(0)), smax, b.or_(least, least.type(sign))
+    )
+    low = b.select(b.icmp_signed("<", umax, kind.element(0)), umax, least)
+    return [*map(block.value_of, (high, low)), b.uitofp(positives, F64), b.uitofp(least, F64)]
+
+
+@intrinsic
+def count_zeros(typing: Any, address: Any, length: Any, gap: Any, code: Any) -> Any:
+    return types.UniTuple(types.float64, 1)(*_BLOCK), _for_each_format(_count_zeros)
+
+
+def _count_zeros(block: _Block) -> list[Value]:
+    e, b, zero = block.e, block.e.b, filled(block.integers, 0)
+
+    def visit(line: Value, zeros: Value) -> list[Value]:
+        for x in block.patterns(line):
+            zeros = b.sub(zeros, b.sext(b.icmp_signed("==", b.add(x, x), zero), block.integers))
+        return [zeros]
+
+    return [b.uitofp(e.reduce("add", *block.each_line([zero], visit)), F64)]
+
+
+@intrinsic
+def plain_sums(typing: Any, address: Any, length: Any, gap: Any, code: Any) -> Any:
+    """`sums` with a scale of 1 and a centre of 0."""
+    return types.UniTuple(types.float64, 3)(*_BLOCK), _for_each_format(_sums)
+
+
+@intrinsic
+def sums(
+    typing: Any, address: Any, length: Any, gap: Any, code: Any, scale: Any, centre: Any
+) -> Any:
     """With d = x * scale - centre: the sums of d, of d * d and of |x|.
 
     `scale` and `centre` must be float32 values. The lanes add in float32.
     """
     result = types.UniTuple(types.float64, 3)
-
-    def emit(context: Any, b: Any, signature: Any, args: Any) -> Any:
-        address, length, code, scale, centre = args
-        e = Emitter(context, b)
-        slot = cgutils.alloca_once(b, context.get_value_type(result))
-        for case in e.cases(code, _FORMATS):
-            values = _sums(e, address, b.add(address, length), case, scale, centre)
-            b.store(context.make_tuple(b, result, values), slot)
-        return b.load(slot)
-
-    return result(*[types.int64] * 3, types.float64, types.float64), emit
+    return result(*_BLOCK, types.float64, types.float64), _for_each_format(_sums)
 
 
-def _sums(
-    e: Emitter, start: Value, stop: Value, code: int, scale: Value, centre: Value
-) -> list[Value]:
-    b = e.b
-    floats = ir.VectorType(F32, _VECTOR_BYTES // 4)
-    scale = e.splat(b.fptrunc(scale, F32), floats.count)
-    shift = e.splat(b.fneg(b.fptrunc(centre, F32)), floats.count)
+def _sums(block: _Block, scale: Value = None, centre: Value = None) -> list[Value]:
+    e, b = block.e, block.e.b
+    if scale is not None:
+        scale = e.splat(b.fptrunc(scale, F32), _FLOATS.count)
+        shift = e.splat(b.fneg(b.fptrunc(centre, F32)), _FLOATS.count)
 
-    def body(at: Value, total: Value, magnitudes: Value, *chains: Value) -> list[Value]:
-        _prefetch_half(e, start, at, 1)
+    def visit(line: Value, total: Value, magnitudes: Value, *chains: Value) -> list[Value]:
         squares = list(chains)
-        values = _load_floats(e, at, code, floats)
+        values = block.floats(line)
         # Adding in pairs, and squares in turns, hides latency without running out of registers.
         for pair in zip(values, values, strict=True):
-            deviations = [e.call("fmuladd", x, scale, shift) for x in pair]
+            deviations = [x if scale is None else e.call("fmuladd", x, scale, shift) for x in pair]
             total = b.fadd(total, b.fadd(*deviations))
             magnitudes = b.fadd(magnitudes, b.fadd(*(e.call("fabs", x) for x in pair)))
             for d in deviations:
                 squares.append(e.call("fmuladd", d, d, squares.pop(0)))
         return [total, magnitudes, *squares]
 
-    total, magnitudes, *squares = e.loop(start, stop, STEP_BYTES, [filled(floats, 0.0)] * 6, body)
+    total, magnitudes, *squares = block.each_line([filled(_FLOATS, 0.0)] * 6, visit, 1)
     return [e.total(total), e.total(functools.reduce(b.fadd, squares)), e.total(magnitudes)]
 
 
 @intrinsic
-def peak_and_squares(typing: Any, address: Any, length: Any, code: Any) -> Any:
+def peak_and_squares(typing: Any, address: Any, length: Any, gap: Any, code: Any) -> Any:
     """The largest magnitude or NaN, from the bits, and the sum of the squares in float32 lanes."""
-    result = types.UniTuple(types.float64, 2)
-
-    def emit(context: Any, b: Any, signature: Any, args: Any) -> Any:
-        address, length, code = args
-        e = Emitter(context, b)
-        slot = cgutils.alloca_once(b, context.get_value_type(result))
-        for case in e.cases(code, _FORMATS):
-            values = _peak_and_squares(e, address, b.add(address, length), case)
-            b.store(context.make_tuple(b, result, values), slot)
-        return b.load(slot)
-
-    return result(*[types.int64] * 3), emit
+    return types.UniTuple(types.float64, 2)(*_BLOCK), _for_each_format(_peak_and_squares)
 
 
-def _peak_and_squares(e: Emitter, start: Value, stop: Value, code: int) -> list[Value]:
-    b, size = e.b, DTYPES[code].itemsize
-    kind = ir.VectorType(ir.IntType(8 * size), _VECTOR_BYTES // size)
-    floats = ir.VectorType(F32, _VECTOR_BYTES // 4)
-    signless = filled(kind, (1 << 8 * size - 1) - 1)
+def _peak_and_squares(block: _Block) -> list[Value]:
+    e, b = block.e, block.e.b
+    signless = filled(block.integers, (1 << block.bits - 1) - 1)
 
-    def body(at: Value, best: Value, *chains: Value) -> list[Value]:
-        for offset in range(0, STEP_BYTES, CACHE_LINE):
-            e.prefetch(at, _NORM_AHEAD + offset)
-        for offset in range(0, STEP_BYTES, _VECTOR_BYTES):
-            best = e.call("smax", best, b.and_(e.load(at, kind, offset), signless))
+    def visit(line: Value, best: Value, *chains: Value) -> list[Value]:
+        for x in block.patterns(line):
+            best = e.call("smax", best, b.and_(x, signless))
         squares = list(chains)
-        for x in _load_floats(e, at, code, floats):
+        for x in block.floats(line):
             squares.append(e.call("fmuladd", x, x, squares.pop(0)))
         return [best, *squares]
 
-    state = [filled(kind, 0), *[filled(floats, 0.0)] * (STEP_BYTES // size // floats.count)]
-    best, *squares = e.loop(start, stop, STEP_BYTES, state, body)
-    peak = b.bitcast(e.widen(e.splat(e.reduce("smax", best), 1), code), F32)
-    return [b.fpext(peak, F64), e.total(functools.reduce(b.fadd, squares))]
-
-
-def _load_floats(e: Emitter, at: Value, code: int, floats: ir.VectorType) -> Iterator[Value]:
-    """One step's values in float32, in any order."""
-    b = e.b
-    if code == BFLOAT16:  # a shift and a mask are cheaper than widening in order
-        words = ir.VectorType(I32, floats.count)
-        for offset in range(0, STEP_BYTES, _VECTOR_BYTES):
-            pairs = e.load(at, words, offset)
-            yield b.bitcast(b.shl(pairs, filled(words, 16)), floats)
-            yield b.bitcast(b.and_(pairs, filled(words, -1 << 16)), floats)
-        return
-    size = DTYPES[code].itemsize
-    for offset in range(0, STEP_BYTES, floats.count * size):
-        yield e.widen(e.load(at, ir.VectorType(ir.IntType(8 * size), floats.count), offset), code)
+    state = [filled(block.integers, 0), *[filled(_FLOATS, 0.0)] * 8]
+    best, *squares = block.each_line(state, visit)
+    return [block.value_of(e.reduce("smax", best)), e.total(functools.reduce(b.fadd, squares))]

@@ -7,7 +7,6 @@ from numba import types
 
 from amp_guard_kernels.cpu.compiling import helper, intrinsic, kernel
 from amp_guard_kernels.cpu.primitives import (
-    BLOCK_BYTES,
     doubles_at,
     larger_peak,
     pick,
@@ -15,14 +14,15 @@ from amp_guard_kernels.cpu.primitives import (
     scratch,
     words_at,
 )
-from amp_guard_kernels.cpu.reading import DECODED, cell, claim, decode, fetch, size_of
+from amp_guard_kernels.cpu.reading import DECODED, cell, claim, decode, fetch, size_of, span_of
 from amp_guard_kernels.cpu.vectors import CACHE_LINE, I64, Emitter, Value, filled
 from amp_guard_kernels.formats import E5M2
 from amp_guard_kernels.rows import Rows
-from amp_guard_kernels.table import CURRENT, FORMAT, LAYOUT
+from amp_guard_kernels.table import CURRENT, FORMAT
 
-# One core draws more from memory by reading several distant places at once than by prefetching.
-_STREAMS = 8
+# One core draws more from memory by reading several distant places at once than from one.
+_STREAMS = 6
+_AHEAD = 256  # bytes
 
 
 @intrinsic
@@ -44,7 +44,10 @@ def _store_largest(typing: Any, address: Any, count: Any, size: Any, target: Any
 
             def body(at: Value, best: Value) -> list[Value]:
                 for stream in range(streams):
-                    bits = e.load(b.add(at, b.mul(gap, I64(stream))), kind)
+                    line = b.add(at, b.mul(gap, I64(stream)))
+                    if streams > 1:
+                        e.prefetch(line, _AHEAD)
+                    bits = e.load(line, kind)
                     best = e.call("smax", best, b.and_(bits, signless))
                 return [best]
 
@@ -89,10 +92,8 @@ def scan_peaks(table_address: int, rows: Rows) -> None:
         if piece < 0:
             return
         code = cell(table, CURRENT + FORMAT, tensor)
-        dense = cell(table, CURRENT + LAYOUT, tensor) == 0
-        block = pick(dense, stop - start, BLOCK_BYTES // size_of(code))
         while start < stop:
-            count = pick(stop - start < block, stop - start, block)
+            count = span_of(table, tensor, stop - start)
             address = fetch(table, CURRENT, tensor, start, count, buffer)
             row_of(rows, piece)[0] = larger_peak(
                 row_of(rows, piece)[0], _peak(address, count, code)

@@ -22,6 +22,7 @@ from amp_guard_kernels.cpu.vectors import F64, I8, I64, Emitter, Value, like
 from amp_guard_kernels.table import (
     ADDRESS,
     COUNT,
+    CURRENT,
     FORMAT,
     HEADER,
     LAYOUT,
@@ -115,6 +116,13 @@ def fetch(table: Any, side: int, tensor: int, start: int, count: int, buffer: in
         _copy(base + offset * size, stride * size, run, size, buffer + done * size)
         done, line, column = done + run, line + 1, 0
     return buffer
+
+
+@helper
+def span_of(table: Any, tensor: int, left: int) -> int:
+    """How many of the `left` elements `fetch` can give at once: all if dense, else a block."""
+    block = BLOCK_BYTES // size_of(cell(table, CURRENT + FORMAT, tensor))
+    return pick((cell(table, CURRENT + LAYOUT, tensor) == 0) | (left < block), left, block)
 
 
 def _byte_values() -> bytes:

@@ -9,9 +9,15 @@ from amp_guard_kernels import formats
 from amp_guard_kernels import rows as r
 from amp_guard_kernels.cpu.compiling import helper, kernel
 from amp_guard_kernels.cpu.moments import clamp, merge_into, scale_for
-from amp_guard_kernels.cpu.passes import STEP_BYTES, extremes_and_signs, sums
+from amp_guard_kernels.cpu.passes import (
+    STRIP_BYTES,
+    STRIPS,
+    count_zeros,
+    extremes,
+    plain_sums,
+    sums,
+)
 from amp_guard_kernels.cpu.primitives import (
-    BLOCK_BYTES,
     INF_BITS,
     SIGNLESS,
     accumulate,
@@ -24,35 +30,43 @@ from amp_guard_kernels.cpu.primitives import (
     scratch,
     words_at,
 )
-from amp_guard_kernels.cpu.reading import DECODED, cell, claim, decode, fetch, size_of
+from amp_guard_kernels.cpu.reading import DECODED, cell, claim, decode, fetch, size_of, span_of
+from amp_guard_kernels.cpu.vectors import CACHE_LINE
 from amp_guard_kernels.rows import Rows
 from amp_guard_kernels.table import CURRENT, FORMAT, PIECES_END
 
 # Tensors shorter than this are summed in float64, which costs less than the call around it.
 _SHORTEST_FAST = 1024
 _LARGEST_FAST = 2.0**110  # below this, a block's magnitudes add up within float32
+# With a peak between these, float32 holds the squares of a block's deviations as they are.
+_SMALLEST_UNSCALED, _LARGEST_UNSCALED = 2.0**-30, 2.0**50
 
 
 @helper
-def _summarise_fast(part: Any, address: int, count: int, code: int) -> bool:
+def _summarise_fast(part: Any, address: int, length: int, gap: int, code: int) -> bool:
     """Summarise a block in float32 lanes, unless it holds a huge or non-finite value.
 
     On entry, `part` holds the previous block, whose mean is the guess at this one's.
     """
-    length = count * size_of(code)
-    high, low, zeros, positives = extremes_and_signs(address, length, code)
+    count = STRIPS * length // size_of(code)
+    high, low, positives, least = extremes(address, length, gap, code)
     largest = larger_peak(high, low)
     if not largest < _LARGEST_FAST:
         return False
+    zeros = count_zeros(address, length, gap, code)[0] if least == 0 else 0.0
     mean, abs_mean, spread = high, largest, 0.0
     if high > low:
-        scale = scale_for(largest, 126)
+        ordinary = _SMALLEST_UNSCALED < largest < _LARGEST_UNSCALED
+        scale = 1.0 if ordinary else scale_for(largest, 126)
         mean, spread, tries = part[r.MEAN], part[r.SPREAD], 3
         while tries:
             # Data around zero is left alone, since subtracting would only round it.
             centre = pick(abs(mean) > spread, clamp(mean, low, high), 0.0)
             centre = np.float64(np.float32(centre * scale))
-            total, squares, magnitudes = sums(address, length, code, scale, centre)
+            if ordinary and centre == 0:
+                total, squares, magnitudes = plain_sums(address, length, gap, code)
+            else:
+                total, squares, magnitudes = sums(address, length, gap, code, scale, centre)
             offset = total / count
             variance = clamp(squares / count - offset * offset, 0.0, math.inf)
             mean, spread = (centre + offset) / scale, math.sqrt(variance) / scale
@@ -120,6 +134,17 @@ def _add_rests(part: Any, words: Any, count: int, unsigned: bool) -> None:
     part[r.MIN_REST] = ((low >> 32) + bias) * 2.0**32 - part[r.MIN] + (low & 0xFFFFFFFF)
 
 
+@helper
+def _add_in_float64(row: Any, part: Any, address: int, count: int, code: int, buffer: int) -> None:
+    while count:
+        step = pick(count < DECODED, count, DECODED)
+        _summarise(part, doubles_at(decode(address, step, code, buffer)), step)
+        if (code == formats.INT64) | (code == formats.UINT64):
+            _add_rests(part, words_at(address), step, code == formats.UINT64)
+        merge_into(row, part)
+        address, count = address + step * size_of(code), count - step
+
+
 @kernel
 def scan_stats(table_address: int, rows: Rows) -> None:
     table, raw, wide, part = words_at(table_address), scratch(), scratch(), doubles_at(scratch())
@@ -132,23 +157,23 @@ def scan_stats(table_address: int, rows: Rows) -> None:
         code = cell(table, CURRENT + FORMAT, tensor)
         size = size_of(code)
         fast = (code <= formats.FLOAT32) & (stop - start >= _SHORTEST_FAST)
-        block = BLOCK_BYTES // size
         part[r.MEAN] = part[r.SPREAD] = 0.0
         while start < stop:
-            count = pick(stop - start < block, stop - start, block)
+            count = span_of(table, tensor, stop - start)
             address = fetch(table, CURRENT, tensor, start, count, raw)
             start += count
-            whole = (count * size & -STEP_BYTES) // size
-            if fast and whole and _summarise_fast(part, address, whole, code):
-                merge_into(row, part)
-                address, count = address + whole * size, count - whole
-            while count:
-                step = pick(count < DECODED, count, DECODED)
-                _summarise(part, doubles_at(decode(address, step, code, wide)), step)
-                if (code == formats.INT64) | (code == formats.UINT64):
-                    _add_rests(part, words_at(address), step, code == formats.UINT64)
-                merge_into(row, part)
-                address, count = address + step * size, count - step
+            gap = pick(fast, count * size // STRIPS & -CACHE_LINE, 0)
+            at, end = address, address + gap
+            while at < end:
+                length = pick(end - at < STRIP_BYTES, end - at, STRIP_BYTES)
+                if _summarise_fast(part, at, length, gap, code):
+                    merge_into(row, part)
+                else:
+                    for strip in range(STRIPS):
+                        _add_in_float64(row, part, at + strip * gap, length // size, code, wide)
+                at += length
+            rest = count - STRIPS * gap // size
+            _add_in_float64(row, part, address + STRIPS * gap, rest, code, wide)
 
 
 @kernel
