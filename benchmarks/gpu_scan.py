@@ -16,7 +16,11 @@ from amp_guard.measure import backends
 from benchmarks.timing import Timing, compare, markdown_table
 
 HEADER = ["Measure", "Result", "Target", "Met"]
-SCANS = {"Finite scan": measure.scan_peaks, "Statistics": measure.scan_stats}
+SCANS = {
+    "Finite scan": measure.scan_peaks,
+    "Norms": measure.scan_norms,
+    "Statistics": measure.scan_stats,
+}
 LEAST_SHARE = 0.85
 
 
@@ -52,6 +56,7 @@ def gradient_rows(grads: list[Tensor]) -> Iterator[list[str]]:
     found, one = torch.zeros(1, device="cuda"), torch.ones(1, device="cuda")
     peers = [
         (torch._amp_foreach_non_finite_check_and_unscale_, (found, one), 1.0),
+        (torch._foreach_norm, (), 1.0),
         (torch._foreach_norm, (), 1.3),
     ]
     for (name, scan), (peer, arguments, most) in zip(SCANS.items(), peers, strict=True):

@@ -30,6 +30,7 @@ def backend():
 @pytest.fixture
 def kernels(backend, monkeypatch):
     monkeypatch.setattr(backends, "loaded", {})
+    assert backends.check_kernels(torch.device("cuda", torch.cuda.current_device())) is None
     yield
     # A kernel that failed would have been replaced by plain torch, and the test would still pass.
     assert backends.kernels_for("cuda") is cuda
@@ -83,6 +84,33 @@ def test_scans_do_not_sync_and_take_one_read_back():
     expected = every_scan([tensor.cpu() for tensor in tensors])
     for scan, on_cpu in zip(scans, expected, strict=False):
         np.testing.assert_allclose(scan.rows, on_cpu.rows, rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.usefixtures("either_backend")
+def test_a_step_with_ranks_waits_once():
+    tensors, loss, plan = mixed_batch(), torch.tensor(-2.0).cuda(), measure.ScanPlan()
+    mask = torch.tensor([-math.inf]).cuda()
+    with syncs_forbidden():
+        norms, masks = plan.norms(tensors), measure.scan_peaks([mask])
+        scans = [norms, masks, plan.peaks(tensors), measure.scan_value(loss)]
+        weights = {norms: np.full(len(tensors), 0.5)}
+        total = measure.scan_of(measure.summarize(scans, {masks: [0]}, weights, False, loss.device))
+    before = measure.read_back_count()
+    measure.read_back([*scans, total])
+    assert total.rows.ravel().tolist() == [0, pytest.approx(norms.squares.sum() / 2)]
+    assert (scans[-1].value, measure.read_back_count()) == (-2, before + 1)
+
+
+@pytest.mark.usefixtures("either_backend")
+def test_a_plan_follows_tensors_across_streams_and_devices():
+    plan, streams = measure.ScanPlan(), [torch.cuda.Stream() for _ in range(2)]
+    scans = []
+    for n, device in enumerate(["cuda", "cuda", "cuda", "cpu", "cuda"]):
+        with torch.cuda.stream(streams[n % 2]):
+            keep_busy()
+            tensors = [torch.full((50_000,), float(n), device=device) for _ in range(20)]
+            scans.append(plan.peaks([*tensors, torch.zeros(1)]))
+    assert [scan.peaks.tolist() for scan in scans] == [[n] * 20 + [0] for n in range(5)]
 
 
 @pytest.mark.usefixtures("kernels")

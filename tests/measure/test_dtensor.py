@@ -8,6 +8,7 @@ import torch
 
 _RANKS = """
 import dataclasses, datetime, math, os, sys, traceback, pytest, torch
+import numpy as np
 import torch._dynamo  # or each rank would import it
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
@@ -32,6 +33,20 @@ def check(rank):
     assert measure.scan_peaks([addends]).finite
     assert math.isnan(measure.peak(shared[0])) == (rank == 3)
     assert measure.scan_stats([shared[3]]).stats(0).numel == (0 if rank == 3 else 5)
+    plan = measure.ScanPlan()
+    for scale in 1, 2:
+        mixed = [scale * tensor for tensor in (*shared, whole[0])]
+        expected = measure.scan_norms([t.to_local() for t in mixed[:-1]] + mixed[-1:])
+        np.testing.assert_array_equal(plan.norms(mixed).rows, expected.rows)
+    one = distribute_tensor(torch.tensor([-3.0]), mesh, [Shard(0), Replicate()])
+    assert measure.scan_value(one).value == (-3 if rank < 2 else 0)
+
+    with measure.defer_on_cpu():
+        scans = [plan.peaks(shared[:1]), measure.scan_value(one)]
+        total = measure.summarize(scans, {}, {}, False, "cpu")
+        assert (total[0] != 0) == (rank == 3)
+        dist.all_reduce(total)
+        assert measure.scan_of(total).rows.ravel()[0] != 0
 
 torch.set_num_threads(1)
 tensor_stats(torch.ones(1)), all_finite([torch.ones(1)])  # load the kernels once for all
