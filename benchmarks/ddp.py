@@ -9,7 +9,15 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from benchmarks.step import DTYPES, add_dtype, add_lengths, compare_steps, gpt2, table
+from benchmarks.step import (
+    DTYPES,
+    add_dtype,
+    add_lengths,
+    compare_steps,
+    gpt2,
+    keep_freed_memory,
+    table,
+)
 
 
 def main() -> None:
@@ -18,6 +26,7 @@ def main() -> None:
     add_lengths(parser)
     args = parser.parse_args()
     torch.set_num_threads(1)
+    keep_freed_memory()
     dist.init_process_group("gloo")
     trainee = gpt2(DTYPES[args.dtype])
     trainee.model = DistributedDataParallel(trainee.model)

@@ -3,7 +3,8 @@
     python -m benchmarks.step [reference|large|callback] [--only default op] [--rounds N]
 
 Candidates take turns, each with one block of steps a round. The first step of a block is not
-timed, so the figures are those of a long run. The margin falls with the root of `--rounds`;
+timed, so the figures are those of a long run. Times are the process's CPU time, on one thread,
+which leaves out waiting for a shared core. The margin falls with the root of `--rounds`;
 `reference --only default --rounds 100` spends all its time on the default's ratio.
 
 The step is in float32 unless `--dtype` says otherwise. A CPU that emulates bfloat16 has a slower
@@ -13,7 +14,9 @@ step for the same work by the guard, which flatters the ratios.
 import argparse
 import contextlib
 import copy
+import ctypes
 import itertools
+import platform
 import statistics
 import time
 import warnings
@@ -61,17 +64,19 @@ class Candidate:
     step: Callable[[], object]
     block: Callable[[], AbstractContextManager[Any]] = contextlib.nullcontext
 
-    def times(self, steps: int, synchronize: Callable[[], object]) -> list[float]:
+    def times(
+        self, steps: int, synchronize: Callable[[], object], clock: Callable[[], float]
+    ) -> list[float]:
         with self.block():
             self.step()
             synchronize()
-            marks = [time.perf_counter()]
+            marks = [clock()]
             for index in range(steps):
                 self.step()
                 # A wait after every step would keep the host from running ahead of a GPU.
                 if index == steps - 1:
                     synchronize()
-                marks.append(time.perf_counter())
+                marks.append(clock())
         return [stop - start for start, stop in itertools.pairwise(marks)]
 
 
@@ -82,18 +87,28 @@ def compare_steps(
     steps: int,
     synchronize: Callable[[], object] = lambda: None,
     average: Callable[[list[float]], float] = statistics.fmean,
+    clock: Callable[[], float] = time.perf_counter,
 ) -> dict[str, Timing]:
     """Time one step of each candidate against the first's, after a round to warm up."""
     names = list(candidates)
     times: dict[str, list[float]] = {name: [] for name in names}
     for name in turns(names, rounds + 1):
-        times[name].append(average(candidates[name].times(steps, synchronize)))
+        times[name].append(average(candidates[name].times(steps, synchronize, clock)))
     return {name: summarise(times[name][1:], times[names[0]][1:]) for name in names}
 
 
 def turns(names: Sequence[str], rounds: int) -> list[str]:
     """Each round starts one name later, so that drift falls on all of them alike."""
     return [names[(turn + i) % len(names)] for turn in range(rounds) for i in range(len(names))]
+
+
+def keep_freed_memory() -> None:
+    """glibc otherwise returns tensors to the system, and page faults vary from step to step."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4  # M_TRIM_THRESHOLD and M_MMAP_MAX in malloc.h
+        libc = ctypes.CDLL(None)
+        libc.mallopt(trim_threshold, 2**31 - 1)
+        libc.mallopt(mmap_max, 0)
 
 
 def check_by_hand(loss: torch.Tensor, model: nn.Module) -> None:
@@ -152,7 +167,7 @@ def time_loop(trainee: Trainee, only: Sequence[str], rounds: int, steps: int) ->
         DebugUnderflowOverflow(hooked.model)
         candidates["transformers"] = hooked.unguarded()
     chosen = {"unguarded": trainee.unguarded()} | {name: candidates[name] for name in only}
-    return compare_steps(chosen, rounds=rounds, steps=steps)
+    return compare_steps(chosen, rounds=rounds, steps=steps, clock=time.process_time)
 
 
 def reference(
@@ -186,7 +201,7 @@ def callback(dtype: torch.dtype, only: Sequence[str], rounds: int, steps: int) -
             if index % length == 0:
                 guard.on_train_start(self.trainer, self)
             elif index % length == 1:
-                self.start = time.perf_counter()
+                self.start = time.process_time()
             guard.on_train_batch_start(self.trainer, self, batch, index)
 
         def training_step(self, batch: Any, index: int) -> torch.Tensor:
@@ -196,7 +211,7 @@ def callback(dtype: torch.dtype, only: Sequence[str], rounds: int, steps: int) -
             name = order[index // length]
             guards[name].on_train_batch_end(self.trainer, self, outputs, batch, index)
             if index % length == steps:
-                times[name].append((time.perf_counter() - self.start) / steps)
+                times[name].append((time.process_time() - self.start) / steps)
                 guards[name].on_train_end(self.trainer, self)
 
         def configure_optimizers(self) -> torch.optim.Optimizer:
@@ -252,6 +267,7 @@ def main() -> None:
     add_lengths(parser)
     args = parser.parse_args()
     torch.set_num_threads(1)
+    keep_freed_memory()
     warnings.filterwarnings("ignore", "Anomaly Detection")
     for name in [args.which] if args.which else benchmarks:
         timings = benchmarks[name](DTYPES[args.dtype], args.only, args.rounds, args.steps)
