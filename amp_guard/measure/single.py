@@ -33,7 +33,7 @@ def is_finite(tensor: Tensor) -> bool:
 
 
 def quick_peak(tensor: Tensor) -> float | None:
-    """`peak` if the tensor needs no table, unwrapping or read-back; otherwise None."""
+    """`peak` if the tensor needs no unwrapping or read-back; otherwise None."""
     if type(tensor) not in PLAIN_TYPES:
         return None
     if function_mode_active():
@@ -52,7 +52,7 @@ def quick_peak(tensor: Tensor) -> float | None:
         return None
     numel = tensor.numel()
     if numel >= _LARGE and torch.get_num_threads() > 1:
-        return None
+        return scan_peaks([tensor]).peak
     kernel = _kernel or _load_kernel()
     return kernel(address, numel, code) if kernel else None
 

@@ -1,3 +1,4 @@
+import functools
 import math
 import mmap
 import subprocess
@@ -12,6 +13,7 @@ import torch
 
 from amp_guard.measure import stats_of_row
 from amp_guard_kernels import cpu
+from amp_guard_kernels.cpu import team
 from amp_guard_kernels.formats import CODES, FLOAT_CODES
 from tests.kernels.oracle import expected_rows, run
 from tests.kernels.suite import JOBS, PEAK, STATS, KernelSuite, any_bits, normal
@@ -50,7 +52,14 @@ def test_the_peak_reads_every_position():
         tensor[position] = 0
 
 
-def test_threads_do_not_change_a_result(set_threads):
+@pytest.fixture(params=["torch's threads", "own threads"])
+def own_threads(request, monkeypatch):
+    if request.param == "own threads":
+        monkeypatch.setattr(team, "_entry_point", lambda: None)
+    return team._entry_point() is None
+
+
+def test_threads_do_not_change_a_result(set_threads, own_threads):
     tensors = [normal(3_000_001).float(), normal(10).half(), normal(2000, 900).bfloat16()[:, 1:]]
     for job in JOBS:
         set_threads(1)
@@ -59,10 +68,19 @@ def test_threads_do_not_change_a_result(set_threads):
         np.testing.assert_array_equal(run(cpu.scan, job, tensors), serial)
         assert torch.get_num_threads() == 3
     workers = [thread for thread in threading.enumerate() if thread.name == "amp_guard"]
-    assert len(workers) >= 2
+    assert len(workers) >= 2 or not own_threads
     assert all(worker.daemon for worker in workers)
 
 
+def test_an_error_on_torch_threads_is_not_lost(monkeypatch):
+    if team._entry_point() is None:
+        pytest.skip("torch has no OpenMP threads to share")
+    monkeypatch.setattr(sys, "unraisablehook", lambda _: None)
+    with pytest.raises(ValueError, match="invalid literal"):
+        team.run(functools.partial(int, "x"), torch.get_num_threads())
+
+
+@pytest.mark.usefixtures("own_threads")
 def test_callers_on_several_threads(set_threads):
     set_threads(2)
     tensors = [torch.full((1 << 21,), float(n)) for n in range(4)] * 5

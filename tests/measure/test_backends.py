@@ -54,23 +54,31 @@ def test_an_accelerator_without_kernels(monkeypatch, device_type, notice):
 
 
 _LIFE_OF_A_PROCESS = """
-import multiprocessing, os, sys, threading, torch
+import multiprocessing, os, signal, sys, threading, torch
 import amp_guard, amp_guard.measure as measure
 assert not {"numba", "cupy"} & set(sys.modules)
 measure.capturing()
 assert not torch.cuda.is_initialized()
 
 torch.set_num_threads(3)
-x = torch.ones(1 << 22)
+x = torch.ones(1 << 22)  # starts torch's threads, which a child does not have
+
+
+def works_in_a_child():
+    if (child := os.fork()) == 0:
+        signal.alarm(150)
+        os._exit(int(measure.peak(x) != 1 or threading.active_count() != 3))
+    return os.waitpid(child, 0)[1] == 0
+
+
+assert works_in_a_child()  # which is the first to import the kernels
 assert measure.peak(x) == measure.peak(x[:5]) == 1
 assert torch.get_num_threads() == 3
 assert multiprocessing.get_start_method(allow_none=True) is None
-assert [t.daemon for t in threading.enumerate()] == [False, True, True]
+assert measure.peak(x[: 1 << 21]) == 1  # too few for all of torch's threads
+assert {t.daemon for t in threading.enumerate() if t.name == "amp_guard"} == {True}
 assert "cupy" not in sys.modules
-
-if (child := os.fork()) == 0:
-    os._exit(int(measure.peak(x) != 1 or threading.active_count() != 3))
-assert os.waitpid(child, 0)[1] == 0
+assert works_in_a_child()
 """
 
 

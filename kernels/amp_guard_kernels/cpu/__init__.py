@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from amp_guard_kernels.batch import Batch
-from amp_guard_kernels.cpu import counts, norms, peaks, stats, threads
+from amp_guard_kernels.cpu import counts, norms, peaks, stats, team, threads
 from amp_guard_kernels.rows import MAGNITUDES, WIDTHS, Job, Kind, Pieces, Rows
 from amp_guard_kernels.table import CURSOR, Cuts, table_for
 
@@ -38,7 +38,9 @@ def scan(job: Job, batch: Batch, previous: Batch | None = None) -> tuple[Rows, P
     arguments = address, pieces, *job[1 : 1 + taken]
     wanted = table.elements // ELEMENTS_PER_THREAD
     if wanted > 1 and (allowed := torch.get_num_threads()) > 1:
-        threads.run(functools.partial(kernel, *arguments), min(wanted, allowed))
+        work = functools.partial(kernel, *arguments)
+        if wanted < allowed or not team.run(work, allowed):
+            threads.run(work, min(wanted, allowed))
     else:
         kernel(*arguments)
     if ends[-1] == len(ends):

@@ -1,4 +1,4 @@
-"""Runs a kernel on several threads at once. The kernels share out the pieces themselves."""
+"""Runs a kernel on threads of our own. The kernels share out the pieces themselves."""
 
 import os
 import queue
