@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from amp_guard.cycle import Guard
+from amp_guard.core import Guard
 from amp_guard.vocabulary.options import GuardConfig, make_config
 
 

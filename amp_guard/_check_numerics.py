@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from amp_guard._tensors import tensor_stats
-from amp_guard.cycle.ranks import own_rank
+from amp_guard.core.distributed import own_rank
 from amp_guard.evidence.paddle_log import PaddleLog, paddle_values, place
 from amp_guard.hooks import call_sites
 from amp_guard.measure import hidden

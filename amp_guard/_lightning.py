@@ -7,8 +7,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from amp_guard._lightning_base import Callback
-from amp_guard.cycle import Guard
-from amp_guard.cycle.run import COUNTERS, Run, run_of
+from amp_guard.core import Guard
+from amp_guard.core.registry import run_of
+from amp_guard.core.run_state import COUNTERS
 from amp_guard.hooks.model_tree import unwrap
 from amp_guard.vocabulary.notices import warn_once
 from amp_guard.vocabulary.options import GuardConfig, make_config
@@ -52,8 +53,7 @@ class NumericsGuard(Callback):
         return "NumericsGuard"
 
     def state_dict(self) -> dict[str, Any]:
-        counters = {name: int(getattr(self._guard.run, name)) for name in COUNTERS}
-        return {"format": STATE_FORMAT, **counters}
+        return {"format": STATE_FORMAT, **self._guard.run.state_dict()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if state_dict.get("format") != STATE_FORMAT:
@@ -62,7 +62,7 @@ class NumericsGuard(Callback):
                 f"version reads {STATE_FORMAT}. Its counters start again from zero."
             )
         self._restored = {name: int(state_dict.get(name, 0)) for name in COUNTERS}
-        self._restore(self._guard.run)
+        self._guard.run.load_state_dict(self._restored)
 
     def __getstate__(self) -> dict[str, Any]:
         """`ddp_spawn` pickles the callback. What is running cannot go along."""
@@ -83,7 +83,7 @@ class NumericsGuard(Callback):
         if guard.active is None:
             guard.model = unwrap(pl_module)
             guard.run = run_of(guard.model)
-            self._restore(guard.run)
+            guard.run.load_state_dict(self._restored)
             guard.open(judges_leftovers=False)
         self._restored = {}
         guard.set_step(trainer.global_step)
@@ -110,10 +110,6 @@ class NumericsGuard(Callback):
 
     on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _check_outputs
 
-    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: Any) -> None:
-        # Or the last good checkpoint might be replaced by one with NaN in it.
-        self._guard.judge_last_update()
-
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._close(None)
 
@@ -128,7 +124,3 @@ class NumericsGuard(Callback):
             self._guard.close(error)
         finally:
             self._guard.model = None
-
-    def _restore(self, run: Run) -> None:
-        for name, value in self._restored.items():
-            setattr(run, name, value)

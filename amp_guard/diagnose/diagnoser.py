@@ -16,9 +16,10 @@ from amp_guard.diagnose.intent import is_meant
 from amp_guard.diagnose.names import NameIndex
 from amp_guard.hooks.model_tree import has_parameters
 from amp_guard.replay import escapes, optimizer_step
-from amp_guard.replay.player import ReplayedValue, ReplayInput, Wanted, replay
+from amp_guard.replay.player import OUT_OF_MEMORY, ReplayedValue, ReplayInput, Wanted, replay
 from amp_guard.replay.recording import Slot
 from amp_guard.trace.events import BirthKind, Taint
+from amp_guard.trace.nested import tensors_in
 from amp_guard.trace.provenance import Provenance, earliest
 from amp_guard.vocabulary.numbers import figure
 from amp_guard.vocabulary.options import GuardConfig
@@ -34,7 +35,7 @@ class Diagnoser:
 
     config: GuardConfig
     catalog: NameIndex
-    recording: ReplayInput
+    source: ReplayInput
     provenance: Provenance | None = None
     """Of the tracer that watched the step run, if one did."""
     no_replay: str | None = None
@@ -45,27 +46,28 @@ class Diagnoser:
     """Signatures of faults whose advice has been given already."""
     passed_over: list[Diagnosis] = field(default_factory=list)
     """Filled with what the op and module lists excused."""
+    out_of_memory: bool = False
     _outcomes: dict[int, ReplayedValue | str] = field(default_factory=dict)
     _sent: Taint | None = None
     _differs: str | None = None
     _peaks: dict[nn.Module, float] = field(default_factory=dict)
 
-    def first_diagnosis(self, harms: list[Failure]) -> Diagnosis | None:
+    def first_diagnosis(self, failures: list[Failure]) -> Diagnosis | None:
         """None if every bad value was meant, or is excused by the lists."""
         if self.provenance is not None:
             self._sent = self.provenance.sent
             for bad_tensor in (
-                v for harm in harms for v in harm.bad_tensors if v.tensor is not None
+                v for failure in failures for v in failure.bad_tensors if v.tensor is not None
             ):
                 bad_tensor.taint = bad_tensor.taint or self.provenance.taint_of(bad_tensor.tensor)  # type: ignore[arg-type]
-        self._replay([harm for harm in harms if self._needs_replay(harm)])
+        self._replay([failure for failure in failures if self._needs_replay(failure)])
         unplaced = None
-        for harm in harms:
-            diagnosis = self._follow(harm)
+        for failure in failures:
+            diagnosis = self._follow(failure)
             if diagnosis is None:
                 continue
             incident = diagnosis.incident
-            if harm.kind is FailureKind.LOSS and incident.cause == "unknown":
+            if failure.kind is FailureKind.LOSS and incident.cause == "unknown":
                 # A loss that compiled code kept to itself may still be found from its gradients.
                 unplaced = unplaced or diagnosis
                 continue
@@ -74,7 +76,7 @@ class Diagnoser:
             if unplaced is not None and incident.op is None:
                 continue
             if self.config.skips(incident.op, incident.module, incident.phase):
-                if not harm.kind.ruins:
+                if not failure.kind.ruins:
                     self.passed_over.append(diagnosis)
                     continue
                 incident.notes.append(
@@ -84,19 +86,24 @@ class Diagnoser:
             return diagnosis
         return unplaced
 
-    def _needs_replay(self, harm: Failure) -> bool:
-        if harm.kind in (FailureKind.UPDATE, FailureKind.STRICT, FailureKind.ERROR) or harm.stale:
+    def _needs_replay(self, failure: Failure) -> bool:
+        if (
+            failure.kind in (FailureKind.UPDATE, FailureKind.STRICT, FailureKind.ERROR)
+            or failure.stale
+        ):
             return False
-        taint = earliest(bad_tensor.taint for bad_tensor in harm.bad_tensors)
+        taint = earliest(bad_tensor.taint for bad_tensor in failure.bad_tensors)
         # Where scans are deferred, the live tracer has the op and not its values.
         return taint is None or (
             taint.birth.kind in (BirthKind.MADE, BirthKind.OUTSIDE) and not taint.birth.event.call
         )
 
-    def _replay(self, harms: list[Failure]) -> None:
-        if self.no_replay or not (harms or self.recording.with_all_ranks):
+    def _replay(self, failures: list[Failure]) -> None:
+        if self.no_replay or not (failures or self.source.with_all_ranks):
             return
-        bad_tensors = [v for harm in harms for v in harm.bad_tensors if v.wanted is not None]
+        bad_tensors = [
+            v for failure in failures for v in failure.bad_tensors if v.wanted is not None
+        ]
         wanted = [
             *(v.wanted for v in bad_tensors if v.wanted is not None),
             *(w for w, _ in self.losses),
@@ -104,43 +111,48 @@ class Diagnoser:
         # A loss that the lists do not excuse settles it, and backward need not run.
         lists = self.config.skipped_ops or self.config.skipped_modules or self.config.checked_ops
         on_tape = bool(bad_tensors) and isinstance(bad_tensors[0].wanted, Slot)
-        settled = on_tape and harms[0].kind is FailureKind.LOSS and not lists
+        settled = on_tape and failures[0].kind is FailureKind.LOSS and not lists
         backward = not settled and any(
-            harm.kind in (*_FROM_BACKWARD, FailureKind.STATE) for harm in harms
+            failure.kind in (*_FROM_BACKWARD, FailureKind.STATE) for failure in failures
         )
         try:
-            outcomes, sent, self._peaks, met, _ = replay(self.recording, wanted, backward=backward)
+            replayed = replay(self.source, wanted, backward=backward)
         except Exception as error:
+            self.out_of_memory = isinstance(error, OUT_OF_MEMORY)
             self.no_replay = f"it failed with {type(error).__name__}: {error}"
             return
-        self._sent = sent
+        outcomes, self._sent, self._peaks, met, _, self.out_of_memory = replayed
         self.catalog.seen += filter(has_parameters, met)
         self._outcomes = dict(zip(map(id, bad_tensors), outcomes, strict=False))
         for (_, real), again in zip(self.losses, outcomes[len(bad_tensors) :], strict=True):
             if isinstance(again, ReplayedValue) and not _close(abs(real), again.peak):
                 self._differs = f"its loss was {figure(again.peak)}, not {figure(abs(real))}"
 
-    def _follow(self, harm: Failure) -> Diagnosis | None:
-        builder = IncidentBuilder(harm, self.catalog, self.config.stack_depth)
+    def _follow(self, failure: Failure) -> Diagnosis | None:
+        builder = IncidentBuilder(failure, self.catalog, self.config.stack_depth)
         found_by, replayed = "trace", False
-        for bad_tensor in harm.bad_tensors:
+        for bad_tensor in failure.bad_tensors:
             outcome = self._outcomes.get(id(bad_tensor))
             if isinstance(outcome, ReplayedValue) and _refines(outcome.taint, bad_tensor.taint):
                 bad_tensor.taint, replayed = outcome.taint, True
-        if harm.kind is FailureKind.UPDATE and not any(
-            v.taint and v.taint.birth.event.call for v in harm.bad_tensors
+        if failure.kind is FailureKind.UPDATE and not any(
+            v.taint and v.taint.birth.event.call for v in failure.bad_tensors
         ):
-            found_by = "rehearsal" if self._redo_update(harm) else found_by
-        if harm.kind in _MAY_BE_MEANT:
-            for bad_tensor in harm.bad_tensors:
+            found_by = "rehearsal" if self._redo_update(failure) else found_by
+        if failure.kind in _MAY_BE_MEANT:
+            for bad_tensor in failure.bad_tensors:
                 outcome = self._outcomes.get(id(bad_tensor))
                 reproduced = isinstance(outcome, ReplayedValue) and not math.isfinite(outcome.peak)
-                bad_tensor.deliberate = is_meant(bad_tensor, harm.kind, reproduced=reproduced)
-            if all(bad_tensor.deliberate for bad_tensor in harm.bad_tensors):
+                bad_tensor.deliberate = is_meant(bad_tensor, failure.kind, reproduced=reproduced)
+            if all(bad_tensor.deliberate for bad_tensor in failure.bad_tensors):
                 return None
-        bad_tensors = [bad_tensor for bad_tensor in harm.bad_tensors if not bad_tensor.deliberate]
+        bad_tensors = [
+            bad_tensor for bad_tensor in failure.bad_tensors if not bad_tensor.deliberate
+        ]
         taint = earliest(bad_tensor.taint for bad_tensor in bad_tensors)
-        if harm.kind in _FROM_BACKWARD and (taint is None or taint.birth.kind is BirthKind.REMOTE):
+        if failure.kind in _FROM_BACKWARD and (
+            taint is None or taint.birth.kind is BirthKind.REMOTE
+        ):
             # Under FSDP, the shard that a rank spoils may be another rank's.
             taint, replayed = self._sent, self.provenance is None
         old = next(
@@ -148,11 +160,11 @@ class Diagnoser:
             None,
         )
 
-        if harm.stale:
+        if failure.stale:
             builder.blame_stale_gradients()
-        elif harm.old_state is not None:
-            builder.blame_site(harm.site)
-            builder.blame_old_state(harm.old_state)
+        elif failure.old_state is not None:
+            builder.blame_site(failure.site)
+            builder.blame_old_state(failure.old_state)
             taint = None
         elif taint is not None and taint.birth.kind is not BirthKind.REMOTE:
             builder.blame(taint, "replay" if replayed and self.provenance is None else found_by)
@@ -164,10 +176,10 @@ class Diagnoser:
             builder.blame_old_state(old)
         elif not bad_tensors:
             return None
-        elif harm.kind is FailureKind.UPDATE:
-            builder.blame_site(harm.site)
+        elif failure.kind is FailureKind.UPDATE:
+            builder.blame_site(failure.site)
             builder.incident.notes.append("the op is not known: the update could not be reproduced")
-            builder.incident.advice = self._advise_on_update(harm, None)
+            builder.incident.advice = self._advise_on_update(failure, None)
         else:
             builder.incident.notes.append(self._why_unknown(bad_tensors))
         diagnosis = builder.finish(self._batch())
@@ -180,26 +192,26 @@ class Diagnoser:
         if taint is not None and builder.incident.op and diagnosis.signature not in self.known:
             # Advice is a courtesy: running out of memory here must not lose the diagnosis.
             with contextlib.suppress(Exception):
-                self._advise(harm, taint, diagnosis)
+                self._advise(failure, taint, builder)
         return diagnosis
 
-    def _redo_update(self, harm: Failure) -> bool:
-        bad_tensor = harm.bad_tensors[0]
-        if harm.optimizer is None or bad_tensor.holder is None:
+    def _redo_update(self, failure: Failure) -> bool:
+        bad_tensor = failure.bad_tensors[0]
+        if failure.optimizer is None or bad_tensor.holder is None:
             return False
         try:
             taint = optimizer_step.locate(
-                harm.optimizer,
+                failure.optimizer,
                 bad_tensor.holder,
-                harm.site,
+                failure.site,
                 # With the gradient gone, only the state that it left can repeat its effect.
-                had_state=harm.had_state or harm.late,
-                with_gradient=not harm.late,
+                had_state=failure.had_state or failure.late,
+                with_gradient=not failure.late,
             )
         except Exception:
             # An optimizer that needs a closure or its neighbours cannot update one parameter.
             return False
-        for each in harm.bad_tensors if taint else ():
+        for each in failure.bad_tensors if taint else ():
             if each.holder is bad_tensor.holder or (
                 taint and taint.birth.kind is BirthKind.DELIBERATE
             ):
@@ -208,42 +220,43 @@ class Diagnoser:
                 each.taint = None
         return taint is not None
 
-    def _advise(self, harm: Failure, taint: Taint, diagnosis: Diagnosis) -> None:
-        incident = diagnosis.incident
-        if harm.kind is FailureKind.UPDATE:
-            incident.advice = self._advise_on_update(harm, taint) or incident.advice
+    def _advise(self, failure: Failure, taint: Taint, builder: IncidentBuilder) -> None:
+        incident = builder.incident
+        if failure.kind is FailureKind.UPDATE:
+            incident.advice = self._advise_on_update(failure, taint) or incident.advice
             if not incident.advice and incident.cause == "overflow":
                 incident.advice = ["clip the gradients, with torch.nn.utils.clip_grad_norm_"]
         elif (
             incident.cause in ("overflow", "scale_collapse") and taint.birth.kind is BirthKind.MADE
         ):
-            if any("backward multiplies" in line for line in incident.explanation):
+            if builder.is_masked_in_forward:
                 return
             wanted = [
-                v.wanted for v in harm.bad_tensors if v.wanted is not None and not v.deliberate
+                v.wanted for v in failure.bad_tensors if v.wanted is not None and not v.deliberate
             ]
-            may_try = wanted and not (self.no_replay or self.recording.with_all_ranks)
-            trial = fixes.FixTrial(self.recording, wanted, harm.kind in _FROM_BACKWARD)
+            may_try = wanted and not (self.no_replay or self.source.with_all_ranks)
+            trial = fixes.FixTrial(self.source, wanted, failure.kind in _FROM_BACKWARD)
             # A cure proves nothing unless the step fails again without it.
             reproduced = may_try and (incident.found_by == "replay" or not trial.run()[0])
             tried = fixes.for_overflow(
                 taint.birth, incident.true_peak, self.catalog, trial if reproduced else None
             )
             incident.advice = tried + incident.advice
-        if incident.advice:
-            incident.advice[0] = incident.advice[0].removeprefix("or ")
+        if builder.loss_is_too_large:
+            either = "or " if incident.advice else ""
+            incident.advice += [f"{either}scale the targets or the loss so that the loss is near 1"]
 
-    def _advise_on_update(self, harm: Failure, taint: Taint | None) -> list[str]:
-        parameter, optimizer = harm.bad_tensors[0].holder, harm.optimizer
+    def _advise_on_update(self, failure: Failure, taint: Taint | None) -> list[str]:
+        parameter, optimizer = failure.bad_tensors[0].holder, failure.optimizer
         if parameter is None or optimizer is None or parameter.dtype != torch.float16:
             return []
         advice = ["keep the parameters in float32, and get float16 from autocast"]
-        if taint and taint.birth.event.rounded and not harm.late and "eps" in optimizer.defaults:
+        if taint and taint.birth.event.rounded and not failure.late and "eps" in optimizer.defaults:
             again, _ = optimizer_step.redo_update(
                 optimizer,
                 parameter,
-                harm.site,
-                had_state=harm.had_state,
+                failure.site,
+                had_state=failure.had_state,
                 settings={"eps": _SAFE_EPSILON},
             )
             if measure.scan_peaks(again).finite:
@@ -260,29 +273,29 @@ class Diagnoser:
         return f"the op is not known: the fault was not reproduced in a replay{because}"
 
     def _gaps(self) -> list[str]:
-        tape = self.recording.tape
-        placed = {id(t) for made in escapes.escaped(tape.entries, ()).values() for t in made}
-        held = (t for entry in tape.entries for t, _ in entry.versions)
+        recording = self.source.recording
+        placed = {id(t) for made in escapes.escaped(recording.calls, ()).values() for t in made}
+        held = (t for call in recording.calls for t, _ in call.inputs)
         unmade = any(t.grad_fn is not None and id(t) not in placed for t in held)
-        return sorted(tape.gaps) or ["part of the step ran unrecorded"] * unmade
+        return sorted(recording.gaps) or ["part of the step ran unrecorded"] * unmade
 
     def _batch(self) -> list[torch.Tensor]:
         """What the step was given, the models' own arguments first."""
-        tape = self.recording.tape
-        made = {slot: tensor for tensor, slot in tape.alive()}
+        recording = self.source.recording
+        made = {slot: tensor for tensor, slot in recording.alive()}
         given: dict[int, torch.Tensor] = {}
-        for entry in sorted(tape.entries, key=lambda entry: not entry.is_model):
-            slots = entry.slots() if entry.is_model else []
-            tensors = [*(t for t, _ in entry.versions), *(made[s] for s in slots if s in made)]
+        for call in sorted(recording.calls, key=lambda call: not call.is_model):
+            slots = tensors_in(call.arguments, Slot) if call.is_model else []
+            tensors = [*(t for t, _ in call.inputs), *(made[s] for s in slots if s in made)]
             given |= {id(t): t for t in tensors if t.dim() and not t.requires_grad}
         return list(given.values())[:32]
 
 
-def bare_diagnosis(harm: Failure, catalog: NameIndex) -> Diagnosis:
+def bare_diagnosis(failure: Failure, catalog: NameIndex) -> Diagnosis:
     """All that the scans know, for when the diagnoser itself fails."""
-    incident = IncidentBuilder(harm, catalog, 0).incident
+    incident = IncidentBuilder(failure, catalog, 0).incident
     incident.notes.append("the op is not known: the guard failed while it looked for it")
-    return Diagnosis(incident, ruined=harm.kind is FailureKind.UPDATE)
+    return Diagnosis(incident, failure.kind, ruined=failure.kind is FailureKind.UPDATE)
 
 
 def _refines(replayed: Taint | None, live: Taint | None) -> bool:

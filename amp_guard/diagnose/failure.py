@@ -12,24 +12,27 @@ from torch.optim import Optimizer
 from amp_guard.hooks.call_sites import Site
 from amp_guard.replay.player import Wanted
 from amp_guard.trace.events import Taint
-from amp_guard.vocabulary.records import Incident
+from amp_guard.vocabulary.records import Hit, Incident
 
 
 class FailureKind(enum.Enum):
+    """Of several in one step, the first in this order is diagnosed first."""
+
+    UPDATE = enum.auto()
+    """A parameter or optimizer state, written by the optimizer."""
+    STRICT = enum.auto()
     LOSS = enum.auto()
     GRADIENT = enum.auto()
     SCALE = enum.auto()
     """Gradients overflow at the lowest loss scale."""
     STATE = enum.auto()
     """A buffer or parameter, written by the model or by the loop."""
-    UPDATE = enum.auto()
-    """A parameter or optimizer state, written by the optimizer."""
     OUTPUT = enum.auto()
     LEFTOVER = enum.auto()
     """Still alive at the end of a block that ran no backward."""
-    STRICT = enum.auto()
     ERROR = enum.auto()
     """torch has refused the value with an error of its own."""
+    WATCHPOINT = enum.auto()
 
     @property
     def public(self) -> str:
@@ -88,11 +91,21 @@ class Failure:
     """Optimizer state of a harmed parameter that was non-finite before the update."""
     late: bool = False
     """It is judged a step after it happened, so the gradients that did it are gone."""
+    hit: Hit | None = None
+    diagnosis: Diagnosis | None = None
+    """Where it had to be made before the ranks could agree."""
+
+    @property
+    def may_be_dropped(self) -> bool:
+        """An output is harm only where no backward follows, so there is no step to drop."""
+        late = (FailureKind.UPDATE, FailureKind.OUTPUT, FailureKind.LEFTOVER, FailureKind.ERROR)
+        return self.kind not in late and not self.stale
 
 
 @dataclass(eq=False)
 class Diagnosis:
     incident: Incident
+    kind: FailureKind
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)
     """For the dump, the most telling first."""
     can_drop: bool = False
@@ -101,6 +114,9 @@ class Diagnosis:
     """The weights or the optimizer's state are damaged already."""
     spoilt: list[str] = field(default_factory=list)
     """Buffers that the same step made non-finite."""
+    may_trace: bool = False
+    """Tracing the next steps live would fit in memory, and would undo no compiling."""
+    hit: Hit | None = None
 
     @property
     def signature(self) -> tuple[object, ...]:

@@ -18,18 +18,18 @@ _MOST_MODULES = 6
 class FixTrial:
     """The failed step, to be run again with one thing changed."""
 
-    def __init__(self, recording: ReplayInput, wanted: Sequence[Wanted], backward: bool) -> None:
-        self._recording, self._wanted, self._backward = recording, wanted, backward
+    def __init__(self, source: ReplayInput, wanted: Sequence[Wanted], backward: bool) -> None:
+        self._source, self._wanted, self._backward = source, wanted, backward
         self.uses_float16 = any(
             dtype == torch.float16
-            for entry in recording.tape.entries
-            for _, dtype in entry.modes.autocast
+            for call in source.recording.calls
+            for _, dtype in call.modes.autocast
         )
 
     def run(self, autocast_to: torch.dtype | None = None) -> tuple[bool, Birth | None]:
         """Whether the harm is gone, and if not, where it is born now."""
         outcomes = replay(
-            self._recording, self._wanted, backward=self._backward, autocast_to=autocast_to
+            self._source, self._wanted, backward=self._backward, autocast_to=autocast_to
         ).outcomes
         reached = [outcome for outcome in outcomes if isinstance(outcome, ReplayedValue)]
         cured = len(reached) == len(outcomes) and all(math.isfinite(o.peak) for o in reached)

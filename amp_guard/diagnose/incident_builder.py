@@ -1,4 +1,4 @@
-"""Writes a harm and its birth up as an Incident."""
+"""Writes a failure and its birth up as an Incident."""
 
 import torch
 
@@ -17,14 +17,6 @@ from amp_guard.vocabulary.records import Hop, Incident, TensorInfo
 _MOST_HOPS = 24
 _MOST_DESCRIBED = 8
 _RESUME = "initialise it, or resume from a checkpoint in which it is finite"
-_DROPPABLE = (
-    FailureKind.LOSS,
-    FailureKind.GRADIENT,
-    FailureKind.SCALE,
-    FailureKind.STATE,
-    FailureKind.OUTPUT,
-    FailureKind.STRICT,
-)
 _PHASES = {
     FailureKind.GRADIENT: "backward",
     FailureKind.SCALE: "backward",
@@ -33,18 +25,21 @@ _PHASES = {
 
 
 class IncidentBuilder:
-    def __init__(self, harm: Failure, catalog: NameIndex, stack_depth: int) -> None:
-        self._harm, self._catalog, self._depth = harm, catalog, stack_depth
-        cause = "scale_collapse" if harm.kind is FailureKind.SCALE else "unknown"
-        self.incident = Incident(harm.step, _PHASES.get(harm.kind, "forward"), cause)
-        self.incident.harm = harm.kind.public
-        self.incident.loss_scale = harm.loss_scale
-        self.incident.harm_stack = call_sites.frames(harm.site, stack_depth)
+    def __init__(self, failure: Failure, catalog: NameIndex, stack_depth: int) -> None:
+        self._failure, self._catalog, self._depth = failure, catalog, stack_depth
+        cause = "scale_collapse" if failure.kind is FailureKind.SCALE else "unknown"
+        self.incident = Incident(failure.step, _PHASES.get(failure.kind, "forward"), cause)
+        self.incident.harm = failure.kind.public
+        self.incident.loss_scale = failure.loss_scale
+        self.incident.harm_stack = call_sites.frames(failure.site, stack_depth)
+        self.is_masked_in_forward = self.loss_is_too_large = False
         self._evidence: dict[str, torch.Tensor] = {}
 
     def finish(self, batch: list[torch.Tensor]) -> Diagnosis:
-        harm, incident = self._harm, self.incident
-        bad_tensors = [bad_tensor for bad_tensor in harm.bad_tensors if not bad_tensor.deliberate]
+        failure, incident = self._failure, self.incident
+        bad_tensors = [
+            bad_tensor for bad_tensor in failure.bad_tensors if not bad_tensor.deliberate
+        ]
         incident.harmed_names = [self._name(bad_tensor) for bad_tensor in bad_tensors]
         tensors = self._evidence | {f"batch {n}": tensor for n, tensor in enumerate(batch)}
         for name, bad_tensor in zip(incident.harmed_names, bad_tensors, strict=True):
@@ -53,15 +48,15 @@ class IncidentBuilder:
                 if len(incident.harmed) < _MOST_DESCRIBED:
                     incident.harmed.append(_describe_tensor(name, bad_tensor.tensor))
         self._say_what_the_scale_can_do()
-        if harm.clipped:
+        if failure.clipped:
             incident.explanation.append("clipping by value then hid the infinities")
-        unrestorable = harm.kind is FailureKind.STATE and any(
+        unrestorable = failure.kind is FailureKind.STATE and any(
             bad_tensor.before is None or not measure.is_finite(bad_tensor.before)
             for bad_tensor in bad_tensors
         )
-        ruined = harm.kind is FailureKind.UPDATE or incident.phase == "state"
-        can_drop = harm.kind in _DROPPABLE and not (ruined or unrestorable or harm.stale)
-        return Diagnosis(incident, tensors, can_drop, ruined)
+        ruined = failure.kind is FailureKind.UPDATE or incident.phase == "state"
+        can_drop = failure.may_be_dropped and not (ruined or unrestorable)
+        return Diagnosis(incident, failure.kind, tensors, can_drop, ruined)
 
     def blame_site(self, site: Site) -> None:
         incident = self.incident
@@ -73,11 +68,11 @@ class IncidentBuilder:
             incident.context = call_sites.surroundings(frame)
 
     def blame_stale_gradients(self) -> None:
-        self.blame_site(self._harm.site)
+        self.blame_site(self._failure.site)
         self.incident.phase = "optimizer"
         self._take(
             Cause(
-                self.incident.cause if self._harm.kind is FailureKind.SCALE else "bad_state",
+                self.incident.cause if self._failure.kind is FailureKind.SCALE else "bad_state",
                 ["the gradients were never cleared: they were non-finite before backward began"],
                 ["call optimizer.zero_grad() on every step, also after one that was skipped"],
             )
@@ -109,20 +104,21 @@ class IncidentBuilder:
         cause = self._cause(birth)
         in_backward = any(step.origin.phase == "backward" for step in path)
         if (
-            self._harm.kind in (FailureKind.GRADIENT, FailureKind.SCALE)
+            self._failure.kind in (FailureKind.GRADIENT, FailureKind.SCALE)
             and incident.phase == "forward"
         ):
-            if in_backward and not self._harm.loss_is_bad:
+            if in_backward and not self._failure.loss_is_bad:
                 cause.explanation.append(
                     "the loss drops this value, but backward multiplies by it: 0 * inf is NaN"
                 )
+                self.is_masked_in_forward = True
                 cause.advice = ["mask or clamp the op's input, not only its output"]
             elif not in_backward:
                 incident.phase = "optimizer"
-        elif in_backward and incident.phase == "input" and not self._harm.loss_is_bad:
+        elif in_backward and incident.phase == "input" and not self._failure.loss_is_bad:
             cause.explanation.append("the loss drops it, but backward multiplies by it")
             cause.advice = ["leave such values out before they meet the model's output"]
-        if self._harm.kind is FailureKind.SCALE and (
+        if self._failure.kind is FailureKind.SCALE and (
             cause.name == "overflow" or birth.kind is not BirthKind.MADE
         ):
             cause.name = "scale_collapse"
@@ -143,7 +139,7 @@ class IncidentBuilder:
         if birth.kind is BirthKind.MADE:
             return causes.explain(birth)
         if birth.kind is BirthKind.DELIBERATE:
-            if self._harm.kind is FailureKind.STRICT:
+            if self._failure.kind is FailureKind.STRICT:
                 return Cause("invalid", ["the value is deliberate, and strict reports those too"])
             return causes.explain_constant(birth)
         if birth.kind is BirthKind.UNINITIALISED:
@@ -170,7 +166,7 @@ class IncidentBuilder:
         )
 
     def _say_what_the_scale_can_do(self) -> None:
-        incident, scale = self.incident, self._harm.loss_scale
+        incident, scale = self.incident, self._failure.loss_scale
         if scale is None or not incident.op or incident.phase not in ("forward", "backward"):
             return
         overflowed = incident.true_peak is not None and incident.phase == "backward"
@@ -181,10 +177,7 @@ class IncidentBuilder:
                 incident.state.append(
                     f"this gradient fits only at a loss scale below {figure(needed)}"
                 )
-                if needed < 1:
-                    incident.advice.append(
-                        "or scale the targets or the loss so that the loss is near 1"
-                    )
+                self.loss_is_too_large = needed < 1
         elif incident.phase == "forward":
             what = "overflow" if incident.cause == "overflow" else "fault"
             incident.state.append(f"a lower loss scale cannot fix a forward {what}")

@@ -9,7 +9,7 @@ from torch import nn
 
 from amp_guard.hooks import compat
 from amp_guard.hooks.call_sites import Site
-from amp_guard.hooks.model_tree import is_a, names_of, outermost, unwrap, walk
+from amp_guard.hooks.model_tree import is_a, names_of, outermost, owner_of, unwrap, walk
 
 _tops: weakref.WeakKeyDictionary[nn.Module, weakref.ref[nn.Module]] = weakref.WeakKeyDictionary()
 
@@ -46,6 +46,18 @@ class NameIndex:
     def _storages(self) -> dict[compat.StorageKey | None, str]:
         tensors = reversed(self._tensors.values())
         return {compat.storage_key(tensor): name for name, tensor in tensors}
+
+    def find_model_of(self, tensor: torch.Tensor | None) -> None:
+        """Add the model of a parameter that the step used with no call of it. Call this first."""
+        known = (
+            p
+            for model in (self._given, *self.seen)
+            if model is not None
+            for p in model.parameters()
+        )
+        if isinstance(tensor, nn.Parameter) and not any(p is tensor for p in known):
+            owner = owner_of(tensor)
+            self.seen += [] if owner is None else [owner]
 
     def tensor(self, tensor: torch.Tensor) -> str:
         if id(tensor) in self._tensors:

@@ -1,15 +1,15 @@
-"""Every private torch API that tracing leans on.
+"""The private torch APIs that the guard uses.
 
 Where one is missing, its stand-in gives up the one feature that needs it and says so.
 """
 
 import contextlib
 import functools
-import math
 import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
+from operator import attrgetter
 from types import FrameType
 from typing import Any
 
@@ -46,12 +46,26 @@ in_functorch = private("_C._are_functorch_transforms_active", "torch.func is not
 forward_grad_enabled = private(
     "_C._is_fwd_grad_enabled", "a custom autograd function in loss code is not replayed", True
 )
+is_jit_tracing = private("_C._is_tracing", "torch.jit.trace is not noticed", False)
+
+
+def is_capturing() -> bool:
+    """Whether a CUDA graph, torch.func, the JIT or export is taking this code in."""
+    return (
+        in_functorch()
+        or is_jit_tracing()
+        or _compiler.get("_is_compiling_flag", False)
+        or (_cuda.get("_initialized", False) and torch.cuda.is_current_stream_capturing())
+    )
+
+
+_compiler, _cuda = vars(torch.compiler), vars(torch.cuda)
 dispatch_depth = private("_C._len_torch_dispatch_stack", "other dispatch modes go unnoticed", 0)
 
 _REPLAY = "loss code is not recorded for replay"
-_function_depth = private("_C._len_torch_function_stack", _REPLAY, 0)
-_pop_function_mode = private("_C._pop_torch_function_stack", _REPLAY)
-_push_function_mode = private("_C._push_on_torch_function_stack", _REPLAY)
+function_depth = private("_C._len_torch_function_stack", _REPLAY, 0)
+pop_function_mode = private("_C._pop_torch_function_stack", _REPLAY)
+push_function_mode = private("_C._push_on_torch_function_stack", _REPLAY)
 
 
 def sequence_nr(node: Any) -> int | None:
@@ -59,26 +73,23 @@ def sequence_nr(node: Any) -> int | None:
     return get() if get else None
 
 
-def insert_function_mode(mode: object, above: int = 0) -> None:
+def insert_function_mode(mode: object, above: int) -> None:
     """Put `mode` on the stack with `above` other modes over it."""
-    lifted = [_pop_function_mode() for _ in range(min(above, _function_depth()))]
+    lifted = [pop_function_mode() for _ in range(min(above, function_depth()))]
     for item in (mode, *reversed(lifted)):
-        _push_function_mode(item)
+        push_function_mode(item)
 
 
 def remove_function_mode(mode: object) -> int | None:
     """Take `mode` out wherever it is, and return how many modes were over it."""
-    lifted = []
-    above = None
-    for depth in range(_function_depth()):
-        top = _pop_function_mode()
-        if top is mode:
-            above = depth
-            break
-        lifted.append(top)
-    for item in reversed(lifted):
-        _push_function_mode(item)
-    return above
+    if not function_depth():
+        return None
+    top = pop_function_mode()
+    if top is mode:
+        return 0
+    above = remove_function_mode(mode)
+    push_function_mode(top)
+    return None if above is None else above + 1
 
 
 _stance = contextlib.ExitStack()
@@ -131,17 +142,63 @@ def compiled_result(frame: FrameType) -> tuple[Any, bool]:
     return names.get("result"), silent or "result" in names
 
 
-def optimizer_hooks() -> tuple[dict[Any, Any], dict[Any, Any]]:
-    """The global pre- and post-step hooks.
+def global_hooks() -> list[dict[Any, Any]]:
+    """Those before and after an optimizer's step, and those for a new child and a new buffer.
 
-    The public way to register takes a new key each time, which would recompile a compiled step.
+    The public way to register takes a new key each time, which would recompile compiled code.
     """
-    module = sys.modules["torch.optim.optimizer"]
-    try:
-        return module._global_optimizer_pre_hooks, module._global_optimizer_post_hooks
-    except AttributeError:
-        warn_once("this torch hides its optimizer hooks, so only GradScaler steps are checked.")
-        return {}, {}
+    optimizers = vars(sys.modules["torch.optim.optimizer"])
+    modules = vars(sys.modules["torch.nn.modules.module"])
+    no_steps = "only GradScaler steps are checked"
+    no_additions = "a buffer that is added in mid-run is noticed late"
+    tables = []
+    for namespace, name, loss in (
+        (optimizers, "_global_optimizer_pre_hooks", no_steps),
+        (optimizers, "_global_optimizer_post_hooks", no_steps),
+        (modules, "_global_module_registration_hooks", no_additions),
+        (modules, "_global_buffer_registration_hooks", no_additions),
+    ):
+        if name not in namespace:
+            warn_once(f"torch {torch.__version__} has no {name}, so {loss}.")
+        tables.append(namespace.get(name, {}))
+    return tables
+
+
+def has_step_hooks(optimizer: object) -> bool:
+    own = vars(optimizer)
+    return bool(own.get("_optimizer_step_pre_hooks") or own.get("_optimizer_step_post_hooks"))
+
+
+def body_of(module: Any, name: str) -> tuple[Any, str]:
+    """Where to patch a decorated function so that `from torch... import name` is covered too."""
+    function = getattr(module, name)
+    for cell in function.__closure__ or ():
+        if cell.cell_contents is getattr(function, "__wrapped__", cell):
+            return cell, "cell_contents"
+    return module, name
+
+
+class TensorRef(weakref.ref[torch.Tensor]):
+    """The only kind of weak reference that the guard may hold to a user's tensor."""
+
+    __slots__ = ()
+
+
+class WeakrefWithoutOurs:
+    """Stands in for the `weakref` module in `swap_tensors`, which refuses a tensor that has one.
+
+    `Module.to` and `to_empty` swap the parameters of an FSDP2 model.
+    """
+
+    def getweakrefs(self, tensor: object) -> list[Any]:
+        return [each for each in weakref.getweakrefs(tensor) if type(each) is not TensorRef]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(weakref, name)
+
+
+def swap_check() -> list[tuple[Any, str]]:
+    return [(torch.utils, "weakref")] if hasattr(torch.utils, "weakref") else []
 
 
 def loader_iterators() -> list[type]:
@@ -167,7 +224,20 @@ def found_inf(scaler: Any, optimizer: object) -> list[torch.Tensor] | None:
 
 def version(tensor: torch.Tensor) -> int:
     """Counts in-place writes. Inference tensors, BatchNorm and fused optimizers keep no count."""
-    return 0 if tensor.is_inference() else tensor._version
+    try:
+        return tensor._version
+    except RuntimeError:
+        return 0
+
+
+def versions(tensors: list[torch.Tensor]) -> list[int]:
+    try:
+        return list(map(_version, tensors))
+    except RuntimeError:
+        return list(map(version, tensors))
+
+
+_version = attrgetter("_version")
 
 
 def revive(reference: weakref.ref[torch.Tensor]) -> torch.Tensor | None:
@@ -177,6 +247,11 @@ def revive(reference: weakref.ref[torch.Tensor]) -> torch.Tensor | None:
         with no_torch_function():
             tensor._fix_weakref()
     return tensor
+
+
+def is_custom_node(node: object) -> bool:
+    """Whether an autograd node is that of a `torch.autograd.Function`."""
+    return hasattr(node, "_forward_cls")
 
 
 def base(tensor: torch.Tensor) -> torch.Tensor:
@@ -191,12 +266,6 @@ def is_dtensor(tensor: object) -> bool:
 
 def is_sharded(tensor: object) -> bool:
     return hasattr(tensor, "_local_tensor")
-
-
-def replicas(sharded: Any) -> int:
-    """How many ranks hold each part of a DTensor."""
-    sizes = zip(sharded.placements, sharded.device_mesh.shape, strict=True)
-    return math.prod(size for placement, size in sizes if placement.is_replicate())
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
@@ -253,9 +322,33 @@ def schema(op: Any) -> Any:
     return getattr(op, "_schema", None)
 
 
-def is_joining(module: torch.nn.Module) -> bool:
-    """Whether a DDP wrapper has been put under `join()`."""
-    return bool(getattr(vars(module).get("_join_config"), "enable", False))
+def first_local(frame: FrameType) -> Any:
+    """The frame's first argument, such as `self`."""
+    code, names = frame.f_code, frame.f_locals
+    first = names.get(code.co_varnames[0])
+    # Before Python 3.13 this is a snapshot that the frame keeps, which would keep deleted locals
+    # alive. More than three references mean that the function itself has called `locals()`.
+    if type(names) is dict and sys.getrefcount(names) <= 3:
+        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+            names.pop(name, None)
+    return first
+
+
+def is_on_stack(wanted: FrameType) -> bool:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame is not wanted:
+        frame = frame.f_back
+    return frame is not None
+
+
+_world = getattr(sys.modules.get("torch.distributed.distributed_c10d"), "_world", None)
+
+
+def has_process_group() -> bool:
+    try:
+        return _world._default_pg is not None  # type: ignore[union-attr]
+    except AttributeError:
+        return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
 def default_store() -> Any:

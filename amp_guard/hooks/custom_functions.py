@@ -16,6 +16,10 @@ class Running(NamedTuple):
     args: tuple[Any, ...]
     caller: FrameType | None
 
+    @property
+    def is_compiled_graph(self) -> bool:
+        return self.function.__module__.startswith("torch._functorch")
+
 
 def outermost() -> Running | None:
     found = None

@@ -1,15 +1,26 @@
 """Which module is the user's model, and what its parts are called."""
 
+import functools
 import gc
 import sys
-from collections.abc import Iterable
+import weakref
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from operator import attrgetter, call, methodcaller
 from types import FrameType
+from typing import Any
 
 import torch
 from torch import nn
 
-from amp_guard.hooks import compat
+from amp_guard.hooks import compat, patches
 
+Table = dict[str, Any]
+"""A module's `_buffers` or `_parameters`. TorchScript's have only some of a dict's methods."""
+
+_children, _buffers, _parameters = map(attrgetter, ("_modules", "_buffers", "_parameters"))
+_values = methodcaller("values")
+_LIGHTNING = ("lightning", "pytorch_lightning")
 # A wrapper's class, and the attribute under which it keeps what it wraps.
 _WRAPPERS = {
     "DistributedDataParallel": "module",
@@ -26,18 +37,29 @@ def is_a(module: object, *class_names: str) -> bool:
     return any(cls.__name__ in class_names for cls in type(module).__mro__)
 
 
+@functools.lru_cache(maxsize=1024)
+def _wrapped_name(kind: type) -> str | None:
+    return next(
+        (_WRAPPERS[cls.__name__] for cls in kind.__mro__ if cls.__name__ in _WRAPPERS), None
+    )
+
+
 def _wrapped(module: nn.Module) -> nn.Module | None:
-    for cls in type(module).__mro__:
-        if cls.__name__ in _WRAPPERS:
-            return module._modules.get(_WRAPPERS[cls.__name__])
-    return None
+    name = _wrapped_name(type(module))  # type: ignore[arg-type]
+    return None if name is None else module._modules.get(name)
 
 
 def unwrap(model: nn.Module) -> nn.Module:
     """The model inside the wrappers of DDP, torch.compile and Fabric."""
-    while (inner := _wrapped(model)) is not None:
+    while _wrapped_name(type(model)) and (inner := _wrapped(model)) is not None:  # type: ignore[arg-type]
         model = inner
     return model
+
+
+def wrappers_of(module: nn.Module) -> list[nn.Module]:
+    """`module` and those inside it, for as long as they are wrappers."""
+    inner = _wrapped(module)
+    return [] if inner is None else [module, *wrappers_of(inner)]
 
 
 def names_of(model: nn.Module) -> dict[nn.Module, str]:
@@ -58,27 +80,92 @@ def names_of(model: nn.Module) -> dict[nn.Module, str]:
 
 
 def walk(model: nn.Module) -> list[nn.Module]:
-    """`list(model.modules())` in another order, at a fifth of the cost: it runs on every step."""
-    found = [model]
-    seen = {id(model), id(None)}
-    for module in found:
-        for child in module._modules.values():
-            if id(child) not in seen:
-                seen.add(id(child))
-                found.append(child)  # type: ignore[arg-type]
+    """`list(model.modules())` level by level, at a fifth of the cost."""
+    found: list[nn.Module] = []
+    seen, level = {id(None), id(model)}, [model]
+    while level:
+        found += level
+        tables = filter(None, map(_children, level))
+        level = []
+        for table in tables:
+            for child in table.values():
+                if (key := id(child)) not in seen:
+                    seen.add(key)
+                    level.append(child)
     return found
 
 
-def has_parameters(module: nn.Module) -> bool:
-    if any(parameter is not None for parameter in module._parameters.values()):
-        return True
-    return any(child is not None and has_parameters(child) for child in module._modules.values())
+class ModelOutline:
+    """A model's structure, which it takes far less time to verify than to walk again.
+
+    It holds modules weakly. It does not notice a child that was added to a leaf or by
+    `ModuleList.insert`, or a parameter that has been frozen.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        parts = walk(model)
+        patches.outlined.update(zip(map(id, parts), parts, strict=True))
+        self.parts = list(map(weakref.ref, parts))
+        self._containers = [weakref.ref(part) for part in parts if part._modules]
+        self._buffer_tables: list[Table] = list(map(_buffers, parts))
+        tables = list(map(_parameters, parts))
+        self._frozen_tables = [t for t in tables if any(map(_is_frozen, t.values()))]
+        tensors = (t for table in self._buffer_tables + tables for t in table.values())
+        self._has_lazy = any(map(nn.parameter.is_lazy, tensors))
+        self._tables = [*filter(None, self._buffer_tables), *self._frozen_tables]
+        self._signature, self._registrations = self._read(), patches.registrations
+
+    def is_current(self) -> bool:
+        if self._has_lazy:
+            return False
+        if self._registrations == patches.registrations:
+            return True
+        self._registrations = patches.registrations
+        try:
+            return self._read() == self._signature
+        except AttributeError:  # a container is gone
+            return False
+
+    def untrained(self) -> Iterator[tuple[Table, str, torch.Tensor, bool]]:
+        """The place of each buffer and frozen parameter, and whether it is a buffer."""
+        for tables, is_buffer in (self._buffer_tables, True), (self._frozen_tables, False):
+            for table in tables:
+                for name, tensor in table.items():
+                    wanted = tensor is not None if is_buffer else _is_frozen(tensor)
+                    if wanted and not nn.parameter.is_lazy(tensor):
+                        yield table, name, tensor, is_buffer
+
+    def _read(self) -> object:
+        children = map(_values, map(_children, map(call, self._containers)))
+        return (
+            list(map(id, chain.from_iterable(children))),
+            sum(map(len, self._buffer_tables)),
+            list(map(type, chain.from_iterable(map(_values, self._tables)))),
+        )
 
 
-def is_trainable(module: nn.Module) -> bool:
-    if any(p is not None and p.requires_grad for p in module._parameters.values()):
-        return True
-    return any(child is not None and is_trainable(child) for child in module._modules.values())
+def _is_frozen(parameter: torch.Tensor | None) -> bool:
+    return parameter is not None and not parameter.requires_grad
+
+
+def own_parameters(module: nn.Module) -> Iterable[torch.Tensor | None]:
+    return module._parameters.values()
+
+
+def has_parameters(module: nn.Module, trainable: bool = False) -> bool:
+    for parameter in module._parameters.values():
+        if parameter is not None and (not trainable or parameter.requires_grad):
+            return True
+    for child in module._modules.values():
+        if child is not None and has_parameters(child, trainable):
+            return True
+    return False
+
+
+def is_redirected(module: nn.Module) -> bool:
+    """Lightning reaches `training_step` through the wrapper's `forward`, which it has replaced."""
+    forward = vars(unwrap(module)).get("forward")
+    return forward is not None and getattr(forward, "__module__", "").startswith(_LIGHTNING)
 
 
 def needs_all_ranks(models: Iterable[nn.Module]) -> bool:
@@ -110,7 +197,7 @@ def calling_model(root: nn.Module) -> nn.Module:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         if frame.f_code.co_varnames[:1] == ("self",):
-            caller = frame.f_locals.get("self")
+            caller = compat.first_local(frame)
             if isinstance(caller, nn.Module) and any(part is model for part in walk(caller)):
                 model = unwrap(caller)
         frame = frame.f_back

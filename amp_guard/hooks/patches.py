@@ -1,4 +1,4 @@
-"""The few places where torch is wrapped while a guard is active.
+"""The places where torch is wrapped while a guard is active.
 
 Modules are watched through `Module.__call__` and not through global hooks: hooks get no keyword
 arguments, miss `model.compile()`, and make `torch.compile` warn and recompile. The wrappers are
@@ -6,40 +6,58 @@ shared by all threads; each thread has its own listener, or none.
 """
 
 import contextlib
+import enum
 import functools
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, Protocol
 
 import torch
 from torch import nn
-from torch.compiler import is_compiling
+from torch.amp import GradScaler
+from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 
 from amp_guard.hooks import compat
-from amp_guard.hooks.hiding import uncompiled
+from amp_guard.hooks.hiding import hide_from_dynamo, uncompiled
 from amp_guard.vocabulary.notices import warn_once
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-Finish = Callable[[Any, bool], None]
-"""Called with a wrapped function's result, and whether it returned at all."""
+
+
+class Event(enum.StrEnum):
+    """A kind of wrapped call."""
+
+    MODULE = enum.auto()
+    FUNCTION = enum.auto()
+    """A compiled function, or a method of a model, that is recorded as one call."""
+    BACKWARD = enum.auto()
+    SCALE = enum.auto()
+    UNSCALE = enum.auto()
+    SCALER_STEP = enum.auto()
+    OPTIMIZER_STEP = enum.auto()
+    CLOSURE_RETURN = enum.auto()
+    GRAD_NORM = enum.auto()
+    CLIP_NORM = enum.auto()
+    CLIP_WITH_NORM = enum.auto()
+    CLIP_VALUE = enum.auto()
+    ZERO_GRAD = enum.auto()
+    NEXT_BATCH = enum.auto()
+    CHECKPOINT = enum.auto()
+    OTHER = enum.auto()
+    """Nothing to check, and too slow under the recorder."""
 
 
 class Listener(Protocol):
-    """Told before each wrapped call. It may return what to call afterwards."""
+    def begin(self, event: Event, function: Any, args: Any, kwargs: Any) -> Any:
+        """Before a wrapped call. Unless it returns None, `end` is given that value afterwards."""
 
-    def module_call(self, module: nn.Module, args: Any, kwargs: Any) -> Finish | None: ...
-    def backward(self, function: Any, args: Any, kwargs: Any) -> Finish | None: ...
-    def scale(self, scaler: Any, args: Any, kwargs: Any) -> Finish | None: ...
-    def unscale(self, scaler: Any, args: Any, kwargs: Any) -> Finish | None: ...
-    def scaler_step(self, scaler: Any, args: Any, kwargs: Any) -> Finish | None: ...
-    def compiled_call(self, function: Any, args: Any, kwargs: Any) -> Finish | None: ...
-    def zero_grad(self, owner: Any, args: Any, kwargs: Any) -> Finish | None: ...
-    def load(self, iterator: Any, args: Any, kwargs: Any) -> Finish | None: ...
+    def end(self, token: Any, result: Any, ok: bool) -> None: ...
     def step_begins(self, optimizer: Optimizer, call: Arguments, frame: FrameType) -> Any: ...
-    def step_ends(self, optimizer: Optimizer, frame: FrameType) -> None: ...
+    def step_ends(self, frame: FrameType) -> None: ...
 
 
 class Replayer(Protocol):
@@ -49,19 +67,51 @@ class Replayer(Protocol):
 
 class _Thread(threading.local):
     listener: Listener | None = None
-    deaf = False
-    """Module calls are not reported: a root is running, and its insides are of no interest."""
+    reported: frozenset[Event] = frozenset()
+    """The events that the listener, or a replay, is to be told of."""
     unobserved = False
     replaying: Replayer | None = None
-    compiled: tuple[FrameType, Finish] | None = None
-    """The compiled function that is running outside any model."""
+    compiled: tuple[FrameType, Any] | None = None
+    """The frame and token of the compiled function that is running outside any model."""
 
 
 thread = _Thread()
+_MODULE, _FUNCTION = Event.MODULE, Event.FUNCTION
+_IN_REPLAY = frozenset({_MODULE, Event.UNSCALE, Event.SCALER_STEP, Event.NEXT_BATCH})
+_TORCH_CALL = getattr(nn.Module, "_wrapped_call_impl", None)
+
+
+class _Patch:
+    def __init__(self, owner: Any, name: str, wrap: Callable[["_Patch"], Any]) -> None:
+        self.owner, self.name = owner, name
+        self.original: Any = getattr(owner, name)
+        self.wrapper = wrap(self)
+        self._wrapped_by_others = False
+        if callable(self.wrapper):
+            hide_from_dynamo(self.wrapper.__code__, callees=False)
+
+    def install(self) -> None:
+        current = getattr(self.owner, self.name)
+        if current is not self.wrapper and (
+            not self._wrapped_by_others or current is self.original
+        ):
+            self.original = current
+            setattr(self.owner, self.name, self.wrapper)
+
+    def remove(self) -> None:
+        # Someone who wrapped us in turn still calls us. We stay, and only pass calls on.
+        self._wrapped_by_others = getattr(self.owner, self.name) is not self.wrapper
+        if not self._wrapped_by_others:
+            setattr(self.owner, self.name, self.original)
 
 
 def _call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    if is_compiling() or thread.deaf:
+    if is_dynamo_compiling():
+        return _MODULE_CALL.original(module, *args, **kwargs)
+    if _MODULE not in thread.reported:
+        # This runs for every module of a model. It does what torch's `__call__` does, in its place.
+        if _MODULE_CALL.original is _TORCH_CALL and module._compiled_call_impl is None:
+            return module._call_impl(*args, **kwargs)
         return _MODULE_CALL.original(module, *args, **kwargs)
     if thread.replaying:
         if isinstance(module, nn.parallel.DistributedDataParallel):
@@ -73,84 +123,102 @@ def _call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         result = _MODULE_CALL.original(module, *args, **kwargs)
         thread.replaying.after_module(module, result)
         return result
-    finish = thread.listener and thread.listener.module_call(module, args, kwargs)
-    if not finish:
+    listener = thread.listener
+    if listener is None or (token := listener.begin(_MODULE, module, args, kwargs)) is None:
         return _MODULE_CALL.original(module, *args, **kwargs)
     try:
         result = _MODULE_CALL.original(module, *args, **kwargs)
     except BaseException:
-        finish(None, False)
+        listener.end(token, None, False)
         raise
-    finish(result, True)
+    listener.end(token, result, True)
     return result
 
 
 MODULE_CALL_CODE = _call_module.__code__
 
 
-def _switch_compiler(callback: Any) -> Any:
-    """Dynamo calls this as a compiled function starts and as it ends, from the same frame."""
-    frame = sys._getframe(1)
-    if thread.compiled is not None:
-        if thread.compiled[0] is frame:
-            finish, thread.compiled = thread.compiled[1], None
-            try:
-                finish(*compat.compiled_result(frame))
-            except BaseException:
-                _compiler_switch[0].original(callback)
-                raise
-    elif thread.listener and not thread.deaf and (call := compat.compiled_call(frame)):
-        started = thread.listener.compiled_call(*call)
-        thread.compiled = (frame, started) if started else None
-    return _compiler_switch[0].original(callback)
+def _reporting(event: Event, *, bound: bool = False) -> Callable[[_Patch], Any]:
+    """`bound`: the listener is given the method with its object, as a replay would call it."""
+    of_scaler = event in _SCALER_EVENTS.values()
+    of_clipping = event in _CLIPPING_EVENTS.values()
 
-
-class _Patch:
-    def __init__(self, owner: Any, name: str, event: str, wrapper: Any = None) -> None:
-        self.owner, self.name, self.event = owner, name, event
-        self.original: Any = getattr(owner, name)
-        self.wrapper: Any = wrapper or self._reporter()
-        self.buried = False
-
-    def _reporter(self) -> Callable[..., Any]:
+    def wrap(patch: _Patch) -> Any:
         # Not its `__dict__`, whose marks would tell dynamo that this is the original.
-        @functools.wraps(self.original, updated=())
+        @functools.wraps(patch.original, updated=())
         def report(*args: Any, **kwargs: Any) -> Any:
-            if is_compiling():
-                return self.original(*args, **kwargs)
-            if thread.replaying and self.event in ("unscale", "scaler_step", "load"):
+            if (
+                is_dynamo_compiling()
+                or event not in thread.reported
+                or (of_scaler and not getattr(args[0], "_enabled", True))
+            ):
+                return patch.original(*args, **kwargs)
+            function, listener = patch.original, thread.listener
+            if listener is None:
                 raise RuntimeError("the recorded code moves a scaler or a DataLoader on")
-            if thread.listener is None:
-                return self.original(*args, **kwargs)
-            tell = getattr(thread.listener, self.event)
-            if self.event == "backward":
-                finish = tell(self.original, args, kwargs)
-            else:
-                finish = tell(args[0], args[1:], kwargs)
-            if not finish:
-                return self.original(*args, **kwargs)
+            if bound:
+                function, args = function.__get__(args[0]), args[1:]
+            elif of_clipping:
+                args, kwargs = _with_a_list_first(args, kwargs)
+            token = listener.begin(event, function, args, kwargs)
+            if token is None:
+                return function(*args, **kwargs)
             try:
-                result = self.original(*args, **kwargs)
+                result = function(*args, **kwargs)
             except BaseException:
-                finish(None, False)
+                listener.end(token, None, False)
                 raise
-            finish(result, True)
+            listener.end(token, result, True)
             return result
 
         return report
 
-    def install(self) -> None:
-        current = getattr(self.owner, self.name)
-        if current is not self.wrapper and (not self.buried or current is self.original):
-            self.original = current
-            setattr(self.owner, self.name, self.wrapper)
-        compat.hide_from_dynamo(self.wrapper.__code__, callees=False)
+    return wrap
 
-    def remove(self) -> None:
-        # Someone who wrapped us in turn still calls us. We stay, and only pass calls on.
-        self.buried = getattr(self.owner, self.name) is not self.wrapper
-        if not self.buried:
-            setattr(self.owner, self.name, self.original)
+
+@uncompiled
+def _with_a_list_first(args: Any, kwargs: Any) -> Arguments:
+    """Clipping is mostly given a generator, which could be read only once."""
+    first = args[0] if args else kwargs.pop("parameters", kwargs.pop("tensors", None))
+    if first is None:
+        return args, kwargs
+    # torch warns of an empty generator, so an empty one is passed on.
+    listed = [first] if isinstance(first, torch.Tensor) else list(first) or first
+    return (listed, *args[1:]), kwargs
+
+
+def _switch_compiler(patch: _Patch) -> Any:
+    def switch(callback: Any) -> Any:
+        """Dynamo calls this as a compiled function starts and as it ends, from the same frame."""
+        frame, listener = sys._getframe(1), thread.listener
+        if listener is None:
+            return patch.original(callback)
+        if thread.compiled is None:
+            if _FUNCTION in thread.reported and (call := compat.compiled_call(frame)):
+                token = listener.begin(_FUNCTION, *call)
+                thread.compiled = None if token is None else (frame, token)
+        elif thread.compiled[0] is frame:
+            token, thread.compiled = thread.compiled[1], None
+            try:
+                listener.end(token, *compat.compiled_result(frame))
+            except BaseException:
+                patch.original(callback)
+                raise
+        return patch.original(callback)
+
+    return switch
+
+
+def _noticing_subclasses(patch: _Patch) -> Any:
+    """Lightning and Accelerate import `ShardedGradScaler` only when they need it."""
+
+    @functools.wraps(patch.original)
+    def init(scaler: GradScaler, *args: Any, **kwargs: Any) -> None:
+        patch.original(scaler, *args, **kwargs)
+        with _lock:
+            _install_late_patches()
+
+    return init
 
 
 # A compiled `step` has a graph break at each end as it is, so these two add no graph.
@@ -173,69 +241,132 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
 @uncompiled
 def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     if thread.listener is not None:
-        thread.listener.step_ends(optimizer, sys._getframe(1))
+        thread.listener.step_ends(sys._getframe(1))
 
 
-_MODULE_CALL = _Patch(nn.Module, "__call__", "module_call", _call_module)
-_PATCHES = (
-    _MODULE_CALL,
-    _Patch(torch.autograd, "backward", "backward"),
-    _Patch(torch.amp.GradScaler, "scale", "scale"),
-    _Patch(torch.amp.GradScaler, "unscale_", "unscale"),
-    _Patch(torch.amp.GradScaler, "step", "scaler_step"),
-    _Patch(Optimizer, "zero_grad", "zero_grad"),
-    _Patch(nn.Module, "zero_grad", "zero_grad"),
-    *(_Patch(iterator, "__next__", "load") for iterator in compat.loader_iterators()),
+def _after_registration(module: nn.Module, name: str, value: Any) -> None:
+    global registrations
+    if is_dynamo_compiling() or value is None or id(module) not in outlined:
+        return
+    if dict(module._buffers.items()).get(name) is None:
+        registrations += 1
+
+
+outlined: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+registrations = 0
+"""Grows whenever one of the `outlined` modules may have gained a child or a buffer."""
+
+_SCALER_EVENTS = {
+    "scale": Event.SCALE,
+    "unscale_": Event.UNSCALE,
+    "step": Event.SCALER_STEP,
+    "update": Event.OTHER,
+}
+_CLIPPING_EVENTS = {
+    "get_total_norm": Event.GRAD_NORM,
+    "clip_grad_norm_": Event.CLIP_NORM,
+    "clip_grads_with_norm_": Event.CLIP_WITH_NORM,
+    "clip_grad_value_": Event.CLIP_VALUE,
+}
+_CHECKPOINT_CALLS = (
+    (nn.Module, ("state_dict", "load_state_dict", "__getstate__")),
+    (Optimizer, ("state_dict", "load_state_dict")),
+    (torch, ("save",)),
 )
-_compiler_switch: list[_Patch] = []
+# These leave their fast path, which has other results, when they see a torch function mode.
+_FAST_PATH_MODULES = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
+
+_MODULE_CALL = _Patch(nn.Module, "__call__", lambda _: _call_module)
+_patches = [
+    _MODULE_CALL,
+    _Patch(torch.autograd, "backward", _reporting(Event.BACKWARD)),
+    _Patch(torch.Tensor, "backward", _reporting(Event.BACKWARD)),
+    _Patch(Optimizer, "zero_grad", _reporting(Event.ZERO_GRAD)),
+    _Patch(nn.Module, "zero_grad", _reporting(Event.ZERO_GRAD)),
+    _Patch(GradScaler, "__init__", _noticing_subclasses),
+    *(_Patch(kind, "forward", _reporting(_FUNCTION, bound=True)) for kind in _FAST_PATH_MODULES),
+    *(_Patch(kind, "__next__", _reporting(Event.NEXT_BATCH)) for kind in compat.loader_iterators()),
+    *(_Patch(*place, lambda _: compat.WeakrefWithoutOurs()) for place in compat.swap_check()),
+    *(
+        _Patch(owner, name, _reporting(Event.CHECKPOINT))
+        for owner, names in _CHECKPOINT_CALLS
+        for name in names
+    ),
+    *(
+        _Patch(*compat.body_of(nn.utils, name), _reporting(event))
+        for name, event in _CLIPPING_EVENTS.items()
+    ),
+]
+_patched_late: set[tuple[Any, str]] = set()
+modules_seen = 0
 _HOOK_KEY = -0xA3B
+hide_from_dynamo(_after_registration.__code__, callees=True)
 _lock = threading.Lock()
 _users = 0
 
 
+def _install_late_patches() -> None:
+    """For what a run may define or import after us. Dynamo takes seconds to import."""
+    scalers = [GradScaler]
+    for scaler in scalers:
+        scalers += scaler.__subclasses__()
+    wanted = [
+        (scaler, name, _reporting(event))
+        for scaler in scalers
+        for name, event in _SCALER_EVENTS.items()
+        if name in vars(scaler) and (scaler, name) not in _patched_late
+    ]
+    if (switch := compat.compiler_switch()) and switch not in _patched_late:
+        wanted.append((*switch, _switch_compiler))
+    for owner, name, wrap in wanted:
+        _patched_late.add((owner, name))
+        _patches.append(_Patch(owner, name, wrap))
+        if _users:
+            _patches[-1].install()
+
+
+def notice_imports() -> None:
+    global modules_seen
+    modules_seen = len(sys.modules)
+    with _lock:
+        _install_late_patches()
+
+
 def attach(listener: Listener) -> None:
     """Report this thread's calls to `listener`. The first thread to ask installs the wrappers."""
-    global _users
+    global _users, registrations
     with _lock:
         _users += 1
         if _users == 1:
-            for patch in (*_PATCHES, *_compiler_switch):
+            registrations += 1
+            for patch in _patches:
                 patch.install()
-            hooks = (_before_step, _after_step)
-            for table, hook in zip(compat.optimizer_hooks(), hooks, strict=True):
+            hooks = _before_step, _after_step, _after_registration, _after_registration
+            for table, hook in zip(compat.global_hooks(), hooks, strict=False):
                 table[_HOOK_KEY] = hook
+        _install_late_patches()
     thread.listener = listener
-    notice_compiler()
-
-
-def notice_compiler() -> None:
-    """Dynamo takes seconds to import, so it is wrapped only once the run has imported it."""
-    if not _compiler_switch and (switch := compat.compiler_switch()) is not None:
-        with _lock:
-            if _users and not _compiler_switch:
-                _compiler_switch.append(_Patch(*switch, "compiled_call", _switch_compiler))
-                _compiler_switch[0].install()
 
 
 def detach() -> None:
     global _users
-    thread.listener = None
-    thread.deaf, thread.compiled = False, None
+    thread.listener, thread.reported, thread.compiled = None, frozenset(), None
     with _lock:
         _users -= 1
         if _users == 0:
-            for patch in (*_PATCHES, *_compiler_switch):
+            for patch in _patches:
                 patch.remove()
-            for table in compat.optimizer_hooks():
+            for table in compat.global_hooks():
                 table.pop(_HOOK_KEY, None)
 
 
 @contextlib.contextmanager
 def unobserved(*, replaying: Replayer | None = None) -> Iterator[None]:
     """An enclosing guard ignores what runs inside."""
-    saved = thread.listener, thread.deaf, thread.unobserved, thread.replaying
-    thread.listener, thread.deaf, thread.unobserved, thread.replaying = None, False, True, replaying
+    saved = thread.listener, thread.reported, thread.unobserved, thread.replaying
+    thread.listener, thread.reported = None, _IN_REPLAY if replaying else frozenset()
+    thread.unobserved, thread.replaying = True, replaying
     try:
         yield
     finally:
-        thread.listener, thread.deaf, thread.unobserved, thread.replaying = saved
+        thread.listener, thread.reported, thread.unobserved, thread.replaying = saved

@@ -12,7 +12,7 @@ from amp_guard.measure.launch import (
 )
 from amp_guard.measure.plan import ScanPlan
 from amp_guard.measure.result import Scan, read_back, read_back_count
-from amp_guard.measure.single import is_finite, peak
+from amp_guard.measure.single import is_finite, peak, quick_peak
 from amp_guard.measure.summary import merge_stats, stats_of_row
 from amp_guard.measure.values import scan_of, scan_value
 from amp_guard.measure.verdict import summarize
@@ -59,6 +59,7 @@ __all__ = [
     "is_finite",
     "merge_stats",
     "peak",
+    "quick_peak",
     "read_back",
     "read_back_count",
     "scan_change",

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, cast
 
 import numpy as np
@@ -127,6 +128,10 @@ class Scan:
         with np.errstate(all="ignore"):
             return np.square(norms_of_rows(self.rows))
 
+    @property
+    def total_squares(self) -> float:
+        return float(self.squares.sum())
+
     def stats(self, index: int) -> TensorStats:
         if self.kind is not Kind.STATS:
             raise self._refusal()
@@ -152,10 +157,35 @@ class Scan:
         return columns.merge(self.kind, np.concatenate(parts), np.concatenate(owners), self._count)
 
 
+class HostScan(Scan):
+    """Peaks or norms that were on the host from the start, with their totals worked out."""
+
+    __slots__ = ("_numbers", "finite", "peak", "total_squares")
+    ready = True
+    segments = ()  # type: ignore[assignment]
+    unchecked = MappingProxyType[int, str]({})  # type: ignore[assignment]
+
+    def __init__(self, kind: Kind, count: int, numbers: list[float]) -> None:
+        self.kind, self._count, self._numbers, self._rows = kind, count, numbers, None
+        peaks = numbers
+        if kind is not _PEAK:
+            peaks, self.total_squares = numbers[::2], sum(numbers[1::2])  # type: ignore[misc]
+        total = sum(peaks)  # `max` may drop a NaN
+        self.peak = peak = max(peaks) if total == total else total  # type: ignore[misc]
+        self.finite = peak < math.inf  # type: ignore[misc]
+
+    def _assemble(self) -> Rows:
+        return np.array(self._numbers).reshape(self._count, -1)
+
+
 @uncompiled
 def read_back(scans: Iterable[Scan]) -> None:
     """Make every scan ready, with one transfer for each device that holds results."""
-    waiting = [s for scan in scans for s in scan.segments if type(s.rows) is not np.ndarray]
+    waiting = []
+    for scan in scans:
+        for segment in scan.segments:
+            if type(segment.rows) is not np.ndarray:
+                waiting.append(segment)
     if waiting:
         with hidden():
             by_device: dict[torch.device, list[Segment]] = {}

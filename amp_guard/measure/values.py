@@ -16,7 +16,7 @@ from amp_guard.hooks.tensor_parts import parts_of
 from amp_guard.measure import backends
 from amp_guard.measure.launch import pass_over
 from amp_guard.measure.plain import is_plain
-from amp_guard.measure.result import Scan, Segment, current_stream, read_back
+from amp_guard.measure.result import HostScan, Scan, Segment, current_stream, read_back
 from amp_guard_kernels.formats import CODES
 from amp_guard_kernels.rows import Kind, Rows
 from amp_guard_kernels.transfer import widest_float
@@ -65,6 +65,14 @@ class ValueScan(Scan):
         return np.array([[self.peak]])
 
 
+class _HostValue(HostScan):
+    __slots__ = ("value",)
+
+    def __init__(self, value: float) -> None:
+        self.kind, self._count, self._numbers, self._rows = _PEAK, 1, [abs(value)], None
+        self.value, self.peak, self.finite = value, abs(value), abs(value) < math.inf  # type: ignore[misc]
+
+
 class _VectorScan(Scan):
     """Numbers that stand for themselves, one in each row."""
 
@@ -87,7 +95,7 @@ def scan_value(tensor: Tensor) -> Scan:
         plain = is_plain(tensor) and tensor.numel() == 1 and tensor.dtype in CODES
         at_hand = plain and tensor.is_cpu and not backends.deferring_on_cpu
         if at_hand and (read := _READERS.get(tensor.dtype)):
-            return ValueScan(read(tensor.data_ptr())[0], [], False)
+            return _HostValue(read(tensor.data_ptr())[0])
     with hidden():
         try:
             parts = [tensor] if plain else [part.values for part in parts_of(tensor)]

@@ -1,6 +1,6 @@
 """Tensors that leave a model other than by `return`: through an attribute, or through a hook.
 
-The tape takes such a tensor for an input. Its autograd node shows which call made it, and which
+The recording takes such a tensor for an input. Its autograd node shows which call made it, and which
 of the replay's tensors is its counterpart.
 """
 
@@ -13,16 +13,16 @@ from amp_guard.replay.recording import RecordedCall
 
 
 def escaped(
-    entries: list[RecordedCall], others: Iterable[object]
+    calls: list[RecordedCall], others: Iterable[object]
 ) -> dict[RecordedCall, list[torch.Tensor]]:
-    """For each model call, what it made and the tape holds as if it had come from outside."""
-    held = [*(tensor for entry in entries for tensor, _ in entry.versions), *others]
+    """For each model call, what it made and the recording holds as if it had come from outside."""
+    held = [*(tensor for call in calls for tensor, _ in call.inputs), *others]
     found: dict[RecordedCall, list[torch.Tensor]] = {}
     for tensor in held:
         if isinstance(tensor, torch.Tensor) and (number := _number(tensor)) is not None:
-            for entry in entries:
-                if number in entry.nodes:
-                    found.setdefault(entry, []).append(tensor)
+            for call in calls:
+                if number in call.nodes:
+                    found.setdefault(call, []).append(tensor)
     return found
 
 

@@ -1,4 +1,4 @@
-"""Runs a tape again under the op tracer, on stand-ins, and leaves no trace."""
+"""Runs a recording again under the op tracer, on stand-ins, and leaves no trace."""
 
 import contextlib
 import math
@@ -15,7 +15,17 @@ from amp_guard import measure
 from amp_guard.hooks import call_sites, compat, patches
 from amp_guard.hooks.model_tree import is_a, walk
 from amp_guard.replay import escapes
-from amp_guard.replay.recording import GradientOf, Modes, RecordedCall, Recording, Reference, Slot
+from amp_guard.replay.recording import (
+    GradientOf,
+    Modes,
+    RecordedCall,
+    Recording,
+    Reference,
+    Slot,
+    WeakInput,
+    current_modes,
+)
+from amp_guard.replay.snapshot import OldBuffer
 from amp_guard.replay.state import RandomState, overwrite, preserved, private_copy
 from amp_guard.replay.undo import ReplayError, UndoingTracer
 from amp_guard.trace.events import STANDS_FOR, BirthKind, OpEvent, Taint
@@ -23,10 +33,8 @@ from amp_guard.trace.nested import map_tensors, tensors_in
 from amp_guard.vocabulary.errors import first_line
 from amp_guard.vocabulary.numbers import worse
 
-_REFERENCES = (Slot, GradientOf, torch.Tensor)
-
-OldBuffer = tuple[dict[str, Any], str, torch.Tensor]
-"""A module's `_buffers`, a name in it, and that buffer's values before the step."""
+OUT_OF_MEMORY = (torch.OutOfMemoryError, MemoryError)
+_REFERENCES = (Slot, GradientOf, WeakInput, torch.Tensor)
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +58,7 @@ class ReplayedValue:
 class ReplayInput:
     """All that a replay needs."""
 
-    tape: Recording
+    recording: Recording
     models: list[nn.Module]
     buffers: list[OldBuffer] = field(default_factory=list)
     with_all_ranks: bool = False
@@ -64,39 +72,40 @@ class Replayed(NamedTuple):
     peaks: dict[nn.Module, float]
     """Of each module's outputs, in the order in which the modules finished."""
     met: list[nn.Module]
-    """Models that were not on the tape, because compiled code had called them."""
+    """Models that were not on the recording, because compiled code had called them."""
     last: Taint | None
     """Of the last non-finite value that was not deliberate."""
+    out_of_memory: bool
 
 
-def obstacle(tape: Recording) -> str | None:
+def obstacle(recording: Recording) -> str | None:
     """Why a replay would mislead, where that can be told in advance."""
-    for entry in tape.entries:
-        for tensor, version in entry.versions if entry.is_model else ():
-            explained = id(tensor) in tape.saved or compat.storage_key(tensor) in tape.written
-            if compat.version(tensor) != version and not (explained or tensor.requires_grad):
-                return "the model's input has been changed in place"
+    inputs = (each for call in recording.calls if call.is_model for each in call.inputs)
+    for tensor, version in inputs:
+        changed = compat.version(tensor) != version and not tensor.requires_grad
+        if changed and not recording.was_written(tensor):
+            return "the model's input has been changed in place"
     return None
 
 
 def replay(
-    recording: ReplayInput,
+    source: ReplayInput,
     wanted: Sequence[Wanted],
     *,
     backward: bool = True,
     autocast_to: torch.dtype | None = None,
 ) -> Replayed:
-    tape = recording.tape
-    modules = [e.function for e in tape.entries if isinstance(e.function, nn.Module)]
-    modules += [m for e in tape.entries for ref in e.site.modules if (m := ref()) is not None]
+    recording = source.recording
+    modules = [e.function for e in recording.calls if isinstance(e.function, nn.Module)]
+    modules += [m for e in recording.calls for ref in e.site.modules if (m := ref()) is not None]
     with contextlib.ExitStack() as stack:
-        player = _Player(recording, stack, backward, autocast_to)
+        player = _Player(source, stack, backward, autocast_to)
         stack.enter_context(patches.unobserved(replaying=player))
         stack.enter_context(compat.eager())
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(_as_fabric_backward())
-        player.rewind([*recording.models, *modules])
+        player.rewind([*source.models, *modules])
         stack.callback(player.tracer.undo)
         stack.callback(torch.clear_autocast_cache)
         player.unwrite()
@@ -104,29 +113,35 @@ def replay(
             player.play(wanted)
         outcomes = [player.outcome(item) for item in wanted]
         return Replayed(
-            outcomes, player.tracer.provenance.sent, player.peaks, player.met, player.last
+            outcomes,
+            player.tracer.provenance.sent,
+            player.peaks,
+            player.met,
+            player.last,
+            player.out_of_memory,
         )
 
 
 class _Player:
     def __init__(
         self,
-        recording: ReplayInput,
+        source: ReplayInput,
         stack: contextlib.ExitStack,
         backward: bool,
         autocast_to: torch.dtype | None,
     ) -> None:
-        self.recording = recording
-        self.tracer = UndoingTracer(recording.with_all_ranks)
+        self.source = source
+        self.tracer = UndoingTracer(source.with_all_ranks)
         self.peaks: dict[nn.Module, float] = {}
         self.met: list[nn.Module] = []
         self.last: Taint | None = None
+        self.out_of_memory = False
         self.tracer.observer = self._note
         self._escaped: dict[RecordedCall, list[torch.Tensor]] = {}
         self._stack = stack
         self._parts: set[nn.Module] = set()
         # A sharded model is left in a sound state only by a whole pass.
-        self._backward = backward or recording.with_all_ranks
+        self._backward = backward or source.with_all_ranks
         self._autocast_to = autocast_to
         self._stand_ins: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self._results: dict[RecordedCall, list[torch.Tensor]] = {}
@@ -143,7 +158,7 @@ class _Player:
 
     def rewind(self, modules: list[nn.Module]) -> None:
         """Put stand-ins into the modules, so that no real gradient, hook or buffer is reached."""
-        old = {(id(buffers), name): values for buffers, name, values in self.recording.buffers}
+        old = {(id(buffers), name): values for buffers, name, values in self.source.buffers}
         self._stack.enter_context(preserved(modules, values=False))
         parts = {part for module in modules for part in walk(module)} - self._parts
         self._parts |= parts
@@ -166,30 +181,30 @@ class _Player:
 
     def unwrite(self) -> None:
         """Give outside tensors the values that they had before the step wrote them."""
-        for tensor, values in reversed(self.recording.tape.saved.values()):
+        for tensor, values, _ in reversed(self.source.recording.saved.values()):
             twin = self._stand_in(tensor)
             self.tracer.protect(twin)
             overwrite(twin, values)
 
     def play(self, wanted: Sequence[Wanted]) -> None:
-        entries = list(self.recording.tape.entries)
-        self._escaped = escapes.escaped(entries, wanted)
-        kept = {item.entry for item in wanted if isinstance(item, Slot)}
-        last_use = {entry: entry for entry in entries}
-        last_use.update((slot.entry, entry) for entry in entries for slot in entry.slots())
+        calls = list(self.source.recording.calls)
+        self._escaped = escapes.escaped(calls, wanted)
+        kept = {item.call for item in wanted if isinstance(item, Slot)}
+        last_use = {call: call for call in calls}
+        last_use.update((parent, call) for call in calls for parent in call.parents)
         leaves: dict[RecordedCall, list[tuple[torch.Tensor, Slot]]] = {}
-        for tensor, slot in self.recording.tape.alive():
+        for tensor, slot in self.source.recording.alive():
             if tensor.is_leaf and tensor.requires_grad:
-                leaves.setdefault(slot.entry, []).append((tensor, slot))
-        for entry in entries:
-            if self._backward or not entry.is_backward:
-                self._run(entry)
-            for leaf, slot in leaves.get(entry, ()):
-                if slot.index < len(self._results.get(entry, ())):
-                    self._stand_ins[id(leaf)] = leaf, self._results[entry][slot.index]
+                leaves.setdefault(slot.call, []).append((tensor, slot))
+        for call in calls:
+            if self._backward or not call.is_backward:
+                self._run(call)
+            for leaf, slot in leaves.get(call, ()):
+                if slot.index < len(self._results.get(call, ())):
+                    self._stand_ins[id(leaf)] = leaf, self._results[call][slot.index]
             # Or every micro-batch's activations would be alive at once.
-            for done in {entry, *(slot.entry for slot in entry.slots())}:
-                if last_use.get(done) is entry and done in self._results:
+            for done in {call, *call.parents}:
+                if last_use.get(done) is call and done in self._results:
                     results = self._results.pop(done)
                     if done in kept:
                         self._results[done] = [tensor.detach() for tensor in results]
@@ -203,45 +218,44 @@ class _Player:
         peak = 0.0 if value is None else measure.peak(value)
         if value is not None and not math.isfinite(peak):
             return ReplayedValue(peak, self.tracer.provenance.taint_of(value))
-        for entry, reason in self._failures.items() if not isinstance(wanted, Slot) else ():
-            if entry.is_backward or entry.is_model:
+        for call, reason in self._failures.items() if not isinstance(wanted, Slot) else ():
+            if call.is_backward or call.is_model:
                 return reason
         return ReplayedValue(peak)
 
-    def _run(self, entry: RecordedCall) -> None:
+    def _run(self, call: RecordedCall) -> None:
         try:
-            args, kwargs = map_tensors(self._resolve, entry.arguments, _REFERENCES)
-            if entry.is_model:
+            args, kwargs = map_tensors(self._resolve, call.arguments, _REFERENCES)
+            if call.is_model:
                 args = tuple(map(private_copy, args))
                 kwargs = {key: private_copy(value) for key, value in kwargs.items()}
-            if isinstance(entry.function, nn.Module) and entry.function.training != entry.training:
-                entry.function.train(bool(entry.training))
-            if entry.random is not None:
-                self._restore(entry.random)
-            with _entered(entry.modes, self._autocast_to), self._catching_escapes(entry):
-                result = call_sites.call_from(entry.site, entry.function, args, kwargs)
-                self._results[entry] = tensors_in(result)
-            if entry.is_backward:
+            if isinstance(call.function, nn.Module) and call.function.training != call.training:
+                call.function.train(bool(call.training))
+            if call.random is not None:
+                self._restore(call.random)
+            with _entered(call.modes, self._autocast_to), self._catching_escapes(call):
+                result = call_sites.call_from(call.site, call.function, args, kwargs)
+                self._results[call] = tensors_in(result)
+            if call.is_backward:
                 torch.clear_autocast_cache()
         except ReplayError as error:
-            self._failures[entry] = str(error)
+            self._failures[call] = str(error)
         except Exception as error:
+            self.out_of_memory |= isinstance(error, OUT_OF_MEMORY)
             # A call that the harm does not depend on, such as logging, may fail freely.
-            self._failures[entry] = (
-                f"{entry.name} raised {type(error).__name__}: {first_line(error)}"
-            )
+            self._failures[call] = f"{call.name} raised {type(error).__name__}: {first_line(error)}"
 
     @contextlib.contextmanager
-    def _catching_escapes(self, entry: RecordedCall) -> Iterator[None]:
-        shift = compat.next_sequence_nr() - entry.nodes.start
-        self.tracer.made = [] if entry in self._escaped else None
+    def _catching_escapes(self, call: RecordedCall) -> Iterator[None]:
+        shift = compat.next_sequence_nr() - call.nodes.start
+        self.tracer.made = [] if call in self._escaped else None
         try:
             yield
         finally:
             references, self.tracer.made = self.tracer.made or [], None
             made = [tensor for tensor in map(compat.revive, references) if tensor is not None]
-            for tensor in self._escaped.get(entry, ()):
-                twin = escapes.counterpart(tensor, shift, made, self._results.get(entry, []))
+            for tensor in self._escaped.get(call, ()):
+                twin = escapes.counterpart(tensor, shift, made, self._results.get(call, []))
                 if twin is not None:
                     self._stand_ins[id(tensor)] = tensor, twin
 
@@ -250,18 +264,22 @@ class _Player:
             self.last = taint
 
     def _restore(self, random: RandomState) -> None:
-        self.tracer.protect_generators(generator for generator, _ in random.generators)
+        self.tracer.protect_generators(random.generators)
         random.restore()
 
     def _resolve(self, reference: Reference) -> torch.Tensor | None:
         if isinstance(reference, GradientOf):
             twin = self._stand_in(reference.parameter)
             return twin.grad
+        if isinstance(reference, WeakInput):
+            if (tensor := reference.get()) is None:
+                raise ReplayError("its inputs did not fit under the guard's memory cap")
+            return self._stand_in(tensor)
         if isinstance(reference, torch.Tensor):
             return self._stand_in(reference)
-        results = self._results.get(reference.entry, [])
+        results = self._results.get(reference.call, [])
         if reference.index >= len(results):
-            raise ReplayError(self._failures.get(reference.entry, "a call returned other results"))
+            raise ReplayError(self._failures.get(reference.call, "a call returned other results"))
         return results[reference.index]
 
     def _stand_in(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -269,7 +287,7 @@ class _Player:
             return self._stand_ins[id(tensor)][1]
         is_parameter = isinstance(tensor, nn.Parameter)
         # FSDP knows its parameters by identity. Their gradients have been set aside.
-        if not tensor.requires_grad or (is_parameter and self.recording.with_all_ranks):
+        if not tensor.requires_grad or (is_parameter and self.source.with_all_ranks):
             return tensor
         with measure.hidden() if not compat.is_sharded(tensor) else contextlib.nullcontext():
             values = tensor.detach()
@@ -299,7 +317,7 @@ def _as_fabric_backward() -> Iterator[None]:
 @contextlib.contextmanager
 def _entered(modes: Modes, autocast_to: torch.dtype | None) -> Iterator[None]:
     """Autocast is switched by hand: leaving its context would drop the cached weight casts."""
-    current = Modes.now().autocast
+    current = current_modes().autocast
     dtypes = [(device, torch.get_autocast_dtype(device)) for device, _ in modes.autocast]
     with torch.inference_mode(modes.inference), torch.set_grad_enabled(modes.grad):
         try:

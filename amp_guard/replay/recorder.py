@@ -1,35 +1,27 @@
-"""Writes the torch calls between models onto the tape: data preparation, loss code, clipping."""
+"""Records the torch calls between models: data preparation, loss code, edits of gradients."""
 
 import functools
-import os
 import re
 import sys
 from collections.abc import Callable
-from types import FrameType
+from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple, Protocol
 
 import torch
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 from torch.overrides import TorchFunctionMode
 
-from amp_guard import measure
 from amp_guard.hooks import call_sites, compat, custom_functions, patches
-from amp_guard.replay.recording import GradientOf, OldValues, RecordedCall, Recording
-from amp_guard.replay.state import RandomState, is_copyable
+from amp_guard.hooks.hiding import hide_from_dynamo, no_torch_function
+from amp_guard.replay.recording import GradientOf, RecordedCall, Recording, Reference
 from amp_guard.trace.nested import tensors_in
-from amp_guard.vocabulary.errors import NumericsError
 from amp_guard.vocabulary.notices import own_failure
 
-_TORCH = os.path.dirname(torch.__file__)
-# These walk over every gradient on every step. They make no bad value, and recording them would
-# cost more than all the rest.
-_GRADIENT_CHORES = frozenset(
-    os.path.join(_TORCH, *path.split("/"))
-    for path in ("nn/utils/clip_grad.py", "optim/optimizer.py", "utils/_foreach_utils.py")
-)
-_NORMS = ("_foreach_norm", "linalg_vector_norm")
-_SCALER = os.path.join(_TORCH, "amp", "grad_scaler.py")
+_EXACT = frozenset({torch.bool, torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64})
+_WITH_EFFECTS = ("torch.distributed.distributed_c10d", "torch.autograd", "torch.nn.init")
+_first, _code_name = itemgetter(0), attrgetter("co_name")
+_REDUCTIONS = frozenset({"all_reduce", "all_reduce_coalesced"})
 _RANDOM = re.compile(
     r"rand|drop|bernoulli|multinomial|normal|uniform|gumbel|poisson|rrelu|sample|"
     r"exponential|cauchy|geometric|gamma|binomial|attention|orthogonal"
@@ -47,183 +39,180 @@ _LARGEST_SAVED = 2**22
 _LARGEST_SAVED_PARAMETER = 2**14
 
 
-class Owner(Protocol):
+class WriteListener(Protocol):
     def before_gradient_write(self, name: str) -> None: ...
     def before_parameter_write(self, parameter: torch.Tensor) -> None: ...
-    def before_strict_norm(self, gradients: list[torch.Tensor]) -> None: ...
-    def tape_grew(self) -> None: ...
+    def before_other_write(self, tensor: torch.Tensor, name: str) -> None: ...
+    def gradient_reduced(self, parameter: torch.Tensor, group: Any) -> None: ...
+    def trim(self) -> None: ...
 
 
 class _Traits(NamedTuple):
     name: str
-    recorded: bool
-    writes: bool
-    random: bool
+    writes: bool = False
+    random: bool = False
+    is_pure: bool = False
+    """It changes nothing, so it can be recorded once its result is known."""
 
 
 @functools.lru_cache(maxsize=4096)
-def _traits(function: Any) -> _Traits:
+def _traits(function: Any) -> _Traits | None:
+    """None for a call that the recorder passes over."""
     name = getattr(function, "__name__", "")
     if name in ("__get__", "__set__"):
         attribute = getattr(function.__self__, "__name__", "")
         if name == "__get__":
-            return _Traits(attribute, attribute in _TENSOR_PROPERTIES, False, False)
-        return _Traits(
-            f"{attribute}=", attribute in ("requires_grad", "data"), attribute == "data", False
-        )
+            return _Traits(attribute) if attribute in {*_TENSOR_PROPERTIES, "grad"} else None
+        recorded = attribute in ("requires_grad", "data", "grad")
+        return _Traits(f"{attribute}=", writes=attribute == "data") if recorded else None
     name = name.split(".")[0]
+    if name in _UNRECORDED or name.startswith(("_record_function", "is_")):
+        return None
+    if function is torch.autograd.grad:
+        name = "autograd.grad"
     writes = name.endswith("_") and not name.endswith("__") and name != "requires_grad_"
     writes = writes or _OPERATORS_IN_PLACE.fullmatch(name) is not None
-    recorded = name not in _UNRECORDED and not name.startswith(("_record_function", "is_"))
-    return _Traits(name, recorded, writes, _RANDOM.search(name) is not None)
+    random = _RANDOM.search(name) is not None
+    has_effects = writes or random or getattr(function, "__module__", None) in _WITH_EFFECTS
+    return _Traits(name, writes, random, not has_effects)
 
 
 class Recorder(TorchFunctionMode):
-    def __init__(self, tape: Recording, owner: Owner) -> None:
+    def __init__(self, recording: Recording, listener: WriteListener) -> None:
         super().__init__()
-        self.tape = tape
-        self.owner = owner
+        self._recording, self._listener = recording, listener
         self.active = True
         self.records_parameter_writes = False
         """Off until training starts: a replay must not initialise the model again."""
-        compat.hide_from_dynamo(Recorder._before.__code__, callees=True)
-        compat.hide_from_dynamo(Recorder._after.__code__, callees=True)
-        compat.hide_from_dynamo(Recorder.__torch_function__.__code__, callees=False)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if is_compiling():
+        if is_dynamo_compiling():
             return func(*args, **kwargs)
-        entry = self._before(func, args, kwargs)
+        try:
+            traits = _traits(func)
+        except TypeError:
+            traits = None
+        if traits is None or not self.active or patches.thread.listener is None:
+            return func(*args, **kwargs)
+        if traits.is_pure and not (kwargs and (kwargs.get("inplace") or "out" in kwargs)):
+            result = func(*args, **kwargs)
+            # A replay can take indices and masks as they were, since they hold no NaN.
+            if type(result) is not torch.Tensor or result.dtype not in _EXACT:
+                call = self._before(func, traits, args, kwargs)
+                if call is not None:
+                    self._after(call, result)
+            return result
+        call = self._before(func, traits, args, kwargs)
         try:
             result = func(*args, **kwargs)
-        except BaseException as error:
-            if entry is not None:
-                entry.function = _nothing
-            if isinstance(error, NumericsError):
-                # `Tensor.backward` has called itself again through us, which helps no reader.
-                error.__traceback__ = None
+        except BaseException:
+            if call is not None:
+                call.function = _nothing
             raise
-        if entry is not None:
-            self._after(entry, result)
+        if call is not None:
+            self._after(call, result)
         return result
 
-    def _before(self, function: Any, args: Any, kwargs: Any) -> RecordedCall | None:
-        if not self.active or patches.thread.listener is None:
+    def _before(
+        self, function: Any, traits: _Traits, args: Any, kwargs: Any
+    ) -> RecordedCall | None:
+        recording, name = self._recording, traits.name
+        if compat.is_capturing():
+            if compat.in_functorch():
+                recording.gaps.add("code inside torch.func transforms is not recorded")
             return None
-        try:
-            traits = _traits(function)
-        except TypeError:
+        if compat.current_node() is not None:
             return None
-        if not traits.recorded and traits.name not in ("grad", "grad="):
-            return None
-        frame = sys._getframe(2)
-        caller = frame.f_code.co_filename
-        if caller == _SCALER:
-            return None
-        if caller in _GRADIENT_CHORES:
-            if traits.writes and traits.name != "detach_":
-                self.owner.before_gradient_write(traits.name)
-            elif traits.name in _NORMS and (gradients := _insisted_finite(frame)):
-                self.owner.before_strict_norm(gradients)
-            return None
-        if compat.in_functorch():
-            self.tape.gaps.add("code inside torch.func transforms is not recorded")
-            return None
-        if compat.current_node() is not None or measure.capturing() or torch.jit.is_tracing():
-            return None
-        with compat.no_torch_function():
-            if traits.writes or kwargs.get("inplace") or "out" in kwargs:
+        with no_torch_function():
+            if name == "grad":
+                if args[0].is_leaf:
+                    recording.gradients[id(args[0].grad)] = args[0]
+                return None
+            # The listener may find harm and raise, which must reach the user.
+            if recording.needs_trim:
+                self._listener.trim()
+            owners: list[Reference] = []
+            if traits.writes or (kwargs and (kwargs.get("inplace") or "out" in kwargs)):
                 targets = tensors_in(kwargs.get("out", args[0] if args else kwargs.get("tensor")))
-            else:
-                targets = []
-            # The owner may find harm and raise, which must reach the user.
-            self.owner.tape_grew()
-            for target in targets:
-                self._announce(self.tape.owner(target), traits.name)
+                for target in targets:
+                    self._announce(recording.owner(target), name)
+                owners = list(map(recording.owner, targets))
             try:
-                return self._record(function, traits, args, kwargs, targets)
+                return self._record(function, traits, args, kwargs, owners)
             except Exception as error:
-                self.tape.gaps.add(f"a call of {traits.name} could not be recorded")
+                recording.gaps.add(f"a call of {name} could not be recorded")
                 own_failure("a torch call could not be recorded for replay", error)
                 return None
 
-    def _announce(self, written: object, name: str) -> None:
+    def _announce(self, written: Reference, name: str) -> None:
         if isinstance(written, GradientOf):
-            self.owner.before_gradient_write(name)
+            self._listener.before_gradient_write(name)
         elif isinstance(written, Parameter) or (
             isinstance(written, torch.Tensor) and written.requires_grad and written.is_leaf
         ):
-            self.owner.before_parameter_write(written)
+            self._listener.before_parameter_write(written)
+        elif isinstance(written, torch.Tensor):
+            self._listener.before_other_write(written, name)
 
     def _record(
-        self, function: Any, traits: _Traits, args: Any, kwargs: Any, targets: list[torch.Tensor]
+        self, function: Any, traits: _Traits, args: Any, kwargs: Any, owners: list[Reference]
     ) -> RecordedCall | None:
-        tape = self.tape
-        if not traits.recorded:
-            if traits.name == "grad" and args[0].is_leaf:
-                tape.gradients[id(args[0].grad)] = args[0]
-            elif traits.name == "grad=" and args[1] is not None:
-                self.owner.before_gradient_write("assign")
-                tape.gradients[id(args[1])] = args[0]
-                function = _assign_gradient
-                return tape.add(function, traits.name, args, kwargs, call_sites.here())
-            return None
-        in_function = not torch.is_grad_enabled() and self.note_custom_function()
-        if in_function:
-            return None
-        site = call_sites.here()
-        patches.notice_compiler()
-        if any(code.co_name == compat.COMPILED_FRAME for code, _ in site.stack):
-            # Generated code, of which we would see the allocations and miss the kernels.
-            tape.gaps.add("a compiled function was not recorded")
-            return None
-        owners = [tape.owner(target) for target in targets]
-        if not self.records_parameter_writes and any(isinstance(o, Parameter) for o in owners):
-            return None
-        if traits.name == "data=":
-            if (args[0].shape, args[0].dtype, args[0].device) != (
-                args[1].shape,
-                args[1].dtype,
-                args[1].device,
-            ):
+        recording, name = self._recording, traits.name
+        if name == "grad=":
+            if args[1] is None:
                 return None
-            function = _assign_data
-        saved = [self._save(owner, traits.name) for owner in owners]
-        entry = tape.add(function, traits.name, args, kwargs, site)
-        if not all(saved):
-            # Its effect is in the tensor already, and there is no copy to start again from.
-            entry.function = _first_argument
+            self._listener.before_gradient_write("assign")
+            recording.gradients[id(args[1])] = args[0]
+            call = recording.add(_assign_gradient, name, args, kwargs, call_sites.here())
+            recording.note_write(call, GradientOf(args[0]))
+            return call
+        if not torch.is_grad_enabled() and self.note_custom_function():
+            return None
+        site = call_sites.here(3)
+        if len(sys.modules) != patches.modules_seen:
+            patches.notice_imports()
+        if compat.COMPILED_FRAME in map(_code_name, map(_first, site.stack)):
+            # Generated code, of which we would see the allocations and miss the kernels.
+            recording.gaps.add("a compiled function was not recorded")
+            return None
+        if owners:
+            if not self.records_parameter_writes and any(isinstance(o, Parameter) for o in owners):
+                return None
+            if name == "data=":
+                if len({(t.shape, t.dtype, t.device) for t in args}) > 1:
+                    return None
+                function = _assign_data
+        call = recording.add(function, name, args, kwargs, site)
+        for owner in owners:
+            recording.note_write(call, owner)
+            if not self._save(call, owner):
+                # Its effect is in the tensor already, and there is no copy to start again from.
+                call.function = _first_argument
         if traits.random:
             generator = kwargs.get("generator")
-            entry.random = RandomState.capture(*([generator] if generator else []))
-        return entry
+            recording.capture_random(call, *([generator] if generator else []))
+        elif call.gradient_of is not None and name in _REDUCTIONS:
+            self._listener.gradient_reduced(call.gradient_of, kwargs.get("group"))
+        return call
 
-    def _after(self, entry: RecordedCall, result: Any) -> None:
+    def _after(self, call: RecordedCall, result: Any) -> None:
         try:
-            with compat.no_torch_function():
-                self.tape.finish(entry, result)
+            if not call.dropped:
+                self._recording.finish(call, result)
         except Exception as error:
             own_failure("a torch call could not be recorded for replay", error)
 
-    def _save(self, written: object, name: str) -> bool:
+    def _save(self, call: RecordedCall, written: Reference) -> bool:
         """Keep what a write is about to destroy. False if the write cannot be run again."""
         if not isinstance(written, torch.Tensor):
             return True
-        self.tape.written.add(compat.storage_key(written))
-        is_parameter, overwrites = isinstance(written, Parameter), name in _OVERWRITES
-        if id(written) in self.tape.saved or (overwrites and not is_parameter):
+        is_parameter, overwrites = isinstance(written, Parameter), call.name in _OVERWRITES
+        if overwrites and not is_parameter:
             return True
         limit = _LARGEST_SAVED_PARAMETER if is_parameter else _LARGEST_SAVED
-        return (written.numel() <= limit and self.save(written)) or overwrites
-
-    def save(self, tensor: torch.Tensor) -> bool:
         with patches.unobserved():
-            values = tensor.detach()
-            if not is_copyable(values):
-                return False
-            self.tape.saved.setdefault(id(tensor), OldValues(tensor, values.clone()))
-        return True
+            return (written.numel() <= limit and self._recording.save(call, written)) or overwrites
 
     def note_custom_function(self) -> bool:
         """If we are inside a custom autograd function, record its `apply` in place of its ops."""
@@ -233,26 +222,19 @@ class Recorder(TorchFunctionMode):
         if running is None:
             return False
         number, module = compat.next_sequence_nr() - 1, running.function.__module__
-        if number not in self.tape.functions and not module.startswith("torch._functorch"):
+        if number not in self._recording.functions and not running.is_compiled_graph:
             apply: Callable[..., Any] = running.function.apply
             args: Any = running.args
             if module.startswith(("torch.nn.parallel", "torch.distributed.fsdp")):
                 apply, args = _pass_through, tensors_in(args)
-            entry = self.tape.add(
-                _as_outputs(apply), "apply", args, {}, call_sites.here(frame=running.caller)
-            )
-            entry.modes = entry.modes._replace(grad=True)
-            entry.random = RandomState.capture()
-            self.tape.functions[number] = entry
+            site = call_sites.here(frame=running.caller)
+            self._recording.add_function(number, _as_outputs(apply), args, site)
         return True
 
 
-def _insisted_finite(frame: FrameType) -> list[torch.Tensor]:
-    """The gradients, if clipping is about to raise an error of its own where one is not finite."""
-    if frame.f_code.co_name == "<listcomp>" and frame.f_back is not None:
-        frame = frame.f_back
-    names = frame.f_locals
-    return tensors_in(names.get("tensors")) if names.get("error_if_nonfinite") else []
+hide_from_dynamo(Recorder._before.__code__, callees=True)
+hide_from_dynamo(Recorder._after.__code__, callees=True)
+hide_from_dynamo(Recorder.__torch_function__.__code__, callees=False)
 
 
 def _as_outputs(apply: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,29 +1,43 @@
 """A step, written down so that it can be run again.
 
-A model's call is one entry, and so is each torch call between models. An entry refers to what an
-earlier one made by a `Slot`, so the tape keeps alive only what came from outside: the batch.
+A model's call is one `RecordedCall`, and so is each torch call between models. A call refers to
+what an earlier one made by a `Slot`, so the recording keeps alive only what came from outside.
+
+No `grad_fn` is read on the way: a long graph whose nodes have all been handed to Python overflows
+the C stack when it is freed.
 """
 
 from __future__ import annotations
 
+import functools
 import weakref
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from amp_guard.hooks import compat
 from amp_guard.hooks.call_sites import Site
-from amp_guard.replay.state import RandomState
-from amp_guard.trace.nested import map_tensors, tensors_in
+from amp_guard.hooks.compat import TensorRef
+from amp_guard.replay.state import RandomState, is_copyable
+from amp_guard.trace.nested import ATOMS, map_tensors, tensors_in
 
-_AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps")
-_ALIASES = frozenset({"data", "detach"})
-# Larger than any batch: a whole data set, which is alive with or without us.
-_LARGEST_COUNTED = 2**28
+MEMORY_CAP = 2**30
+"""Bytes, for all that the guard holds of a step."""
+MOST_CALLS = 20_000
+# What a call's stack and bookkeeping take, and a copy of the random generators.
+_CALL_BYTES, _RANDOM_BYTES = 2**12, 2**15
+# How much may be recorded before the recording is trimmed.
+_TRIM_CALLS, _TRIM_MODELS, _TRIM_BYTES = 2000, 6, 2**25
+# Leaves room for the calls that are added before the next trim.
+_INPUT_CAP = MEMORY_CAP - 2 * _TRIM_BYTES
 _LONGEST_CARRY = 3
+_AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps")
+_first = itemgetter(0)
+_ALIASES = frozenset({"data", "detach"})
 
 
 class Modes(NamedTuple):
@@ -31,207 +45,403 @@ class Modes(NamedTuple):
     inference: bool
     autocast: tuple[tuple[str, torch.dtype], ...]
 
-    @classmethod
-    def now(cls) -> Modes:
-        autocast: tuple[tuple[str, torch.dtype], ...] = ()
-        if compat.any_autocast():
-            devices = filter(torch.is_autocast_enabled, _AUTOCAST_DEVICES)
-            autocast = tuple((device, torch.get_autocast_dtype(device)) for device in devices)
-        return cls(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast)
+
+_modes = functools.cache(Modes)
 
 
-@dataclass(slots=True, eq=False)
+def current_modes() -> Modes:
+    autocast: tuple[tuple[str, torch.dtype], ...] = ()
+    if compat.any_autocast():
+        for device in filter(torch.is_autocast_enabled, _AUTOCAST_DEVICES):
+            autocast += ((device, torch.get_autocast_dtype(device)),)
+    return _modes(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast)
+
+
 class RecordedCall:
-    function: Callable[..., Any]
-    name: str
-    arguments: tuple[Any, Any]
-    site: Site
-    modes: Modes
-    versions: list[tuple[torch.Tensor, int]]
-    """The outside tensors among the arguments."""
+    """The class attributes are the values of an ordinary torch call."""
+
+    arguments: tuple[Any, Any] = (), {}
+    name = ""
+    function: Any = None
     random: RandomState | None = None
     training: bool | None = None
     """For a module: the mode it was in."""
-    is_model: bool = False
-    """A root module or a compiled function, whose insides are not on the tape."""
-    nodes: range = range(0)
+    is_model = False
+    """A root module or a compiled function, whose insides are not recorded."""
+    nodes = range(0)
     """For a model: the sequence numbers of the autograd nodes that it made."""
-    is_backward: bool = False
-    on_tape: bool = True
-    carried: int = 0
+    is_backward = False
+    writes: tuple[Hashable, ...] = ()
+    """What it changes in place: outside storages, and the calls whose results it changes."""
+    writes_state = False
+    """It changes a parameter or a gradient."""
+    gradient_of: Tensor | None = None
+    """A parameter whose gradient went into its result."""
+    dropped = False
+    survived = 0
+    """How many trims or updates."""
+
+    def __init__(self, function: Callable[..., Any], name: str, site: Site) -> None:
+        self.function, self.name, self.site, self.modes = function, name, site, current_modes()
+        self.parents: list[RecordedCall] = []
+        self.inputs: list[tuple[Tensor, int]] = []
+        """The outside tensors among the arguments, with their versions."""
+        self.storages: list[Hashable] = []
+        """Those that it keeps alive."""
 
     @property
     def is_compiled_function(self) -> bool:
         return self.is_model and not isinstance(self.function, nn.Module)
 
-    def slots(self) -> list[Slot]:
-        return tensors_in(self.arguments, Slot)
 
-
-@dataclass(slots=True, frozen=True)
+@dataclass(slots=True, eq=False)
 class Slot:
-    """The `index`th tensor that an entry returned."""
+    """The `index`th tensor that a call returned."""
 
-    entry: RecordedCall
+    call: RecordedCall
     index: int
 
 
-@dataclass(slots=True, frozen=True, eq=False)
+@dataclass(slots=True, eq=False)
 class GradientOf:
-    parameter: torch.Tensor
+    parameter: Tensor
 
 
-Reference = Slot | GradientOf | torch.Tensor
+class WeakInput:
+    """An outside tensor that did not fit under the cap. It serves while the user keeps it."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor, self._version = TensorRef(tensor), compat.version(tensor)
+        self._view: tuple[Any, ...] | None = None
+        if is_copyable(tensor) and not tensor.requires_grad:
+            # A slice of a data set dies long before its memory does.
+            layout = tensor.storage_offset(), tensor.shape, tensor.stride()
+            self._view = weakref.ref(tensor.untyped_storage()), tensor.dtype, layout
+
+    def get(self) -> Tensor | None:
+        if (tensor := compat.revive(self._tensor)) is not None:
+            return tensor if compat.version(tensor) == self._version else None
+        if self._view is None or (storage := self._view[0]()) is None:
+            return None
+        _, dtype, layout = self._view
+        return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, *layout)
+
+
+Reference = Slot | GradientOf | WeakInput | Tensor
 
 
 class OldValues(NamedTuple):
-    """An outside tensor's values from before the step wrote over them."""
+    """An outside tensor's values from before `call` wrote over them."""
 
-    tensor: torch.Tensor
-    values: torch.Tensor
+    tensor: Tensor
+    values: Tensor
+    call: RecordedCall
 
 
-@dataclass(eq=False)
 class Recording:
-    entries: list[RecordedCall] = field(default_factory=list)
-    saved: dict[int, OldValues] = field(default_factory=dict)
-    gradients: dict[int, torch.Tensor] = field(default_factory=dict)
-    """The parameter of each gradient that the step has read, by the gradient's id."""
-    functions: dict[int, RecordedCall] = field(default_factory=dict)
-    """Custom autograd functions, by the sequence number of their node."""
-    written: set[compat.StorageKey | None] = field(default_factory=set)
-    """Outside storages whose changes are entries of the tape."""
-    gaps: set[str] = field(default_factory=set)
-    """Why the tape is not the whole step."""
-    held_bytes: int = 0
-    _made: dict[int, tuple[weakref.ref[torch.Tensor], Slot]] = field(default_factory=dict)
-    _counted: set[int] = field(default_factory=set)
+    """Owns a step's calls and inputs, and never holds more than `MEMORY_CAP` less `reserved`."""
 
-    def add(self, function: Any, name: str, args: Any, kwargs: Any, site: Site) -> RecordedCall:
-        versions = []
+    def __init__(self) -> None:
+        self.calls: list[RecordedCall] = []
+        self.reserved = 0
+        """What the rest of the guard holds."""
+        self._reset()
 
-        def refer(tensor: torch.Tensor) -> Reference:
-            reference = self.reference(tensor)
-            if reference is tensor:
-                versions.append((tensor, compat.version(tensor)))
-                self._hold(tensor)
-            return reference
+    def _reset(self) -> None:
+        self.models: list[RecordedCall] = []
+        """The calls of models."""
+        self.saved: dict[int, OldValues] = {}
+        self.gradients: dict[int, Tensor] = {}
+        """The parameter of each gradient that the step has read, by the gradient's id."""
+        self.functions: dict[int, RecordedCall] = {}
+        """Custom autograd functions, by the sequence number of their node."""
+        self.gaps: set[str] = set()
+        """Why this is not the whole step."""
+        self.held_bytes = 0
+        self.needs_trim = self.writes_state = False
+        self._made: dict[int, tuple[TensorRef, Slot]] = {}
+        self._held: dict[Hashable, list[int]] = {}
+        """For each storage, its size and how many calls hold it."""
+        self._settled = 0
+        """The calls up to the last backward stay until the step ends."""
+        self.models_before_trim = _TRIM_MODELS
+        self._trim_at_calls, self._trim_at_bytes = _TRIM_CALLS, _TRIM_BYTES
 
-        arguments = map_tensors(refer, (args, kwargs))
-        entry = RecordedCall(function, name, arguments, site, Modes.now(), versions)
-        self.entries.append(entry)
-        return entry
-
-    def finish(self, entry: RecordedCall, result: Any) -> None:
-        for index, tensor in enumerate(tensors_in(result)):
-            known = self._slot(tensor) is not None or id(tensor) in self._counted
-            # An in-place op returns its argument, which keeps the name it has.
-            if (
-                not known
-                and not isinstance(tensor, nn.Parameter)
-                and id(tensor) not in self.gradients
-            ):
-                self._made[id(tensor)] = weakref.ref(tensor), Slot(entry, index)
-
-    def reference(self, tensor: torch.Tensor) -> Reference:
-        slot = self._slot(tensor)
-        node = tensor.grad_fn
-        if self.functions and node is not None and hasattr(node, "_forward_cls"):
-            entry = self.functions.get(compat.sequence_nr(node) or 0)
-            if entry is not None and entry.on_tape:
-                return Slot(entry, tensor.output_nr)
-        if slot is not None:
-            return slot
-        parameter = self.gradients.get(id(tensor))
+    @property
+    def is_full(self) -> bool:
         return (
-            GradientOf(parameter) if parameter is not None and parameter.grad is tensor else tensor
+            len(self.calls) >= MOST_CALLS
+            or self.held_bytes + self.reserved > MEMORY_CAP - _TRIM_BYTES
         )
 
-    def owner(self, tensor: torch.Tensor) -> Reference:
+    def add(self, function: Any, name: str, args: Any, kwargs: Any, site: Site) -> RecordedCall:
+        call = RecordedCall(function, name, site)
+        args, kwargs = list(args), dict(kwargs)
+        for position, value in enumerate(args):
+            if type(value) not in ATOMS:
+                args[position] = self._refer(call, value)
+        if kwargs and not ATOMS.issuperset(map(type, kwargs.values())):
+            kwargs = self._refer(call, kwargs)
+        call.arguments = args, kwargs
+        self.calls.append(call)
+        self.held_bytes += _CALL_BYTES
+        if len(self.calls) >= self._trim_at_calls or self.held_bytes >= self._trim_at_bytes:
+            self.needs_trim = True
+        return call
+
+    def add_model(
+        self, function: Any, name: str, args: Any, kwargs: Any, site: Site
+    ) -> RecordedCall:
+        call = self.add(function, name, args, kwargs, site)
+        call.is_model, call.nodes = True, range(compat.next_sequence_nr(), 2**62)
+        call.random = RandomState.capture()
+        self.held_bytes += _RANDOM_BYTES
+        self.models.append(call)
+        self.models_before_trim -= 1
+        return call
+
+    def add_backward(self, function: Any, args: Any, kwargs: Any, site: Site) -> None:
+        self.add(function, "backward", args, kwargs, site).is_backward = True
+        self._settled, self.models_before_trim = len(self.calls), _TRIM_MODELS
+
+    def capture_random(self, call: RecordedCall, *own: torch.Generator) -> None:
+        call.random = RandomState.capture(*own)
+        self.held_bytes += _RANDOM_BYTES
+
+    def finish(self, call: RecordedCall, result: Any) -> list[Tensor]:
+        """Note the call's results, and return them."""
+        if call.is_model:
+            call.nodes = range(call.nodes.start, compat.next_sequence_nr())
+        results = [result] if type(result) is Tensor else tensors_in(result)
+        for index, tensor in enumerate(results):
+            key = id(tensor)
+            # An in-place op returns its argument, which keeps the reference that it has.
+            if (key in self._made and self._made[key][0]() is tensor) or key in self.gradients:
+                continue
+            if key not in map(id, map(_first, call.inputs)) and (
+                type(tensor) is Tensor or not isinstance(tensor, nn.Parameter)
+            ):
+                self._made[key] = TensorRef(tensor), Slot(call, index)
+        return results
+
+    def note_write(self, call: RecordedCall, owner: Reference) -> None:
+        if isinstance(owner, Slot):
+            call.writes += (owner.call,)
+        elif isinstance(owner, GradientOf | nn.Parameter):
+            call.writes_state = self.writes_state = True
+        elif isinstance(owner, Tensor):
+            call.writes += (_storage_of(owner)[0],)
+
+    def save(self, call: RecordedCall, tensor: Tensor) -> bool:
+        """Copy what `call` is about to overwrite. False if that cannot be done."""
+        if id(tensor) not in self.saved:
+            values = tensor.detach()
+            if (
+                not is_copyable(values)
+                or self.held_bytes + self.reserved + values.nbytes > _INPUT_CAP
+            ):
+                return False
+            self.saved[id(tensor)] = OldValues(tensor, values.clone(), call)
+            self.held_bytes += values.nbytes
+        return True
+
+    def was_written(self, tensor: Tensor) -> bool:
+        """Whether the recording knows of a change to this outside tensor."""
+        storage = _storage_of(tensor)[0]
+        return id(tensor) in self.saved or any(storage in call.writes for call in self.calls)
+
+    def reference(self, tensor: Tensor) -> Reference:
+        made = self._made.get(id(tensor))
+        if made is not None and made[0]() is tensor:
+            return made[1]
+        if self.functions and not tensor.is_leaf and compat.is_custom_node(node := tensor.grad_fn):
+            call = self.functions.get(compat.sequence_nr(node) or 0)
+            if call is not None:
+                return Slot(call, tensor.output_nr)
+        parameter = self.gradients.get(id(tensor))
+        if parameter is not None and parameter.grad is tensor:
+            return GradientOf(parameter)
+        return tensor
+
+    def add_function(self, number: int, apply: Any, args: Any, site: Site) -> None:
+        """A custom autograd function, whose results are recognised by their node."""
+        call = self.functions[number] = self.add(apply, "apply", args, {}, site)
+        call.modes = call.modes._replace(grad=True)
+        self.capture_random(call)
+
+    def owner(self, tensor: Tensor) -> Reference:
         """What a write to `tensor` lands in, through views, `.data` and `detach()`."""
         reference = self.reference(compat.base(tensor))
-        while isinstance(reference, Slot) and reference.entry.name in _ALIASES:
-            reference = reference.entry.arguments[0][0]
-            if isinstance(reference, torch.Tensor):
+        while isinstance(reference, Slot) and reference.call.name in _ALIASES:
+            reference = reference.call.arguments[0][0]
+            if isinstance(reference, Tensor):
                 reference = self.reference(compat.base(reference))
         return reference
 
-    def alive(self) -> list[tuple[torch.Tensor, Slot]]:
-        """What the entries made, and something still holds."""
-        made = ((compat.revive(reference), slot) for reference, slot in self._made.values())
-        return [(tensor, slot) for tensor, slot in made if tensor is not None]
+    def alive(self) -> list[tuple[Tensor, Slot]]:
+        """What the calls made, and something still holds."""
+        alive = []
+        for key, (reference, slot) in list(self._made.items()):
+            if reference() is None:
+                del self._made[key]
+            elif (tensor := compat.revive(reference)) is not None:
+                alive.append((tensor, slot))
+        return alive
 
-    def needed(self) -> list[RecordedCall]:
-        """The entries that a backward pass, past or to come, goes back to."""
-        done = max((n for n, entry in enumerate(self.entries) if entry.is_backward), default=-1)
-        kept = self._graphs(self.entries) | set(self.entries[: done + 1])
-        for entry in self.entries[done + 1 :]:
-            # A write through a view is nobody's ancestor, and still matters.
-            makers = [slot.entry in kept for slot in entry.slots()]
-            if makers and all(makers) and not entry.is_model:
-                kept.add(entry)
-        return [entry for entry in self.entries if entry in kept]
+    def trim(self, alive: list[tuple[Tensor, Slot]], wanted: list[Slot]) -> None:
+        """Drop the calls that nothing can ask for.
 
-    def _graphs(self, entries: list[RecordedCall]) -> set[RecordedCall]:
-        """Those of `entries` whose results still have a graph, with their ancestors."""
-        found = {slot.entry for tensor, slot in self.alive() if tensor.grad_fn is not None}
-        return ancestors(entries, found.union(self.functions.values()))
+        The next trim waits in proportion to what is left, so that all trims cost linear time.
+        """
+        if not (alive or wanted or self._settled or self.functions or self.writes_state):
+            return self.clear()
+        tail = self.calls[self._settled :]
+        needed = self._with_graphs(alive)
+        needed.update([slot.call for slot in wanted], [c for c in tail if c.writes_state])
+        needed = _ancestors(tail, needed)
+        # A new result with no graph, such as a teacher's, may be about to join one.
+        new = _ancestors(tail, {slot.call for _, slot in alive if not slot.call.survived})
+        kept: list[RecordedCall] = []
+        lost: set[Hashable] = set()
+        for call in tail:
+            if call in needed or (
+                call in new and not call.survived and lost.isdisjoint(call.parents + call.storages)
+            ):
+                call.survived += 1
+                kept.append(call)
+            else:
+                lost.update(call.writes, [call])
+                self._drop(call)
+        self.calls[self._settled :] = kept
+        self._forget_dropped()
+        work = len(kept) + len(self._made)
+        self.needs_trim, self.models_before_trim = False, max(_TRIM_MODELS, work // 4)
+        self._trim_at_calls = min(len(self.calls) + max(_TRIM_CALLS, work), MOST_CALLS)
+        self._trim_at_bytes = self.held_bytes + _TRIM_BYTES
 
-    def keep(self, entries: list[RecordedCall]) -> None:
-        """Drop all other entries. What they made now counts as coming from outside."""
-        kept = set(entries)
-        for entry in self.entries:
-            if entry not in kept:
-                entry.on_tape = False
-                entry.arguments, entry.versions, entry.function = ((), {}), [], _dropped
-        self.entries = entries
-        self._made = {key: made for key, made in self._made.items() if made[1].entry.on_tape}
-        self.functions = {key: entry for key, entry in self.functions.items() if entry.on_tape}
-        self.held_bytes, self._counted = 0, set()
-        for tensor, _ in (held for entry in entries for held in entry.versions):
-            self._hold(tensor)
-        self.saved = {key: saved for key, saved in self.saved.items() if entries}
-        if not entries:
-            self.gradients, self.written, self.gaps = {}, set(), set()
+    def has_model_with_graph(self, alive: list[tuple[Tensor, Slot]]) -> bool:
+        """Whether a backward may yet go back to a model's call."""
+        return not _ancestors(self.calls, self._with_graphs(alive)).isdisjoint(self.models)
 
-    def end_step(self, is_stale: Callable[[RecordedCall], bool] | None = None) -> None:
+    def forget_backward(self) -> None:
+        """The loop has thrown its gradients away: only graphs that are still alive matter."""
+        self._keep([call for call in self.calls if not call.is_backward])
+
+    def end_step(self, is_stale: Callable[[RecordedCall], bool]) -> None:
         """Release the step, but for calls of models that it did not update.
 
         A GAN's generator runs before the discriminator's update, and backward after it.
         """
         fresh: dict[RecordedCall, None] = {}
-        if is_stale is not None:
-            for entry in self.entries:
-                usable = (
-                    not (entry.is_backward or is_stale(entry)) and entry.carried < _LONGEST_CARRY
-                )
-                if usable and all(slot.entry in fresh for slot in entry.slots()):
-                    entry.carried += 1
-                    fresh[entry] = None
-        carried = self._graphs(list(fresh)) if fresh else set()
-        self.saved = {}
-        self.keep([entry for entry in fresh if entry in carried])
+        for call in self.calls:
+            usable = not (call.is_backward or is_stale(call)) and call.survived < _LONGEST_CARRY
+            if usable and all(parent in fresh for parent in call.parents):
+                call.survived += 1
+                fresh[call] = None
+        self._keep(list(fresh))
 
-    def _slot(self, tensor: torch.Tensor) -> Slot | None:
-        made = self._made.get(id(tensor))
-        return made[1] if made is not None and made[0]() is tensor else None
+    def clear(self) -> None:
+        _release(self.calls)
+        self.calls = []
+        self._reset()
 
-    def _hold(self, tensor: torch.Tensor) -> None:
-        if id(tensor) not in self._counted:
-            self._counted.add(id(tensor))
-            if type(tensor) is torch.Tensor and not tensor.is_nested:
-                size = tensor.numel() * tensor.element_size()
-                self.held_bytes += size if size < _LARGEST_COUNTED else 0
+    def give_up(self) -> None:
+        self.clear()
+        self.gaps.add("the step was too long or too large to record whole")
+
+    def _keep(self, candidates: list[RecordedCall]) -> None:
+        kept = _ancestors(candidates, self._with_graphs(self.alive()))
+        if not kept:
+            return self.clear()
+        for call in self.calls:
+            if call not in kept:
+                self._drop(call)
+        self.calls = [call for call in self.calls if call in kept]
+        self._settled, self.models_before_trim = 0, _TRIM_MODELS
+        self._forget_dropped()
+
+    def _with_graphs(self, alive: list[tuple[Tensor, Slot]]) -> set[RecordedCall]:
+        return {slot.call for tensor, slot in alive if not tensor.is_leaf}.union(
+            self.functions.values()
+        )
+
+    def _drop(self, call: RecordedCall) -> None:
+        self.held_bytes -= _CALL_BYTES if call.random is None else _CALL_BYTES + _RANDOM_BYTES
+        for storage in call.storages:
+            held = self._held[storage]
+            held[1] -= 1
+            if not held[1]:
+                self.held_bytes -= self._held.pop(storage)[0]
+        _release([call])
+
+    def _forget_dropped(self) -> None:
+        """What those calls made now counts as coming from outside."""
+        self._made = {key: made for key, made in self._made.items() if not made[1].call.dropped}
+        self.models = [call for call in self.models if not call.dropped]
+        if self.functions:
+            self.functions = {n: call for n, call in self.functions.items() if not call.dropped}
+        for key in [key for key, old in self.saved.items() if old.call.dropped]:
+            self.held_bytes -= self.saved.pop(key).values.nbytes
+
+    def _refer(self, call: RecordedCall, value: Any) -> Any:
+        made = self._made.get(id(value))
+        reference: Reference
+        if made is not None and made[0]() is value:
+            reference = made[1]
+        elif not isinstance(value, Tensor):
+            return map_tensors(functools.partial(self._refer, call), value)
+        elif (
+            not (self.functions or self.gradients) or (reference := self.reference(value)) is value
+        ):
+            return self._hold(call, value)
+        elif isinstance(reference, GradientOf):
+            call.gradient_of = reference.parameter
+            return reference
+        parent = reference.call  # type: ignore[union-attr]
+        call.parents.append(parent)
+        if parent.gradient_of is not None:
+            call.gradient_of = parent.gradient_of
+        return reference
+
+    def _hold(self, call: RecordedCall, tensor: Tensor) -> Tensor | WeakInput:
+        if type(tensor) is Tensor or not isinstance(tensor, nn.Parameter):
+            storage, size = _storage_of(tensor)
+            if (held := self._held.get(storage)) is not None:
+                held[1] += 1
+            elif self.held_bytes + self.reserved + size <= _INPUT_CAP:
+                self._held[storage] = [size, 1]
+                self.held_bytes += size
+            else:
+                return WeakInput(tensor)
+            call.storages.append(storage)
+        call.inputs.append((tensor, compat.version(tensor)))
+        return tensor
 
 
-def ancestors(entries: list[RecordedCall], of: set[RecordedCall]) -> set[RecordedCall]:
-    """Those of `entries` that are in `of`, with all that they took an argument from."""
-    found = of.intersection(entries)
-    for entry in reversed(entries):
-        if entry in found:
-            found.update(slot.entry for slot in entry.slots())
+def _storage_of(tensor: Tensor) -> tuple[Hashable, int]:
+    """What holding the tensor keeps alive, and its size. A view keeps all of its base."""
+    try:
+        storage = tensor.untyped_storage()
+        return storage.data_ptr() or id(tensor), storage.nbytes()
+    except RuntimeError:
+        return id(tensor), compat.local(tensor).numel() * tensor.element_size()
+
+
+def _ancestors(calls: list[RecordedCall], of: set[RecordedCall]) -> set[RecordedCall]:
+    """Those of `calls` that are in `of`, that made their arguments, or that wrote to those."""
+    if not of:
+        return set()
+    read: set[Hashable] = set(of)
+    found = set()
+    for call in reversed(calls):
+        if call in read or not read.isdisjoint(call.writes):
+            found.add(call)
+            read.update(call.parents, call.storages)
     return found
 
 
-def _dropped(*args: Any, **kwargs: Any) -> None:
-    raise RuntimeError("this call is no longer on the tape")
+def _release(calls: list[RecordedCall]) -> None:
+    """A `Slot` may outlive the recording, and must not keep the model or the batch alive."""
+    for call in calls:
+        vars(call).clear()
+        call.dropped = True

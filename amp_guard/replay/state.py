@@ -2,11 +2,11 @@
 
 import contextlib
 import copy
+import ctypes
 import random
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,34 +16,65 @@ from amp_guard.hooks import compat
 from amp_guard.hooks.model_tree import walk
 
 _CONTAINERS = (list, dict, set, OrderedDict, defaultdict, deque)
+_MT19937_BYTES = 625 * 4  # 624 words and a position
 
 
-def _cuda_generators() -> list[torch.Generator]:
-    return list(torch.cuda.default_generators) if torch.cuda.is_initialized() else []
-
-
-@dataclass(frozen=True, slots=True)
-class RandomState:
+class RandomState(NamedTuple):
     """Where every global generator stands. Taking it does not sync a device."""
 
-    generators: list[tuple[torch.Generator, torch.Tensor]]
-    python: Any
-    numpy: Any
+    generators: list[torch.Generator]
+    states: list[torch.Tensor]
+    host: tuple[Any, Any]
+    """Python's and NumPy's."""
 
     @classmethod
-    def capture(cls, *own: torch.Generator) -> "RandomState":
-        generators = [torch.default_generator, *_cuda_generators(), *own]
-        return cls(
-            [(generator, generator.get_state()) for generator in generators],
-            random.getstate(),
-            np.random.get_state(legacy=False),
-        )
+    def capture(cls, *own: torch.Generator, exact: bool = False) -> "RandomState":
+        """Without `exact`, the one normal variate that Python and NumPy cache may be out of date."""
+        generators = [torch.default_generator, *torch.cuda.default_generators, *own]
+        states = list(map(torch.Generator.get_state, generators))
+        return tuple.__new__(cls, (generators, states, _host.read() if exact else _host.recall()))
 
     def restore(self) -> None:
-        for generator, state in self.generators:
+        for generator, state in zip(self.generators, self.states, strict=True):
             generator.set_state(state)
-        random.setstate(self.python)
-        np.random.set_state(self.numpy)
+        random.setstate(self.host[0])
+        np.random.set_state(self.host[1])
+
+
+class _HostGenerators:
+    """Asking Python and NumPy takes 50 µs, and most steps draw from neither generator. So their
+    memory is compared with what it was, and each is asked only if it has moved."""
+
+    def __init__(self) -> None:
+        python = random.getstate.__self__  # type: ignore[attr-defined]
+        size = type(python).__mro__[1].__basicsize__ - object.__basicsize__
+        self._python = (ctypes.c_char * size).from_address(id(python) + object.__basicsize__)
+        self._numpy: tuple[Any, Any] = None, None
+        self._last: tuple[bytes | None, bytes | None, tuple[Any, Any]] = None, None, (None, None)
+
+    @staticmethod
+    def read() -> tuple[Any, Any]:
+        return random.getstate(), np.random.get_state(legacy=False)
+
+    def recall(self) -> tuple[Any, Any]:
+        generator, memory = self._numpy
+        if np.random.mtrand.get_bit_generator() is not generator:
+            generator = np.random.mtrand.get_bit_generator()
+            if type(generator) is not np.random.MT19937:
+                return self.read()
+            memory = (ctypes.c_char * _MT19937_BYTES).from_address(generator.ctypes.state_address)
+            self._numpy = generator, memory
+        python, numpy, last = self._python.raw, memory.raw, self._last
+        if python != last[0] or numpy != last[1]:
+            states = (
+                last[2][0] if python == last[0] else random.getstate(),
+                last[2][1] if numpy == last[1] else np.random.get_state(legacy=False),
+            )
+            last = self._last = python, numpy, states
+        return last[2]
+
+
+_host = _HostGenerators()
 
 
 def overwrite(tensor: torch.Tensor, values: torch.Tensor) -> None:
@@ -64,7 +95,7 @@ def preserved(modules: Iterable[nn.Module], *, values: bool = True) -> Iterator[
     Gradients are None inside. `values=False` is for a caller that keeps buffers from being written.
     """
     parts = list({part: None for module in modules for part in walk(module)})
-    random_state = RandomState.capture()
+    random_state = RandomState.capture(exact=True)
     attributes = [(vars(part), dict(vars(part))) for part in parts]
     held = [value for _, saved in attributes for value in saved.values()]
     containers = [(value, copy.copy(value)) for value in held if type(value) in _CONTAINERS]

@@ -40,7 +40,7 @@ class UndoingTracer(Tracer):
         given = set(map(compat.storage_key, tensors_in((args, kwargs))))
         self._own.update(set(map(compat.storage_key, tensors_in(result))) - given)
         if self.made is not None:
-            self.made += map(weakref.ref, tensors_in(result))
+            self.made += map(compat.TensorRef, tensors_in(result))
         return result
 
     def intercept(self, call: OpInvocation) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-_ATOMS = frozenset({int, float, bool, str, type(None), slice, torch.dtype, torch.device})
+ATOMS = frozenset({int, float, bool, str, type(None), slice, torch.dtype, torch.device})
 
 
 def _fields(value: Any) -> dict[str, Any] | None:
@@ -24,7 +24,7 @@ def tensors_in(value: Any, leaf: Any = torch.Tensor) -> list[Any]:
     """Every tensor (or other `leaf`) in `value`, in order."""
     if isinstance(value, leaf):
         return [value]
-    if type(value) in _ATOMS:
+    if type(value) in ATOMS:
         return []
     if isinstance(value, dict | UserDict):
         value = value.values()
@@ -34,7 +34,7 @@ def tensors_in(value: Any, leaf: Any = torch.Tensor) -> list[Any]:
     for item in value:
         if isinstance(item, leaf):
             found.append(item)
-        elif type(item) not in _ATOMS:
+        elif type(item) not in ATOMS:
             found += tensors_in(item, leaf)
     return found
 
@@ -44,7 +44,7 @@ def map_tensors(fn: Callable[[Any], Any], value: Any, leaf: Any = torch.Tensor) 
     if isinstance(value, leaf):
         return fn(value)
     kind = type(value)
-    if kind in _ATOMS:
+    if kind in ATOMS:
         return value
     if kind is tuple or kind is list:
         return kind([map_tensors(fn, item, leaf) for item in value])

@@ -171,6 +171,5 @@ def _adds_to(output: TensorStats, event: OpEvent, inputs: list[Operand]) -> bool
 
 
 def weakly(tensor: torch.Tensor) -> weakref.ref[torch.Tensor] | None:
-    # A weak reference to a parameter would make `Module.to` refuse to swap it.
     whole = compat.base(tensor)
-    return None if isinstance(whole, torch.nn.Parameter) else weakref.ref(whole)
+    return None if isinstance(whole, torch.nn.Parameter) else compat.TensorRef(whole)

@@ -47,11 +47,11 @@ class Tracer(compat.TorchDispatchMode):
     """Elements of an input that is copied before an in-place op, in case the op then fails."""
     obeys_unobserved = True
 
-    def __init__(self) -> None:
+    def __init__(self, is_muted: Callable[[], bool] = bool) -> None:
         super().__init__()
         self.provenance = Provenance()
         self.origins = Origins()
-        self.muted = False
+        self._is_muted = is_muted
         self.may_defer = True
         self.observer: Observer | None = None
         """Told of every op with a non-finite output."""
@@ -66,7 +66,7 @@ class Tracer(compat.TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self.muted or (self.obeys_unobserved and patches.thread.unobserved):
+        if self._is_muted() or (self.obeys_unobserved and patches.thread.unobserved):
             return func(*args, **kwargs)
         call = OpInvocation(ops.describe(func), args, kwargs)
         origin = self.origins.note(call.info.name, writes_view=_writes_view(call))

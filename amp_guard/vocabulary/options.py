@@ -69,6 +69,11 @@ class GuardConfig:
         elif self.depth == "step" and any(watch.target == "outputs" for watch in self.watch):
             object.__setattr__(self, "depth", "module")
 
+    @property
+    def probes_modules(self) -> bool:
+        """Whether each module's output is looked at."""
+        return self.depth == "module" or any([watch.target == "outputs" for watch in self.watch])  # noqa: C419
+
     def covers(self, step: int) -> bool:
         return self.steps is None or self.steps[0] <= step < self.steps[1]
 

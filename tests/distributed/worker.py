@@ -158,11 +158,12 @@ def uneven():
 
 
 def one_rank(sync_ranks):
-    model = net()
+    model = wrap("ddp", net()) if sync_ranks else net()
     guard = amp_guard.check(enabled=dist.get_rank() == 1, sync_ranks=sync_ranks)
     with mock.patch.dict(os.environ, AMP_GUARD_RANK_TIMEOUT="0.5"):
         try:
-            return outcome(guard, lambda: train(model, own_batches("backward")))
+            data = own_batches(count=1) if sync_ranks else own_batches("backward")
+            return outcome(guard, lambda: train(model, data))
         except RuntimeError as error:
             return {"error": str(error)}
 

@@ -11,6 +11,7 @@ import torch
 
 import amp_guard
 from amp_guard import GuardWarning, NumericsError, Watch, measure
+from tests.kernels.device import cuda_host_code
 from tests.watch.line import Line, train
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
@@ -146,23 +147,12 @@ def test_only_a_match_that_matches_nothing_warns(target):
     assert caught == []
 
 
-def test_twenty_watches_on_all_gradients_cost_one_scan(monkeypatch):
-    scans = []
-    make = measure.Scan.__init__
-
-    def counted(self, kind, count, *rest):
-        scans.append(count)
-        make(self, kind, count, *rest)
-
-    monkeypatch.setattr(measure.Scan, "__init__", counted)
-
+def test_twenty_watches_on_all_gradients_cost_one_scan():
     def work(watches):
-        scans.clear()
-        with measure.defer_on_cpu():
-            before = measure.read_back_count()
+        with cuda_host_code() as device:
             hits = hits_of([Watch("too_large", max_gt=n) for n in range(watches)], [32] * 3)
         assert len(hits) == 3 * watches
-        return len(scans), sum(scans), measure.read_back_count() - before
+        return device.launches, device.bytes_read, device.waits
 
     # It is the scan that the guard makes of the gradients anyway.
     assert work(20) == work(1) == work(0)

@@ -1,6 +1,7 @@
 """The scans on the CPU, compiled by Numba."""
 
 import functools
+from array import array
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 from amp_guard_kernels.batch import Batch
 from amp_guard_kernels.cpu import counts, norms, peaks, stats, team, threads
 from amp_guard_kernels.rows import MAGNITUDES, WIDTHS, Job, Kind, Pieces, Rows
-from amp_guard_kernels.table import CURSOR, Cuts, table_for
+from amp_guard_kernels.table import CURSOR, Cuts, Table, table_for
 
 CUTS = Cuts(size=1 << 18, most=128)
 # Waking a thread takes about as long as scanning half of this many elements.
@@ -53,6 +54,34 @@ def scan(job: Job, batch: Batch, previous: Batch | None = None) -> tuple[Rows, P
         return rows, None
     with np.errstate(all="ignore"):
         return np.add.reduceat(pieces, [0, *ends[:-1]]), None
+
+
+class Rescan:
+    """A peak or norm scan of a small batch, again and again. On cold caches, every call into NumPy
+    costs as much as the scan, so this makes none."""
+
+    def __init__(self, kind: Kind, table: Table) -> None:
+        self._table, self._kernel = table, _load(kind)[0]
+        self._zeros = array("d", bytes(8 * WIDTHS[kind] * len(table.pieces_end)))
+        self._numbers = self._zeros[:]
+        self._arguments = (
+            table.words.buffer_info()[0],
+            np.frombuffer(self._numbers).reshape(-1, WIDTHS[kind]),
+        )
+
+    @classmethod
+    def of(cls, kind: Kind, batch: Batch) -> "Rescan | None":
+        table = table_for(kind, batch, None, CUTS)
+        small = table.pieces() is None and table.elements < 2 * ELEMENTS_PER_THREAD
+        return cls(kind, table) if small else None
+
+    def run(self, addresses: list[int] | None) -> list[float]:
+        """The rows, one after another. `addresses` is None if they have not moved."""
+        if addresses is not None:
+            self._table.point_at(addresses)
+        self._table.words[CURSOR], self._numbers[:] = 0, self._zeros
+        self._kernel(*self._arguments)
+        return self._numbers.tolist()
 
 
 def load_peak() -> Callable[[int, int, int], float]:

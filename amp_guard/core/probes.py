@@ -2,7 +2,6 @@
 
 import functools
 import math
-import weakref
 from collections.abc import Callable
 
 import torch
@@ -23,14 +22,27 @@ class Probes:
         self.peaks: dict[nn.Module, float] = {}
         """In the order in which the modules finished. NaN or inf if any output was."""
         self.first_bad_gradient: nn.Module | None = None
-        self._readings: list[tuple[nn.Module, bool, float | Scan]] = []
+        self.unread: list[tuple[nn.Module, bool, float | Scan]] = []
         self._hooks: list[RemovableHandle] = []
-        self._last: tuple[weakref.ref[torch.Tensor], int, float | Scan] | None = None
+        self._last: tuple[compat.TensorRef, int, float | Scan] | None = None
 
     def note(self, module: nn.Module, reading: float | Scan) -> None:
-        self._readings.append((module, False, reading))
+        self.unread.append((module, False, reading))
 
-    def probe(self, module: nn.Module, tensor: torch.Tensor, tell: OnGradient | None) -> None:
+    def note_at_once(self, module: nn.Module, outputs: list[torch.Tensor]) -> bool:
+        """False unless they are all finite, and that can be told with no table and no wait."""
+        largest = self.peaks.get(module, 0.0)
+        for peak in map(measure.quick_peak, outputs):
+            if peak is None or not peak < math.inf:
+                return False
+            if peak > largest:
+                largest = peak
+        self.peaks[module] = largest
+        return True
+
+    def probe(
+        self, module: nn.Module, tensor: torch.Tensor, on_gradient: OnGradient | None
+    ) -> None:
         # A container often hands on the very tensor that its last child returned.
         last, version = self._last, compat.version(tensor)
         if last and last[0]() is tensor and last[1] == version and not tensor.is_inference():
@@ -38,18 +50,19 @@ class Probes:
         reading = _read(tensor)
         self.note(module, reading)
         if not isinstance(tensor, nn.Parameter):
-            self._last = weakref.ref(tensor), version, reading
-        if tensor.grad_fn is not None:
-            hook = functools.partial(self._on_gradient, module, tell)
+            self._last = compat.TensorRef(tensor), version, reading
+        if not tensor.is_leaf:
+            hook = functools.partial(self._on_gradient, module, on_gradient)
             self._hooks.append(tensor.register_hook(torch.utils.hooks.unserializable_hook(hook)))
 
     def scans(self) -> list[Scan]:
-        return [reading for _, _, reading in self._readings if isinstance(reading, Scan)]
+        return [each[2] for each in self.unread if isinstance(each[2], Scan)]
 
-    def digest(self) -> None:
-        readings, self._readings = self._readings, []
+    def collect(self) -> None:
+        """Call once the scans have been read back."""
+        readings, self.unread = self.unread, []
         for module, is_gradient, reading in readings:
-            peak = float(reading.peaks.max(initial=0)) if isinstance(reading, Scan) else reading
+            peak = reading.peak if isinstance(reading, Scan) else reading
             if not is_gradient:
                 self.peaks[module] = worse(self.peaks.get(module, 0.0), peak)
             elif self.first_bad_gradient is None and not math.isfinite(peak):
@@ -64,13 +77,13 @@ class Probes:
             self._hooks.pop().remove()
 
     def _on_gradient(
-        self, module: nn.Module, tell: OnGradient | None, gradient: torch.Tensor | None
+        self, module: nn.Module, on_gradient: OnGradient | None, gradient: torch.Tensor | None
     ) -> None:
         try:
             if gradient is not None and not measure.capturing():
-                self._readings.append((module, True, _read(gradient)))
-                if tell is not None:
-                    tell(module, gradient)
+                self.unread.append((module, True, _read(gradient)))
+                if on_gradient is not None:
+                    on_gradient(module, gradient)
         except Exception as error:
             own_failure("a gradient could not be checked", error)
 

@@ -14,7 +14,7 @@ from amp_guard.vocabulary.stats import TensorStats
 _Tensor = tuple[str, torch.dtype, torch.device]
 
 
-class Lines:
+class TensorLog:
     def __init__(self, config: GuardConfig, folder: str | None, rank: int) -> None:
         self._log = PaddleLog(config.level, folder, rank)
         # At level 2 a mask or a routine overflow is no more news than it is at level 1.

@@ -144,7 +144,8 @@ def test_a_replay_that_is_cut_short(error):
     with pytest.raises((amp_guard.NumericsError, KeyboardInterrupt)) as info, amp_guard.check():
         train(model, batches(1, {0: FORWARD}))
     assert all(a is b for a, b in zip(parameters, model.parameters(), strict=True))
-    assert model.norm.num_batches_tracked == 1
+    # An abort puts the buffers back. Ctrl-C leaves them as the real step did.
+    assert model.norm.num_batches_tracked == (error is KeyboardInterrupt)
     if error is KeyboardInterrupt:
         assert info.type is KeyboardInterrupt
     else:
@@ -177,12 +178,12 @@ def test_tensor_subclasses_that_it_has_never_seen(depth):
 
 def test_its_own_failure_is_said_once_and_ends_nothing(own_failures):
     class Odd(nn.Linear):
-        def parameters(self, recurse=True):
+        def buffers(self, recurse=True):
             raise ZeroDivisionError
 
-    model = Odd(4, 2)
+    model, watch = Odd(4, 2), amp_guard.Watch("has_nan", "buffers")
     optimizer = torch.optim.SGD([model.weight], lr=0.01)
-    with warnings.catch_warnings(action="error"), amp_guard.check():
+    with warnings.catch_warnings(action="error"), amp_guard.check(watch=watch):
         losses = train(model, batches(), optimizer)
     assert len(losses) == 6
     assert {type(error) for error in own_failures} == {ZeroDivisionError}

@@ -1,0 +1,85 @@
+"""The guards that one thread has entered. The innermost one's options hold, and all are told."""
+
+import os
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from torch import nn
+from torch.optim import Optimizer
+
+from amp_guard.core.distributed import Ranks, own_rank
+from amp_guard.core.run_state import RunState
+from amp_guard.core.tensor_log import TensorLog
+from amp_guard.vocabulary.options import GuardConfig
+from amp_guard.vocabulary.records import Hit, Incident
+
+Item = TypeVar("Item")
+
+DEFAULT_FOLDER = "amp_guard_dumps"
+_MOST_INCIDENTS, _MOST_HITS = 100, 2000
+
+
+@dataclass(eq=False, repr=False)
+class GuardData:
+    """What a guard was given, and what it has found."""
+
+    config: GuardConfig
+    model: nn.Module | None
+    optimizers: list[Optimizer]
+    run: RunState
+    base_folder: str | None = None
+    incidents: list[Incident] = field(default_factory=list)
+    """In order. Of more than 100, the first and the last 50."""
+    hits: list[Hit] = field(default_factory=list)
+    """Watchpoint hits, in order. Of more than 2,000, the first and the last 1,000."""
+
+
+@dataclass(eq=False)
+class Block:
+    """One entry of a guard."""
+
+    guard: GuardData
+    checks_leftovers: bool
+    """Until the block has seen training."""
+    agreements: int = 0
+    ranks: Ranks | None = None
+    """Those of its last agreement."""
+    log: TensorLog | None = None
+
+
+class Blocks(list[Block]):
+    @property
+    def model(self) -> nn.Module | None:
+        for block in reversed(self):
+            if block.guard.model is not None:
+                return block.guard.model
+        return None
+
+    @property
+    def folder(self) -> str:
+        base = next(filter(None, (block.guard.base_folder for block in reversed(self))), "")
+        return self[-1].guard.config.dump_dir or os.path.join(base, DEFAULT_FOLDER)
+
+    def log(self) -> TensorLog | None:
+        block, config = self[-1], self[-1].guard.config
+        if block.log is None and (config.level >= 2 or config.strict):
+            to_disk = config.dump_dir or (config.level >= 2 and config.max_dumps)
+            block.log = TensorLog(config, self.folder if to_disk else None, own_rank())
+        return block.log
+
+    def note_training(self) -> None:
+        for block in self:
+            block.checks_leftovers = False
+
+    def add_incident(self, incident: Incident) -> None:
+        for guard in {block.guard for block in self}:
+            _append(guard.incidents, [incident], _MOST_INCIDENTS)
+
+    def add_hits(self, hits: list[Hit]) -> None:
+        for guard in {block.guard for block in self}:
+            _append(guard.hits, hits, _MOST_HITS)
+
+
+def _append(kept: list[Item], new: list[Item], most: int) -> None:
+    kept += new
+    del kept[most // 2 : max(len(kept) - most // 2, 0)]

@@ -1,0 +1,215 @@
+"""Checks of losses, outputs and state. A check scans when it is made, and is judged once read."""
+
+import functools
+import math
+import threading
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from amp_guard import measure
+from amp_guard.core.run_state import RunState
+from amp_guard.diagnose.failure import BadTensor, Failure, FailureKind
+from amp_guard.hooks import compat
+from amp_guard.hooks.call_sites import NOWHERE, Site
+from amp_guard.measure import Scan, ScanPlan
+from amp_guard.replay.recording import Recording, Reference, Slot
+from amp_guard.trace.provenance import Provenance
+
+KnownBad = dict[Hashable, int]
+_INFINITE, _NAN = 1, 2
+
+
+class Check:
+    scans: Sequence[Scan] = ()
+    concerns_all_ranks = False
+    """It waits for a point at which the ranks agree, if one is to come."""
+    is_failure = False
+    """That is known with no scan."""
+
+    def failures(self, run: RunState) -> list[Failure]:
+        raise NotImplementedError
+
+    def known_infinite(self) -> Sequence[int]:
+        """The rows of its first scan in which an infinity would be no news."""
+        return ()
+
+
+def scan_plan(purpose: str, tensors: Sequence[Tensor] = ()) -> ScanPlan:
+    """The plan for lists that begin as this one does. A wrong plan only costs its rebuilding."""
+    return _scan_plan(purpose, id(tensors[0]) if tensors else 0, threading.get_ident())
+
+
+@functools.lru_cache(maxsize=64)
+def _scan_plan(*key: Hashable) -> ScanPlan:
+    return ScanPlan()
+
+
+class HeldFailure(Check):
+    """Diagnosed while the evidence was there, and waiting for the other ranks."""
+
+    concerns_all_ranks = is_failure = True
+
+    def __init__(self, failure: Failure) -> None:
+        self._failure = failure
+
+    def failures(self, run: RunState) -> list[Failure]:
+        return [self._failure]
+
+
+class LossCheck(Check):
+    def __init__(self, loss: Tensor, wanted: Reference, site: Site) -> None:
+        self.tensor, self.wanted, self._site = loss.detach(), wanted, site
+        self.scan = measure.scan_value(loss)
+        self.scans = (self.scan,)
+
+    def failures(self, run: RunState) -> list[Failure]:
+        if self.scan.finite:
+            return []
+        loss = BadTensor("loss", self.tensor, self.wanted)
+        return [Failure(FailureKind.LOSS, run.step, self._site, [loss])]
+
+
+class _ValuesCheck(Check):
+    """Of tensors that the check must not keep alive."""
+
+    def __init__(self, values: list[tuple[Tensor, Reference | None]], scan: Scan, site: Site):
+        self._values = [(compat.TensorRef(tensor), wanted) for tensor, wanted in values]
+        self.scan, self.scans, self._site = scan, (scan,), site
+
+    def slots(self) -> list[Slot]:
+        """Those that a replay may yet be asked for."""
+        indices = self._bad() if self.scan.ready else range(len(self.scan))
+        return [slot for i in indices if isinstance(slot := self._values[i][1], Slot)]
+
+    def _bad(self) -> list[int]:
+        return [] if self.scan.finite else np.flatnonzero(~np.isfinite(self.scan.peaks)).tolist()
+
+    def _failures(self, kind: FailureKind, step: int, labels: dict[int, str]) -> list[Failure]:
+        bad = [
+            BadTensor(label, compat.revive(self._values[index][0]), self._values[index][1])
+            for index, label in labels.items()
+        ]
+        return [Failure(kind, step, self._site, bad)] if bad else []
+
+
+class OutputCheck(_ValuesCheck):
+    """A model's outputs, where no backward will follow. -inf is how a score says "never"."""
+
+    def __init__(self, outputs: list[Tensor], recording: Recording, site: Site) -> None:
+        values: list[tuple[Tensor, Reference | None]] = [
+            (tensor, recording.reference(tensor)) for tensor in outputs
+        ]
+        super().__init__(values, measure.scan_stats(outputs), site)
+
+    def _bad(self) -> list[int]:
+        stats = ((index, self.scan.stats(index)) for index in super()._bad())
+        return [index for index, each in stats if each.num_nan or each.num_pos_inf]
+
+    def failures(self, run: RunState) -> list[Failure]:
+        several = len(self.scan) > 1
+        labels = {i: f"model output {i}" if several else "model output" for i in self._bad()}
+        return self._failures(FailureKind.OUTPUT, run.step, labels)
+
+
+class LeftoverCheck(_ValuesCheck):
+    """What a block made or wrote, and something still holds."""
+
+    @classmethod
+    def of(
+        cls,
+        recording: Recording,
+        alive: list[tuple[Tensor, Slot]],
+        provenance: Provenance | None = None,
+        site: Site = NOWHERE,
+    ) -> "LeftoverCheck | None":
+        found: list[tuple[Tensor, Reference | None]] = []
+        found += [(tensor, None) for tensor in provenance.alive()] if provenance else []
+        found += [each for each in alive if not isinstance(each[1].call.function, nn.Module)]
+        written = (old.tensor for old in recording.saved.values())
+        found += [(tensor, tensor) for tensor in written if not isinstance(tensor, nn.Parameter)]
+        values = list({id(each[0]): each for each in found if is_floating(each[0])}.values())
+        return cls(values, measure.scan_peaks([t for t, _ in values]), site) if values else None
+
+    def failures(self, run: RunState) -> list[Failure]:
+        labels = {index: f"result {number}" for number, index in enumerate(self._bad())}
+        return self._failures(FailureKind.LEFTOVER, run.step, labels)
+
+
+class StateCheck(Check):
+    """Were these tensors finite, and are they no longer? `keys` name the first rows of `scan`.
+
+    A baseline only learns: what was non-finite when the guard first saw it is no harm in itself.
+    """
+
+    def __init__(self, known: KnownBad, scan: Scan, baseline: bool) -> None:
+        self._known, self._baseline = known, baseline
+        self.scan, self.scans = scan, (scan,)
+
+    @property
+    def keys(self) -> Sequence[Hashable]:
+        raise NotImplementedError
+
+    def _describe(self, worse: list[int], run: RunState) -> list[Failure]:
+        raise NotImplementedError
+
+    def known_infinite(self) -> Sequence[int]:
+        known = self._known
+        return (
+            [i for i, key in enumerate(self.keys) if known.get(key) == _INFINITE] if known else ()
+        )
+
+    def failures(self, run: RunState) -> list[Failure]:
+        if not self._known and self.scan.peak < math.inf:
+            return []
+        worse = self.worse(run)
+        return self._describe(worse, run) if worse and not self._baseline else []
+
+    def worse(self, run: RunState) -> list[int]:
+        """The tensors that are worse than was known. What is known is brought up to date."""
+        known, keys = self._known, self.keys
+        before = {key: known.pop(key) for key in known.keys() & keys}
+        peaks, worse = self.scan.peaks[: len(keys)], []
+        for index in np.flatnonzero(~np.isfinite(peaks)).tolist():
+            key = keys[index]
+            known[key] = now = _NAN if math.isnan(peaks[index]) else _INFINITE
+            if now > before.get(key, 0) and not (now == _INFINITE and key in run.deliberate):
+                worse.append(index)
+        return worse
+
+
+class WrittenCheck(StateCheck):
+    """Parameters that the loop itself wrote."""
+
+    def __init__(
+        self, run: RunState, parameters: list[Tensor], site: Site, *, baseline: bool = False
+    ) -> None:
+        scan = scan_plan("written", parameters).peaks(parameters)
+        super().__init__(run.known_bad, scan, baseline)
+        self._parameters, self._site = parameters, site
+
+    @property
+    def keys(self) -> Sequence[Hashable]:
+        return [(id(parameter), "") for parameter in self._parameters]
+
+    def _describe(self, worse: list[int], run: RunState) -> list[Failure]:
+        parameters = [self._parameters[index] for index in worse]
+        bad = [BadTensor("", p, p, holder=p, key=(id(p), "")) for p in parameters]
+        return [Failure(FailureKind.STATE, run.step, self._site, bad)]
+
+
+def floating(tensors: list[Tensor]) -> list[Tensor]:
+    return [tensor for tensor in tensors if tensor.dtype in FLOATING]
+
+
+def is_floating(tensor: Tensor) -> bool:
+    return tensor.dtype in FLOATING
+
+
+FLOATING = frozenset(
+    dtype
+    for dtype in vars(torch).values()
+    if type(dtype) is torch.dtype and (dtype.is_floating_point or dtype.is_complex)
+)

@@ -1,0 +1,124 @@
+"""Works out whose step this is: its run, its hidden models, its parameters and its ranks."""
+
+from collections.abc import Iterable
+from types import FunctionType
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from amp_guard.core.blocks import Blocks
+from amp_guard.core.distributed import Ranks
+from amp_guard.core.optimizer_plan import parameters_of
+from amp_guard.core.registry import Record, record_of, run_of
+from amp_guard.core.run_state import RunState
+from amp_guard.core.step import Step
+from amp_guard.hooks import model_tree, parallel
+from amp_guard.vocabulary.notices import warn_once
+
+
+def adopt(
+    owner: nn.Module | Optimizer,
+    record: Record,
+    current: RunState,
+    step: Step,
+    given: nn.Module | None,
+    *,
+    trained: bool,
+) -> RunState:
+    """Models that are trained in one step share a run. Any other borrows the present one."""
+    own = record.run
+    if own is current:
+        run = current
+    elif given is not None:
+        run = run_of(given)
+    elif step.trained:
+        run = own if trained and own is not None and own.serial < current.serial else current
+    elif own is not None:
+        run = own
+    else:
+        run = RunState() if trained and current.has_trained else current
+    if trained or (own is None and not run.has_trained):
+        record.run = run
+    if step.trained and run is not current:
+        for model in filter(current.models.__contains__, step.models):
+            record_of(model).run, run.models[model] = run, None
+    if isinstance(owner, nn.Module):
+        step.models[owner] = trained or step.models.get(owner, False)
+        if trained:
+            run.models[owner], record.trains_in = None, run
+    if trained:
+        run.has_trained = step.trained = True
+    return run
+
+
+def hidden_models(parameter: Tensor, step: Step, run: RunState, *, is_new: bool) -> list[nn.Module]:
+    """The optimizer's model may have run inside compiled code, or before the block."""
+    if not is_new:
+        return list(run.models)
+    if not isinstance(parameter, nn.Parameter) or any(p is parameter for p in step.parameters()):
+        return []
+    calls = step.recording.calls
+    # The search is slow, and a loop may well train a bare tensor, with or without a model.
+    users = (call for call in calls if any(given is parameter for given, _ in call.inputs))
+    is_bare = any(all(code.co_name != "forward" for code, _ in c.site.stack) for c in users)
+    if is_bare or (step.models and not any(call.is_compiled_function for call in calls)):
+        return []
+    owner = model_tree.owner_of(parameter)
+    return [] if owner is None else [owner]
+
+
+def note_hidden(model: nn.Module, step: Step) -> None:
+    """This step's compiled functions have called `model`, and will again."""
+    for call in step.recording.calls:
+        if call.is_model and isinstance(call.function, FunctionType):
+            record_of(call.function).related.add(model)
+
+
+def models_behind(function: Any) -> list[nn.Module]:
+    owner = getattr(function, "__self__", None)
+    if isinstance(owner, nn.Module) and model_tree.has_parameters(owner):
+        return [owner]
+    return list(record_of(function).related) if isinstance(function, FunctionType) else []
+
+
+def trainable(step: Step, run: RunState, blocks: Blocks) -> list[Tensor]:
+    """Every parameter that the step may have given a gradient, with no optimizer to ask."""
+    given = [optimizer for block in blocks for optimizer in block.guard.optimizers]
+    found = step.parameters() + parameters_of([*given, *run.optimizers])
+    if not found:
+        found = [tensor for call in step.recording.calls for tensor, _ in call.inputs]
+        found = [t for t in found + [t for t, _ in step.recording.alive()] if t.is_leaf]
+    return list({id(tensor): tensor for tensor in found if tensor.requires_grad}.values())
+
+
+def unclaimed(step: Step, run: RunState) -> list[Tensor]:
+    """The step's parameters that no optimizer seen so far updates."""
+    claimed = set(map(id, parameters_of(run.optimizers)))
+    return [parameter for parameter in step.parameters() if id(parameter) not in claimed]
+
+
+def joined_ranks(
+    parameters: list[Tensor], models: Iterable[nn.Module], reduced: dict[int, Any]
+) -> Ranks | None:
+    """Those that the step has joined for these parameters: by a wrapper, a mesh or by hand.
+
+    `reduced` has the group of each parameter whose gradient the loop has all-reduced. The entries
+    of these parameters are taken out.
+    """
+    ids = set(map(id, parameters))
+    groups = parallel.mesh_groups(parameters) + [
+        reduced.pop(key) for key in list(reduced) if key in ids
+    ]
+    wrappers = (reference() for model in models for reference in record_of(model).wrappers)
+    for wrapper in dict.fromkeys(wrappers):
+        if wrapper is None or ids.isdisjoint(map(id, wrapper.parameters())):
+            continue
+        if parallel.is_under_join(wrapper):
+            warn_once(
+                "under join(), a collective would deadlock once a rank runs out of data, "
+                "so each rank is guarded on its own."
+            )
+            return None
+        groups += parallel.groups_of(wrapper)
+    return Ranks.of(groups, parameters)

@@ -1,0 +1,267 @@
+"""A step's gradients: scanned before anything edits them, and judged before they are applied."""
+
+import gc
+import math
+from collections.abc import Callable, Iterable, Sequence
+from itertools import compress, repeat
+from operator import attrgetter, is_not, not_
+from types import NoneType
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.optim import Optimizer
+
+from amp_guard import measure
+from amp_guard.core.detectors import Check, scan_plan
+from amp_guard.core.optimizer_plan import parameters_of
+from amp_guard.core.run_state import RunState
+from amp_guard.diagnose.failure import BadTensor, Failure, FailureKind
+from amp_guard.hooks import compat, parallel
+from amp_guard.hooks.call_sites import Site
+from amp_guard.measure import Scan
+from amp_guard.replay.recording import GradientOf
+from amp_guard_kernels.rows import Rows
+
+_MOST_CLAMPED = 64
+_grad, _scan, _peak = attrgetter("grad"), attrgetter("scan"), attrgetter("peak")
+
+
+class GradScan:
+    """What the gradients of some parameters held at one moment."""
+
+    __slots__ = ("asked", "parameters", "scaled", "scan")
+
+    def __init__(
+        self, parameters: list[Tensor], how: Callable[[list[Tensor]], Scan], scaled: bool = False
+    ) -> None:
+        self.asked, self.scaled = list(map(id, parameters)), scaled
+        gradients = list(map(_grad, parameters))
+        if NoneType in map(type, gradients):
+            present = list(map(is_not, gradients, repeat(None)))
+            parameters, gradients = (
+                list(compress(each, present)) for each in (parameters, gradients)
+            )
+        self.parameters, self.scan = parameters, how(gradients)
+
+    @classmethod
+    def of_peaks(cls, parameters: list[Tensor]) -> "GradScan":
+        return cls(parameters, scan_plan("peaks", parameters).peaks)
+
+    def bad(self) -> set[int]:
+        if self.scan.finite:
+            return set()
+        return set(map(id, compress(self.parameters, ~np.isfinite(self.scan.peaks))))
+
+
+class Gradients:
+    """Owns the scans of the gradients since the last backward, and what has edited them since."""
+
+    def __init__(self, earlier: "Gradients | None" = None) -> None:
+        """`earlier` is of the same step's last backward, which the next adds to."""
+        self.scans: list[GradScan] = []
+        self.edited = False
+        """By other code than torch's own clipping, so that they need a second scan."""
+        self.is_clipped = self.clamped = False
+        self.clip_norms: list[Tensor] = []
+        self.clamped_earlier: list[GradScan] = []
+        self.leftover: GradScan | None = None
+        """From before the first backward, if the last step overflowed."""
+        if earlier is not None:
+            self.leftover, self.clamped_earlier = earlier.leftover, earlier.clamped_earlier
+            if earlier.clamped:
+                self.clamped_earlier = [*self.clamped_earlier, *earlier.scans][-_MOST_CLAMPED:]
+
+    def scan(self, parameters: list[Tensor], *, scaled: bool, full: bool) -> GradScan | None:
+        """Scan those that have not been yet. `full` asks for all statistics, not only norms."""
+        for done in self.scans:
+            if list(map(id, parameters)) == done.asked and not self.edited:
+                return None
+            scanned = map(set(map(id, done.parameters)).__contains__, map(id, parameters))
+            parameters = list(compress(parameters, map(not_, scanned)))
+        how = measure.scan_stats if full else scan_plan("norms", parameters).norms
+        made = GradScan(parameters, how, scaled)
+        if not made.parameters:
+            return None
+        self.scans.append(made)
+        return made
+
+    def note_edit(self, *, clamps: bool) -> None:
+        self.edited, self.clamped = True, self.clamped or clamps
+
+    def note_clipping(self, bound: object, by_value: bool, norm: Tensor | None) -> None:
+        """torch has clipped them. `norm` is given if it could have made NaN of finite gradients."""
+        self.is_clipped, self.clamped = True, self.clamped or by_value
+        if norm is not None:
+            self.clip_norms.append(norm)
+        if not (type(bound) in (int, float) and bound >= 0):  # type: ignore[operator]
+            self.edited = True
+
+    def covers(self, tensor: Tensor) -> bool:
+        """Whether `tensor` is one of the gradients that have been scanned."""
+        return any(p.grad is tensor for each in self.scans for p in each.parameters)
+
+
+class Scaling(NamedTuple):
+    """A scaler stands between these gradients and the update."""
+
+    found_inf: list[Tensor] | None
+    """What `unscale_` saw. None if the scaler has yet to look."""
+    min_scale: float
+
+
+class GradientCheck(Check):
+    """`riders` are its few scalars, which `attach` finds at the end of another check's scan."""
+
+    overflowed = False
+    """The scaler will skip this step. Set by `failures`, as is the next."""
+    loss_scale: float | None = None
+    shard_squares: float | None = None
+    """The sum of `own_shard_squares` over the ranks, where they have agreed."""
+
+    def __init__(
+        self,
+        gradients: Gradients,
+        own: list[Tensor],
+        site: Site,
+        scale: Tensor | None,
+        scaling: Scaling | None,
+        partners: Sequence[Tensor] = (),
+        unclaimed: Sequence[Tensor] = (),
+    ) -> None:
+        """`partners` are updated from the same backward pass, and `unclaimed` may be."""
+        self._gradients, self._site, self._scaling = gradients, site, scaling
+        self._own, self._partners, self._unclaimed = own, partners, unclaimed
+        self._has_scale, self._found = scale is not None, scaling.found_inf if scaling else None
+        self._edited = GradScan.of_peaks([*own, *partners]) if gradients.edited else None
+        self.riders = [scale] if scale is not None else []
+        self.riders += [*(self._found or ()), *gradients.clip_norms]
+        self.scans = list(
+            map(
+                _scan,
+                filter(
+                    None,
+                    [
+                        *gradients.scans,
+                        *gradients.clamped_earlier,
+                        gradients.leftover,
+                        self._edited,
+                    ],
+                ),
+            )
+        )
+        self._riders_scan: Scan | None = None
+
+    def attach(self, scan: Scan) -> None:
+        self._riders_scan = scan
+        self.scans = [*self.scans, scan]
+
+    def _parts(self) -> Iterable["_Part"]:
+        return map(_Part.of, self._gradients.scans, repeat(set(map(id, self._own))))
+
+    def shard_weights(self) -> dict[Scan, Rows]:
+        """With which the squared norms of this rank's shards count in the sum over ranks."""
+        return {part.scan.scan: part.shards for part in self._parts() if part.shards is not None}
+
+    def own_shard_squares(self) -> float:
+        weights = self.shard_weights().items()
+        return sum(float(scan.squares[shares > 0] @ shares[shares > 0]) for scan, shares in weights)
+
+    def failures(self, run: RunState) -> list[Failure]:
+        gradients, scaling = self._gradients, self._scaling
+        scale, scalars = None, []
+        finite = math.isfinite(sum(map(_peak, self.scans)))
+        if self._riders_scan is not None and (self._has_scale or self._found or not finite):
+            scalars = self._riders_scan.peaks[-len(self.riders) :].tolist()
+            self.loss_scale = scale = scalars.pop(0) if self._has_scale else None
+            self.overflowed = any(scalars[: len(self._found or ())])
+        if finite and not self.overflowed:
+            return []
+        routine = scaling is not None and (scale is None or scale > scaling.min_scale)
+        if self.overflowed and routine:
+            return []
+        before = set().union(*[each.bad() for each in gradients.scans])
+        suspect = before or not all(map(math.isfinite, scalars))
+        if self._edited is None and gradients.is_clipped and suspect:
+            # torch's clipping leaves finite gradients finite and no larger, but these were not.
+            self._edited = GradScan.of_peaks([*self._own, *self._partners])
+        now = before if self._edited is None else self._edited.bad()
+        if self._found is None and scaling is not None and now:
+            self.overflowed = not now.isdisjoint(map(id, self._own))
+        hidden = set().union(*[each.bad() for each in gradients.clamped_earlier])
+        hidden |= before - now if gradients.clamped else set()
+        if not (now or hidden or (before and self.overflowed)) or (self.overflowed and routine):
+            return []
+
+        # `clip_grad_norm_` spreads one NaN to every gradient, so use the scan from before it.
+        ids = (before & now or now) | hidden or before
+        parameters = self._own
+        if scaling is None:
+            parameters = [*self._own, *self._partners, *_claimed(self._unclaimed, ids)]
+        bad = [BadTensor(".grad", p.grad, GradientOf(p), p) for p in parameters if id(p) in ids]
+        kind = FailureKind.SCALE if self.overflowed else FailureKind.GRADIENT
+        failure = Failure(kind, run.step, self._site, bad)
+        failure.stale = bool(gradients.leftover and gradients.leftover.bad() & ids)
+        failure.clipped = bool(hidden) and not now
+        return [failure] if bad else []
+
+    def sizes(self) -> tuple[float, float | None]:
+        """The unscaled norm and peak, from before any edit."""
+        scans = self._gradients.scans
+        if len(scans) == 1 and scans[0].asked == list(map(id, self._own)):
+            scan, scale = scans[0].scan, (self.loss_scale if scans[0].scaled else None) or 1.0
+            if scan.finite and compat.PLAIN_TYPES.issuperset(map(type, self._own)):
+                return math.sqrt(scan.total_squares) / scale, scan.peak / scale
+        squares = peak = 0.0
+        of_shards = self.shard_squares
+        for grads, mine, whole, shards in self._parts():
+            scan, scale = grads.scan, (self.loss_scale if grads.scaled else None) or 1.0
+            largest = scan.peak if mine is None else float(scan.peaks[mine].max(initial=0))
+            if not math.isfinite(largest):
+                return math.nan, None
+            total = scan.total_squares if whole is None else float(scan.squares[whole].sum())
+            if shards is not None:
+                total += self.own_shard_squares() if of_shards is None else of_shards
+                of_shards = 0.0
+            squares, peak = squares + total / scale / scale, max(peak, largest / scale)
+        return math.sqrt(squares), peak
+
+    def applied_peak(self) -> float:
+        """No gradient that the optimizer works with is larger, whether it is scaled or not."""
+        scans = self._gradients.scans if self._edited is None else [self._edited]
+        # A sum, because `max` may drop a NaN.
+        return sum(map(_peak, map(_scan, scans))) / min(self.loss_scale or 1.0, 1.0)
+
+
+class _Part(NamedTuple):
+    """The rows of a scan that belong to the optimizer. None stands for all, or for no shards."""
+
+    scan: GradScan
+    mine: NDArray[np.bool_] | None
+    whole: NDArray[np.bool_] | None
+    shards: Rows | None
+
+    @classmethod
+    def of(cls, scan: GradScan, own: set[int]) -> "_Part":
+        parameters = scan.parameters
+        mine = (
+            None
+            if own.issuperset(map(id, parameters))
+            else np.array([id(p) in own for p in parameters])
+        )
+        if compat.PLAIN_TYPES.issuperset(map(type, parameters)):
+            return cls(scan, mine, mine, None)
+        shares = np.array(list(map(parallel.shard_share, parameters)))
+        wanted = True if mine is None else mine
+        return cls(scan, mine, (shares == 0) & wanted, shares * wanted)
+
+
+def _claimed(parameters: Iterable[Tensor], bad: set[int]) -> list[Tensor]:
+    """Those that are bad and in some optimizer. Slow, but only an unhealthy first step asks."""
+    candidates = [parameter for parameter in parameters if id(parameter) in bad]
+    if not candidates:
+        return []
+    found = (item for item in gc.get_objects() if issubclass(type(item), Optimizer))
+    claimed = set(map(id, parameters_of(o for o in found if "param_groups" in vars(o))))
+    return [parameter for parameter in candidates if id(parameter) in claimed]

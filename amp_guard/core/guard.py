@@ -1,0 +1,98 @@
+"""The object that `check()` returns and that the callback drives."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Sequence
+from types import TracebackType
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from amp_guard.core.blocks import Block, GuardData
+from amp_guard.core.monitor import Monitor
+from amp_guard.core.registry import run_of
+from amp_guard.core.run_state import RunState
+from amp_guard.hooks import patches
+from amp_guard.hooks.model_tree import unwrap
+from amp_guard.vocabulary.options import GuardConfig
+
+
+class _CurrentMonitor(threading.local):
+    monitor: Monitor | None = None
+
+
+_current = _CurrentMonitor()
+
+
+class Guard(GuardData):
+    """A context manager that can be entered again and again. Owns the options and the findings."""
+
+    def __init__(
+        self,
+        config: GuardConfig,
+        model: nn.Module | None = None,
+        optimizers: Sequence[Optimizer] = (),
+    ) -> None:
+        model = None if model is None else unwrap(model)
+        owner = model if model is not None else next(iter(optimizers), None)
+        super().__init__(
+            config, model, list(optimizers), RunState() if owner is None else run_of(owner)
+        )
+
+    def metrics(self) -> dict[str, float]:
+        """Counters, and the last step's loss scale, gradient norm and float16 headroom."""
+        return self.run.metrics()
+
+    def __enter__(self) -> Guard:
+        self.open()
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self.close(error)
+
+    def open(self, *, judges_leftovers: bool = True) -> None:
+        if self.config.enabled:
+            _current.monitor = _current.monitor or Monitor(self)
+            _current.monitor.enter(Block(self, judges_leftovers))
+
+    def close(self, error: BaseException | None = None) -> None:
+        if (monitor := self.active) is not None:
+            try:
+                monitor.exit([block for block in monitor.blocks if block.guard is self][-1], error)
+            finally:
+                if not monitor.blocks:
+                    _current.monitor = None
+
+    @property
+    def active(self) -> Monitor | None:
+        monitor = _current.monitor
+        return monitor if monitor and any(b.guard is self for b in monitor.blocks) else None
+
+    def set_step(self, step: int) -> None:
+        """For a trainer that counts the steps itself."""
+        if self.run.step != step:
+            self.run.step = step
+            if (monitor := self.active) is not None:
+                monitor.reconfigure()
+
+    def check_outputs(self, outputs: Any) -> None:
+        if (monitor := self.active) is not None:
+            monitor.check_outputs(outputs)
+
+
+def _stand_down_in_child() -> None:
+    """A forked DataLoader worker inherits the guard, and has no use for it."""
+    if _current.monitor is not None:
+        _current.monitor = patches.thread.listener = None
+        patches.thread.unobserved, patches.thread.reported = True, frozenset()
+
+
+os.register_at_fork(after_in_child=_stand_down_in_child)

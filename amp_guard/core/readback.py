@@ -1,0 +1,108 @@
+"""Reads a step's numbers in one wait, the other ranks' summary included, and runs the checks."""
+
+from collections.abc import Sequence
+from itertools import chain
+from operator import attrgetter
+from typing import NamedTuple
+
+import torch
+
+from amp_guard import measure
+from amp_guard.core.detectors import Check
+from amp_guard.core.distributed import Ranks
+from amp_guard.core.gradients import GradientCheck
+from amp_guard.core.observers import Observers
+from amp_guard.core.run_state import RunState
+from amp_guard.core.step import Step
+from amp_guard.diagnose.failure import Failure
+from amp_guard.measure import Scan
+from amp_guard.trace.tracer import Tracer
+from amp_guard.vocabulary.notices import own_failure
+from amp_guard.vocabulary.records import Hit
+
+_scans = attrgetter("scans")
+
+
+class Reading(NamedTuple):
+    failures: list[Failure]
+    hits: list[Hit]
+    overflowed: bool
+    ranks_must_talk: bool = False
+    """Some rank has seen a non-finite value or a hit. It may yet turn out to be routine."""
+
+
+def read(
+    checks: Sequence[Check],
+    gradients: GradientCheck | None,
+    step: Step,
+    run: RunState,
+    tracer: Tracer | None,
+    observers: Observers | None,
+    ranks: Ranks | None,
+) -> Reading | None:
+    """None for a healthy step.
+
+    With `ranks`, every rank must be here, and sends one sum even if the guard's code fails.
+    """
+    failures: list[Failure] = []
+    hits: list[Hit] = []
+    summary = None
+    try:
+        scans = list(chain.from_iterable(map(_scans, checks)))
+        # Watchpoints are evaluated on the host, so their verdict cannot be summed in advance.
+        if ranks and observers is None and ranks.have_met(run.groups_met) and ranks.defers:
+            summary = _summarize_on_device(checks, scans, gradients, step, ranks)
+            scans.append(summary)
+        scans += step.probes.scans() if step.probes.unread else ()
+        scans += tracer.pending() if tracer else ()
+        scans += observers.scans() if observers else ()
+        measure.read_back(scans)
+        if tracer is not None:
+            tracer.resolve()
+    except Exception as error:
+        own_failure("a step could not be checked", error)
+    for check in checks:
+        try:
+            failures += check.failures(run)
+        except Exception as error:
+            own_failure("a step could not be checked", error)
+    overflowed = gradients is not None and gradients.overflowed
+    if ranks is not None:
+        # Only now: on a GPU it is the read-back that waits for the slowest rank's gradients.
+        ranks.meet(run.groups_met)
+    if observers is not None:
+        try:
+            hits = observers.evaluate(overflowed=overflowed, gather=ranks.gather if ranks else None)
+        except Exception as error:
+            own_failure("a watchpoint could not be evaluated", error)
+    if ranks is None:
+        return Reading(failures, hits, overflowed) if failures or hits or overflowed else None
+    if summary is None:
+        flag = bool(failures or overflowed or step.dropped) or any(map(acts, hits))
+        squares = gradients.own_shard_squares() if gradients else 0.0
+        with torch.inference_mode(False), measure.hidden():
+            mine = torch.tensor([flag, squares], dtype=torch.float64, device=ranks.device)
+        summary = measure.scan_of(ranks.sum(mine))
+    flags, squares = summary.rows.ravel().tolist()
+    if gradients is not None:
+        gradients.shard_squares = squares
+    return Reading(failures, hits, overflowed, flags != 0) if flags != 0 or hits else None
+
+
+def acts(hit: Hit) -> bool:
+    return hit.action != "warn" and hit.not_evaluated is None
+
+
+def _summarize_on_device(
+    checks: Sequence[Check],
+    scans: list[Scan],
+    gradients: GradientCheck | None,
+    step: Step,
+    ranks: Ranks,
+) -> Scan:
+    tolerated = {check.scans[0]: rows for check in checks if (rows := check.known_infinite())}
+    flag = step.dropped or any(check.is_failure for check in checks)
+    weights = gradients.shard_weights() if gradients else {}
+    with torch.inference_mode(False):
+        mine = measure.summarize(scans, tolerated, weights, flag, ranks.device)
+    return measure.scan_of(ranks.sum(mine))

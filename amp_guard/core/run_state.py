@@ -1,0 +1,213 @@
+"""A run's counters and history, which outlive blocks."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import deque
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
+
+import numpy as np
+from torch import nn
+from torch.optim import Optimizer
+
+from amp_guard.vocabulary.names import FLOAT16_MAX
+from amp_guard.vocabulary.notices import warn_once
+from amp_guard.vocabulary.records import Incident, StepRecord
+from amp_guard.vocabulary.watchpoints import Watch
+from amp_guard.watch import Watcher
+
+HISTORY = 200
+COUNTERS = ("skipped_steps", "dropped_steps", "dropped_in_a_row", "incidents", "excused", "dumps")
+
+_MOST_FAULTS = 1000
+_LIVE_STEPS, _MOST_LIVE_TRACES = 20, 3
+# A scaler that starts far too high skips about 20 steps.
+_STALLED = 50
+
+_serials = itertools.count()
+
+
+class PeakHistory:
+    """Each module's peak over the last steps, in four bytes a module and step."""
+
+    def __init__(self) -> None:
+        self._columns: WeakKeyDictionary[nn.Module, int] = WeakKeyDictionary()
+        self._width = 0
+        self._rows: deque[tuple[int, np.ndarray]] = deque(maxlen=HISTORY)
+
+    def add(self, step: int, peaks: Mapping[nn.Module, float]) -> None:
+        columns = [self._column(module) for module in peaks]
+        row = np.full(self._width, np.nan, np.float32)
+        with np.errstate(over="ignore"):
+            row[columns] = list(peaks.values())
+        self._rows.append((step, row))
+
+    def of(self, module: nn.Module) -> dict[int, float]:
+        column = self._columns.get(module, self._width)
+        known = ((step, float(row[column])) for step, row in self._rows if column < len(row))
+        return {step: peak for step, peak in known if not math.isnan(peak)}
+
+    def _column(self, module: nn.Module) -> int:
+        column = self._columns.setdefault(module, self._width)
+        self._width = max(self._width, column + 1)
+        return column
+
+
+@dataclass(eq=False)
+class RunState:
+    """Only its own methods change the counters and the streak.
+
+    It holds models and optimizers weakly and no tensor, or they would never be freed.
+    """
+
+    step: int = 0
+    skipped_steps: int = 0
+    """By the scaler or by the guard."""
+    skipped_in_a_row: int = 0
+    dropped_steps: int = 0
+    """By the guard."""
+    dropped_in_a_row: int = 0
+    """For a non-finite value: what `skip_bad_steps` limits."""
+    incidents: int = 0
+    excused: int = 0
+    """Faults that the op and module lists passed over."""
+    dumps: int = 0
+
+    history: deque[tuple[Any, ...]] = field(default_factory=lambda: deque(maxlen=HISTORY))
+    """The fields of a `StepRecord` for each step. Making the records would take ten times as long."""
+    peaks: PeakHistory = field(default_factory=PeakHistory)
+    largest_output: float | None = None
+
+    seen: dict[object, Incident] = field(default_factory=dict)
+    """The latest incident of each fault."""
+    logged_hits: set[Hashable] = field(default_factory=set)
+    latest: Incident | None = None
+    """Of the present streak of harmful steps."""
+    streak: int = 0
+    ruined: int = 0
+    """If the weights or the state are damaged, a count of the non-finite tensors."""
+    trace_until: int = 0
+    """Ops are traced live before this step, to catch a fault that a replay missed."""
+    live_traces: int = 0
+
+    known_bad: dict[Hashable, int] = field(default_factory=dict)
+    """How bad each non-finite parameter and optimizer state already is."""
+    deliberate: set[Hashable] = field(default_factory=set)
+    """Tensors whose infinities have turned out to be meant."""
+    written_by_loop: set[int] = field(default_factory=set)
+
+    models: WeakKeyDictionary[nn.Module, None] = field(default_factory=WeakKeyDictionary)
+    optimizers: WeakSet[Optimizer] = field(default_factory=WeakSet)
+    has_trained: bool = False
+    """The next new model then starts a run of its own."""
+    overflowed: bool = False
+    """The scaler skipped the last step."""
+    drop_next_update: bool = False
+    """A block dropped its step, and ended before the update."""
+    hidden_updates: bool = False
+    groups_met: set[Hashable] = field(default_factory=set)
+    serial: int = field(default_factory=_serials.__next__)
+    _watchers: dict[tuple[Watch, ...], Watcher] = field(default_factory=dict)
+
+    def state_dict(self) -> dict[str, int]:
+        return {name: int(getattr(self, name)) for name in COUNTERS}
+
+    def load_state_dict(self, counters: Mapping[str, int]) -> None:
+        vars(self).update(counters)
+
+    def commit(self, record: tuple[Any, ...], skipped: bool, dropped: bool, harmful: bool) -> None:
+        """A checked step has ended."""
+        self.history.append(record)
+        self.overflowed = skipped and not dropped
+        if skipped:
+            self.count_skip(dropped=dropped)
+        else:
+            self.skipped_in_a_row = 0
+        if self.latest is not None and not harmful:
+            self.end_streak()
+        if not (harmful or skipped):
+            self.dropped_in_a_row = 0
+
+    def count_skip(self, *, dropped: bool) -> None:
+        self.skipped_steps += 1
+        self.dropped_steps += dropped
+        self.skipped_in_a_row += 1
+        if self.skipped_in_a_row == _STALLED:
+            by = "the guard" if dropped else "the scaler"
+            warn_once(
+                f"the last {_STALLED} steps, up to step {self.step:,}, were all skipped, the last "
+                f"one by {by}. The model is not being trained."
+            )
+
+    def add_peaks(self, peaks: Mapping[nn.Module, float], largest: float | None) -> None:
+        self.peaks.add(self.step, peaks)
+        self.largest_output = largest
+
+    def add_incident(self, signature: object, incident: Incident) -> None:
+        earlier = self.seen.get(signature)
+        self.incidents += 1
+        if earlier is not None or len(self.seen) < _MOST_FAULTS:
+            self.seen[signature] = incident
+        if incident.harm != "strict":
+            self.streak = self.streak + 1 if earlier and earlier is self.latest else 1
+            self.latest, self.ruined = incident, 0
+
+    def add_repeat(self) -> None:
+        self.incidents += 1
+        self.streak += 1
+        if self.latest is not None:
+            self.latest.count += 1
+
+    def note_damage(self, damage: int) -> None:
+        """Less damage than before means that the loop has restored the model."""
+        if damage < self.ruined:
+            self.end_streak()
+        else:
+            self.ruined = damage
+
+    def excuse(self, op: str | None, module: str | None) -> None:
+        self.excused += 1
+        where = f" in {module}" if module else ""
+        warn_once(
+            f"a non-finite value was born in {op}{where}, which the op and module lists skip. "
+            "Such values are only counted, as excused_faults in metrics().",
+            key=f"excused {self.serial}",
+        )
+
+    def end_streak(self) -> None:
+        self.latest, self.streak, self.ruined = None, 0, 0
+
+    def start_tracing(self) -> int:
+        """For how many steps ops are traced live from now on; 0 if they are not to be again."""
+        if self.step < self.trace_until or self.live_traces >= _MOST_LIVE_TRACES:
+            return 0
+        self.live_traces += 1
+        self.trace_until = self.step + 1 + _LIVE_STEPS
+        return _LIVE_STEPS
+
+    def stop_tracing(self) -> None:
+        self.trace_until = 0
+
+    def watcher(self, watches: tuple[Watch, ...]) -> Watcher:
+        if watches not in self._watchers:
+            self._watchers[watches] = Watcher(watches)
+        return self._watchers[watches]
+
+    def metrics(self) -> dict[str, float]:
+        """Only what has been measured."""
+        values: dict[str, float | None] = {
+            "skipped_steps": self.skipped_steps,
+            "dropped_steps": self.dropped_steps,
+            "incidents": self.incidents,
+            "excused_faults": self.excused,
+        }
+        if self.history:
+            last = StepRecord(*self.history[-1])
+            values |= {"loss_scale": last.loss_scale, "grad_norm": last.grad_norm}
+        if self.largest_output:
+            values["float16_headroom"] = FLOAT16_MAX / self.largest_output
+        return {name: value for name, value in values.items() if value is not None}

@@ -1,0 +1,281 @@
+"""All that is gathered between one update and the next."""
+
+import enum
+import weakref
+from collections.abc import Iterable
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from amp_guard import measure
+from amp_guard.core.detectors import FLOATING, Check, LossCheck, WrittenCheck, scan_plan
+from amp_guard.core.gradients import GradientCheck, Gradients, GradScan
+from amp_guard.core.model_plan import ModelPlan
+from amp_guard.core.probes import Probes
+from amp_guard.core.registry import record_of
+from amp_guard.core.run_state import RunState
+from amp_guard.hooks import call_sites, compat, model_tree
+from amp_guard.hooks.call_sites import NOWHERE, Site
+from amp_guard.replay.player import ReplayInput
+from amp_guard.replay.recording import MEMORY_CAP, RecordedCall, Recording, Reference
+from amp_guard.trace.nested import tensors_in
+from amp_guard.vocabulary.records import Incident
+
+_value = attrgetter("scan.value")
+_MOST_SCALED = 16
+_SNAPSHOT_CAP = MEMORY_CAP // 2
+
+
+class Outcome(enum.IntEnum):
+    OPEN = 0
+    """The update is made, unless something is found."""
+    SCALER_SKIPPED = enum.auto()
+    DROPPED = enum.auto()
+    """By the guard, whether or not the scaler would have skipped it too."""
+
+
+class LastUpdate(NamedTuple):
+    """Kept until a backward follows it: another optimizer may step on the same gradients."""
+
+    optimizer: weakref.ref[Optimizer]
+    incident: Incident | None
+    outcome: Outcome
+
+
+class Step:
+    """Owns one step's models, buffers, scans and outcome. The class attributes are its start."""
+
+    trained = False
+    """A model in training has decided whose run this is."""
+    backwards = 0
+    site = NOWHERE
+    """Of the last backward or model call."""
+    zeroed = False
+    updated_by_hand = False
+    scale: Tensor | None = None
+    last_update: LastUpdate | None = None
+
+    outcome = Outcome.OPEN
+    incident: Incident | None = None
+    loss_scale: float | None = None
+    grad_norm: float | None = None
+    grad_peak: float | None = None
+    _sample: tuple[Any, ...] | None = None
+    """One parameter as the last backward left it, with its version and its gradient's. It shows
+    what has happened out of sight."""
+
+    def __init__(self, recording: Recording) -> None:
+        self.recording = recording
+        self.models: dict[nn.Module, bool] = {}
+        """With whether each is being trained."""
+        self.plans: dict[nn.Module, ModelPlan] = {}
+        """Of the models whose buffers have been copied."""
+        self.written: dict[int, Tensor] = {}
+        """Parameters that the loop has written."""
+        self.losses: list[LossCheck] = []
+        self.gradients = Gradients()
+        self.probes = Probes()
+        self._scaled: list[tuple[compat.TensorRef, Tensor, Reference]] = []
+        """Each scaled loss since the last backward, with the loss itself."""
+        recording.reserved = 0
+
+    @property
+    def dropped(self) -> bool:
+        return self.outcome is Outcome.DROPPED
+
+    def hold(self, model: nn.Module, skipping: bool, *, late: bool = False) -> list[Check]:
+        """Copy a model's buffers before it first runs. `late`: it has run already."""
+        plan = self.plans[model] = record_of(model).model_plan
+        baselines = plan.begin_step(
+            model, skipping, None if late else _SNAPSHOT_CAP - self.recording.reserved
+        )
+        self.recording.reserved += plan.snapshot.nbytes
+        return baselines
+
+    def parameters(self) -> list[Tensor]:
+        parts = (part for model in self.models for part in model_tree.walk(model))
+        found = (p for part in parts for p in model_tree.own_parameters(part) if p is not None)
+        return list({id(p): p for p in found if p.is_leaf}.values())
+
+    def roots(self) -> list[nn.Module]:
+        """The models as they were called, with their wrappers."""
+        functions = (call.function for call in self.recording.models)
+        return list({id(f): f for f in functions if isinstance(f, nn.Module)}.values())
+
+    def record_model(
+        self, function: Any, roots: list[nn.Module], args: Any, kwargs: Any
+    ) -> RecordedCall:
+        self.site = site = call_sites.here(4)
+        is_module = isinstance(function, nn.Module)
+        name = type(function).__name__ if is_module else getattr(function, "__name__", "function")
+        call = self.recording.add_model(function, name, args, kwargs, site)
+        if is_module:
+            call.training = function.training
+        elif roots and getattr(function, "__self__", None) is roots[0]:
+            call.site = site._replace(modules=[weakref.ref(roots[0]), *site.modules])
+        return call
+
+    def note_scaling(self, scale: Tensor, losses: list[Tensor], results: list[Tensor]) -> None:
+        recording, self.scale = self.recording, scale
+        for loss, scaled in zip(losses, results, strict=True):
+            self._scaled.append(
+                (compat.TensorRef(scaled), loss.detach(), recording.reference(loss))
+            )
+            call = recording.add(_scale, "scale", (loss, scale), {}, call_sites.here())
+            recording.finish(call, scaled)
+        del self._scaled[:-_MOST_SCALED]
+
+    def begin_backward(
+        self, function: Any, args: Any, kwargs: Any, leftover: GradScan | None
+    ) -> list[LossCheck]:
+        """Record it, and return the checks of its losses, which are without the loss scale."""
+        if self.backwards or self.gradients.scans or self.gradients.is_clipped:
+            self.gradients = Gradients(self.gradients)
+        self.gradients.leftover = leftover or self.gradients.leftover
+        self.backwards += 1
+        self.site = site = call_sites.here(4)
+        given = args[0] if args else kwargs.get("tensors")
+        roots = [given] if isinstance(given, Tensor) else tensors_in(given)
+        losses = list(zip(roots, map(self.recording.reference, roots), strict=True))
+        if scaled := self._scaled:
+            exact = [each for each in scaled if any(each[0]() is root for root in roots)]
+            losses, self._scaled = [each[1:] for each in exact or scaled[-1:]], []
+        checks = []
+        for loss, wanted in losses:
+            if loss.numel() == 1 and loss.dtype in FLOATING:
+                checks.append(LossCheck(loss, wanted, site))
+        self.losses += checks
+        self.recording.add_backward(function, args, kwargs, site)
+        return checks
+
+    def end_backward(self) -> bool:
+        """Returns whether a parameter of the step's models has a gradient."""
+        self.zeroed, self._sample = False, None
+        for model, trained in self.models.items():
+            # The module that had one last time spares a walk through the model.
+            record = record_of(model)
+            if trained and record.sampled is not None and self._sample_in(record.sampled()):
+                return True
+            for part in model_tree.walk(model) if trained else ():
+                if self._sample_in(part):
+                    record.sampled = weakref.ref(part)
+                    return True
+        return False
+
+    def _sample_in(self, module: nn.Module | None) -> bool:
+        return module is not None and self.take_sample(model_tree.own_parameters(module))
+
+    def take_sample(self, candidates: Iterable[Tensor | None]) -> bool:
+        for parameter in candidates:
+            if parameter is not None and parameter.is_leaf and parameter.grad is not None:
+                self._sample = parameter, *compat.versions([parameter, parameter.grad])
+                return True
+        return False
+
+    def forget_backward(self) -> None:
+        """The gradients so far are gone, and the step starts over."""
+        self.losses, self.gradients, self.backwards = [], Gradients(), 0
+        self.zeroed, self._sample = False, None
+        self.recording.forget_backward()
+
+    @property
+    def updated_unseen(self) -> bool:
+        sample = self._sample
+        return sample is not None and compat.version(sample[0]) != sample[1]
+
+    @property
+    def abandoned(self) -> bool:
+        """The gradients have been cleared, with no update that the guard saw."""
+        if self._sample is None:
+            return False
+        gradient = self._sample[0].grad
+        if gradient is None:
+            return True
+        return self.zeroed and compat.version(gradient) != self._sample[2]
+
+    def share_with(self, optimizer: Optimizer, run: RunState) -> bool:
+        """Whether another optimizer has stepped on these gradients. Its verdict then holds."""
+        last = self.last_update
+        first = last and last.optimizer()
+        if last is None or first is None or first is optimizer or first not in run.optimizers:
+            return False
+        record_of(first).related.add(optimizer)
+        record_of(first).has_partners = True
+        self.incident, self.outcome = (
+            last.incident,
+            Outcome.DROPPED if last.outcome is Outcome.DROPPED else Outcome.OPEN,
+        )
+        return True
+
+    def state_checks(
+        self, run: RunState, site: Site, gradients: GradientCheck | None = None
+    ) -> list[Check]:
+        """Of buffers, frozen and written parameters. They scan the scalars of `gradients` too."""
+        checks: list[Check] = []
+        riders = gradients.riders if gradients else []
+        for plan in self.plans.values():
+            if made := plan.checks(site, riders):
+                if gradients and riders:
+                    gradients.attach(made[0].scan)
+                checks, riders = [*checks, *made], []
+        if gradients and riders:
+            gradients.attach(scan_plan("scalars").peaks(riders))
+        if self.written:
+            checks.append(WrittenCheck(run, list(self.written.values()), site))
+            self.written = {}
+        return checks
+
+    def replay_input(self, *, with_all_ranks: bool = False) -> ReplayInput:
+        old = [each for plan in self.plans.values() for each in plan.old_values()]
+        return ReplayInput(self.recording, list(self.models), old, with_all_ranks)
+
+    @property
+    def restorable(self) -> bool:
+        return all(plan.restorable for plan in self.plans.values())
+
+    def restore(self) -> None:
+        # A part of a model may have been held before the whole was: the earlier copy wins.
+        for plan in reversed(self.plans.values()):
+            plan.restore()
+
+    def read_scale(self) -> float | None:
+        """After a failure that was found before the gradients were judged."""
+        if self.loss_scale is None and self.scale is not None:
+            self.loss_scale = measure.peak(self.scale)
+        return self.loss_scale
+
+    def measure(self, gradients: GradientCheck | None) -> None:
+        """Work out the step's figures. Not before the update unless needed, as a GPU would idle."""
+        if self.probes.unread:
+            self.probes.collect()
+        if gradients is not None:
+            self.loss_scale = gradients.loss_scale
+            self.grad_norm, self.grad_peak = gradients.sizes()
+
+    def commit(self, run: RunState, with_peaks: bool, held: bool) -> None:
+        harmful, dropped = held or self.incident is not None, self.outcome is Outcome.DROPPED
+        run.commit(self.record(run.step), bool(self.outcome), dropped, harmful)
+        if with_peaks and self.probes.peaks:
+            run.add_peaks(self.probes.peaks, self.probes.largest)
+
+    def release(self, updated: list[Tensor]) -> None:
+        """Clear the recording, but for the calls of models that do not own the `updated` tensors."""
+        if len(self.recording.models) < 2 or len(roots := self.roots()) < 2:
+            return self.recording.clear()
+        ids = set(map(id, updated))
+        stale = {id(root) for root in roots if not ids.isdisjoint(map(id, root.parameters()))}
+        self.recording.end_step(
+            lambda call: call.is_compiled_function or id(call.function) in stale
+        )
+
+    def record(self, number: int) -> tuple[Any, ...]:
+        """The fields of its `StepRecord`. Call only when the scans have been read back."""
+        loss = sum(map(_value, self.losses)) if self.losses else None
+        peaks = self.grad_peak, self.probes.largest, None
+        return number, loss, self.loss_scale, self.grad_norm, *peaks, bool(self.outcome)
+
+
+def _scale(loss: Tensor, scale: Tensor) -> Tensor:
+    return loss * scale.to(loss.device)
