@@ -2,51 +2,32 @@
 
 import dataclasses
 import math
-from typing import NamedTuple
 
-from amp_guard.core.blocks import Blocks
-from amp_guard.core.distributed import Ranks, own_rank
+from amp_guard.core.context import Context
+from amp_guard.core.distributed import own_rank
 from amp_guard.core.policy import Action, Decision, Reason
-from amp_guard.core.run_state import RunState
-from amp_guard.core.step import Outcome, Step
 from amp_guard.diagnose.failure import Diagnosis
-from amp_guard.diagnose.names import NameIndex
 from amp_guard.evidence.dump import write_dump
 from amp_guard.evidence.message import headline, render_message
 from amp_guard.vocabulary.errors import NumericsError
 from amp_guard.vocabulary.notices import logger, warn_once
 from amp_guard.vocabulary.numbers import listed
-from amp_guard.vocabulary.options import GuardConfig
 from amp_guard.vocabulary.records import Hit, Incident, StepRecord
 from amp_guard.watch import describe
 
 _DIVERGED = 1000
 
 
-class Context(NamedTuple):
-    """Where a failure is being handled."""
-
-    config: GuardConfig
-    blocks: Blocks
-    run: RunState
-    step: Step
-    ranks: Ranks | None = None
-    updated: bool = False
-    """The step's update has been made, so its buffers go with the new weights."""
-
-    def names(self) -> NameIndex:
-        return NameIndex(self.blocks.model, {**self.run.models, **self.step.models})
-
-
 def apply(decision: Decision, diagnosis: Diagnosis | None, context: Context) -> None:
     action, reason = decision
     run, step = context.run, context.step
     if action is Action.SKIP and not step.dropped:
-        step.outcome = Outcome.DROPPED
-        run.dropped_in_a_row += reason is not Reason.WATCHPOINT
+        step.drop()
+        if reason is not Reason.WATCHPOINT:
+            run.count_drop()
     if reason is Reason.REPEAT:
         run.add_repeat()
-        step.incident = run.latest
+        step.report(run.latest)
         if action is Action.SKIP:
             logger.warning("amp_guard: step %d repeats the last fault, and was dropped", run.step)
     elif diagnosis is None:
@@ -113,7 +94,7 @@ def _record(diagnosis: Diagnosis, context: Context, *, stops: bool) -> None:
         run.stop_tracing()
     run.add_incident(diagnosis.signature, incident)
     if incident.harm not in ("strict", "output"):
-        context.step.incident = incident
+        context.step.report(incident)
     context.blocks.add_incident(incident)
     if earlier is None or stops:
         _dump(diagnosis, context)
@@ -183,7 +164,7 @@ def _dump(diagnosis: Diagnosis, context: Context) -> None:
         write_dump(
             incident, diagnosis.tensors, folder=folder, options=config, render=render_message
         )
-        context.run.dumps += 1
+        context.run.count_dump()
     except Exception as error:
         reason = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
         incident.notes.append(f"no dump could be written in {folder} ({reason})")

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import TypeVar
 
 from torch import nn
@@ -16,6 +17,7 @@ from amp_guard.vocabulary.records import Hit, Incident
 Item = TypeVar("Item")
 
 DEFAULT_FOLDER = "amp_guard_dumps"
+_checks_leftovers = attrgetter("checks_leftovers")
 _MOST_INCIDENTS, _MOST_HITS = 100, 2000
 
 
@@ -66,6 +68,18 @@ class Blocks(list[Block]):
             to_disk = config.dump_dir or (config.level >= 2 and config.max_dumps)
             block.log = TensorLog(config, self.folder if to_disk else None, own_rank())
         return block.log
+
+    @property
+    def check_leftovers(self) -> bool:
+        return any(map(_checks_leftovers, self))
+
+    def use_run(self, run: RunState) -> None:
+        for block in self:
+            block.guard.run = run
+
+    def note_agreement(self, ranks: Ranks) -> None:
+        self[-1].agreements += 1
+        self[-1].ranks = ranks
 
     def note_training(self) -> None:
         for block in self:

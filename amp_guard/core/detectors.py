@@ -16,7 +16,7 @@ from amp_guard.hooks import compat
 from amp_guard.hooks.call_sites import NOWHERE, Site
 from amp_guard.measure import Scan, ScanPlan
 from amp_guard.replay.recording import Recording, Reference, Slot
-from amp_guard.trace.provenance import Provenance
+from amp_guard.trace.tracer import Tracer
 
 KnownBad = dict[Hashable, int]
 _INFINITE, _NAN = 1, 2
@@ -122,16 +122,18 @@ class LeftoverCheck(_ValuesCheck):
         cls,
         recording: Recording,
         alive: list[tuple[Tensor, Slot]],
-        provenance: Provenance | None = None,
+        tracer: Tracer | None = None,
         site: Site = NOWHERE,
-    ) -> "LeftoverCheck | None":
+    ) -> list["LeftoverCheck"]:
         found: list[tuple[Tensor, Reference | None]] = []
-        found += [(tensor, None) for tensor in provenance.alive()] if provenance else []
+        if tracer is not None:
+            tracer.resolve()
+            found += [(tensor, None) for tensor in tracer.provenance.alive()]
         found += [each for each in alive if not isinstance(each[1].call.function, nn.Module)]
         written = (old.tensor for old in recording.saved.values())
         found += [(tensor, tensor) for tensor in written if not isinstance(tensor, nn.Parameter)]
         values = list({id(each[0]): each for each in found if is_floating(each[0])}.values())
-        return cls(values, measure.scan_peaks([t for t, _ in values]), site) if values else None
+        return [cls(values, measure.scan_peaks([t for t, _ in values]), site)] if values else []
 
     def failures(self, run: RunState) -> list[Failure]:
         labels = {index: f"result {number}" for number, index in enumerate(self._bad())}

@@ -6,7 +6,7 @@ import math
 import re
 
 from amp_guard import measure
-from amp_guard.core.actions import Context
+from amp_guard.core.context import Context
 from amp_guard.core.distributed import Ranks, own_rank
 from amp_guard.core.optimizer_plan import parameters_of, state_of
 from amp_guard.core.run_state import RunState
@@ -15,7 +15,6 @@ from amp_guard.diagnose.failure import BadTensor, Diagnosis, Failure, FailureKin
 from amp_guard.diagnose.names import NameIndex
 from amp_guard.hooks import call_sites, model_tree
 from amp_guard.replay.player import obstacle, replay
-from amp_guard.trace.provenance import Provenance
 from amp_guard.vocabulary.errors import NumericsError
 from amp_guard.vocabulary.notices import own_failure
 from amp_guard.vocabulary.numbers import listed
@@ -30,9 +29,7 @@ _SYMPTOMS = re.compile(
 )
 
 
-def diagnose(
-    failures: list[Failure], context: Context, provenance: Provenance | None, *, watch: bool = False
-) -> Diagnosis | None:
+def diagnose(failures: list[Failure], context: Context, *, watch: bool = False) -> Diagnosis | None:
     """None if every bad value was meant or excused. With ranks, all must call, and all agree."""
     if watch:
         hits = [failure.hit for failure in failures if failure.hit]
@@ -40,7 +37,7 @@ def diagnose(
         diagnosis = _of_hit(hits[0], context) if hits else None
     else:
         held = next((failure.diagnosis for failure in failures if failure.diagnosis), None)
-        found = _find_cause([f for f in failures if f.diagnosis is None], context, provenance)
+        found = _find_cause([f for f in failures if f.diagnosis is None], context)
         diagnosis = held or found
     return diagnosis if context.ranks is None else _agree(diagnosis, context.ranks)
 
@@ -71,9 +68,7 @@ def count_damage(run: RunState) -> int:
     return 1 + sum(not math.isfinite(peak) for peak in measure.scan_peaks(tensors).peaks)
 
 
-def _find_cause(
-    failures: list[Failure], context: Context, provenance: Provenance | None
-) -> Diagnosis | None:
+def _find_cause(failures: list[Failure], context: Context) -> Diagnosis | None:
     step, run, ranks = context.step, context.run, context.ranks
     no_replay = obstacle(step.recording)
     together = model_tree.needs_all_ranks(step.models)
@@ -88,6 +83,7 @@ def _find_cause(
     holders = (bad.holder for failure in failures for bad in failure.bad_tensors)
     names.find_model_of(next((each for each in holders if each is not None), None))
     source = step.replay_input(with_all_ranks=together)
+    provenance = context.tracer.provenance if context.tracer else None
     diagnoser = Diagnoser(context.config, names, source, provenance, no_replay, known=run.seen)
     try:
         loss_is_bad = any(failure.kind is FailureKind.LOSS for failure in failures)

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from amp_guard.core.blocks import Blocks
 from amp_guard.core.distributed import Ranks
 from amp_guard.core.optimizer_plan import parameters_of
-from amp_guard.core.registry import Record, record_of, run_of
+from amp_guard.core.registry import record_of, run_of
 from amp_guard.core.run_state import RunState
 from amp_guard.core.step import Step
 from amp_guard.hooks import model_tree, parallel
@@ -18,44 +18,39 @@ from amp_guard.vocabulary.notices import warn_once
 
 
 def adopt(
-    owner: nn.Module | Optimizer,
-    record: Record,
-    current: RunState,
-    step: Step,
-    given: nn.Module | None,
-    *,
-    trained: bool,
+    owner: nn.Module | Optimizer, current: RunState, step: Step, blocks: Blocks, trained: bool
 ) -> RunState:
     """Models that are trained in one step share a run. Any other borrows the present one."""
+    record, model = record_of(owner), owner if isinstance(owner, nn.Module) else None
     own = record.run
-    if own is current:
-        run = current
-    elif given is not None:
-        run = run_of(given)
-    elif step.trained:
+    if own is current and (record.trains_in is current or not trained):
+        step.add_model(model, trained)
+        return current
+    # An optimizer that follows another on the same gradients belongs to its run.
+    settled = step.trained or (model is None and own is None and step.last_update is not None)
+    if blocks.model is not None:
+        run = run_of(blocks.model)
+    elif settled:
         run = own if trained and own is not None and own.serial < current.serial else current
-    elif own is not None:
-        run = own
     else:
-        run = RunState() if trained and current.has_trained else current
+        run = own or (RunState() if trained and current.has_trained else current)
     if trained or (own is None and not run.has_trained):
         record.run = run
-    if step.trained and run is not current:
-        for model in filter(current.models.__contains__, step.models):
-            record_of(model).run, run.models[model] = run, None
-    if isinstance(owner, nn.Module):
-        step.models[owner] = trained or step.models.get(owner, False)
-        if trained:
-            run.models[owner], record.trains_in = None, run
+    if settled and run is not current:
+        for other in filter(current.models.__contains__, step.models):
+            record_of(other).run, run.models[other] = run, None
     if trained:
-        run.has_trained = step.trained = True
+        record.trains_in = run
+        run.note_training(model)
+    step.add_model(model, trained)
     return run
 
 
-def hidden_models(parameter: Tensor, step: Step, run: RunState, *, is_new: bool) -> list[nn.Module]:
+def hidden_models(own: list[Tensor], step: Step, run: RunState, is_new: bool) -> list[nn.Module]:
     """The optimizer's model may have run inside compiled code, or before the block."""
-    if not is_new:
+    if not (own and is_new):
         return list(run.models)
+    parameter = own[0]
     if not isinstance(parameter, nn.Parameter) or any(p is parameter for p in step.parameters()):
         return []
     calls = step.recording.calls
@@ -80,16 +75,6 @@ def models_behind(function: Any) -> list[nn.Module]:
     if isinstance(owner, nn.Module) and model_tree.has_parameters(owner):
         return [owner]
     return list(record_of(function).related) if isinstance(function, FunctionType) else []
-
-
-def trainable(step: Step, run: RunState, blocks: Blocks) -> list[Tensor]:
-    """Every parameter that the step may have given a gradient, with no optimizer to ask."""
-    given = [optimizer for block in blocks for optimizer in block.guard.optimizers]
-    found = step.parameters() + parameters_of([*given, *run.optimizers])
-    if not found:
-        found = [tensor for call in step.recording.calls for tensor, _ in call.inputs]
-        found = [t for t in found + [t for t, _ in step.recording.alive()] if t.is_leaf]
-    return list({id(tensor): tensor for tensor in found if tensor.requires_grad}.values())
 
 
 def unclaimed(step: Step, run: RunState) -> list[Tensor]:

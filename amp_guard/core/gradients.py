@@ -73,7 +73,7 @@ class Gradients:
             if earlier.clamped:
                 self.clamped_earlier = [*self.clamped_earlier, *earlier.scans][-_MOST_CLAMPED:]
 
-    def scan(self, parameters: list[Tensor], *, scaled: bool, full: bool) -> GradScan | None:
+    def scan(self, parameters: list[Tensor], scaled: bool, full: bool) -> GradScan | None:
         """Scan those that have not been yet. `full` asks for all statistics, not only norms."""
         for done in self.scans:
             if list(map(id, parameters)) == done.asked and not self.edited:

@@ -1,29 +1,41 @@
 """The one road from pending checks to an action, for non-finite values and watchpoints alike."""
 
+import dataclasses
 import enum
+from collections.abc import Sequence
+from typing import Any
 
-from amp_guard.core import actions, policy, readback
-from amp_guard.core.actions import Context
-from amp_guard.core.diagnosis import count_damage, diagnose
-from amp_guard.core.gradients import GradientCheck
+from torch import Tensor
+
+from amp_guard import measure
+from amp_guard.core import actions, discovery, policy, readback
+from amp_guard.core.context import Context
+from amp_guard.core.detectors import Check, HeldFailure, OutputCheck
+from amp_guard.core.diagnosis import count_damage, diagnose, failure_behind
+from amp_guard.core.distributed import Ranks
+from amp_guard.core.gradients import GradientCheck, Scaling
+from amp_guard.core.optimizer_plan import UpdateCheck
 from amp_guard.core.policy import Action, Decision, Fault, Situation
-from amp_guard.core.readback import Reading
-from amp_guard.core.step import Outcome
+from amp_guard.core.strict import OpDetector
 from amp_guard.diagnose.failure import Diagnosis, Failure, FailureKind
+from amp_guard.hooks import compat, patches
 from amp_guard.hooks.call_sites import NOWHERE
-from amp_guard.trace.tracer import Tracer
+from amp_guard.replay.recording import Slot
+from amp_guard.trace.events import OpEvent, Taint
+
+_MOST_UNREAD_OUTPUTS = 6
 
 
 class Point(enum.Enum):
-    """Where a step is judged: whether it can still be skipped, and whether it may be between two
-    of the ranks' agreements, so that what concerns all of them has to wait."""
+    """Where a step is judged. With each: whether the step can still be skipped, and whether it
+    lies between two of the ranks' agreements, so that what concerns all of them has to wait."""
 
     BEFORE_UPDATE = "before_update", True, False
     DURING_UPDATE = "during_update", False, False
     """An optimizer, or the loop itself, has begun to move the weights."""
     AFTER_UPDATE = "after_update", False, False
     EARLY = "early", False, True
-    """A bad loss or output, which on a CPU is known at once."""
+    """A bad loss or output, with no update in sight."""
     ABANDONED = "abandoned", True, True
     """The loop has thrown its gradients away."""
     FLUSH = "flush", False, False
@@ -33,46 +45,173 @@ class Point(enum.Enum):
         self.can_skip, self.is_local = can_skip, is_local
 
 
-def judge(
-    reading: Reading,
-    gradients: GradientCheck | None,
-    point: Point,
-    context: Context,
-    tracer: Tracer | None,
+class Judge:
+    """Owns the queue of checks that have been scanned and not yet judged."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self.pending: list[Check] = []
+        self._reduced: dict[int, Any] = {}
+        """The group of each parameter whose gradient the loop has all-reduced."""
+        self._ops = OpDetector()
+
+    def add(self, checks: Sequence[Check]) -> None:
+        self.pending += checks
+
+    def add_baselines(self, checks: Sequence[Check]) -> None:
+        self.pending[:0] = checks
+
+    def discard(self, checks: Sequence[Check]) -> None:
+        self.pending = [check for check in self.pending if check not in checks]
+
+    def clear(self) -> None:
+        self.pending, self._reduced, self._ops = [], {}, OpDetector()
+
+    def holds_failure(self) -> bool:
+        return HeldFailure in map(type, self.pending)
+
+    def wanted_slots(self) -> list[Slot]:
+        return [s for c in self.pending if isinstance(c, OutputCheck) for s in c.slots()]
+
+    def gradient_reduced(self, parameter: Tensor, group: Any) -> None:
+        self._reduced[id(parameter)] = group
+
+    def ranks_for(self, parameters: list[Tensor]) -> Ranks | None:
+        context = self._context
+        if not (compat.has_process_group() and context.has_peers()):
+            return None
+        models = {**context.run.models, **context.step.models}
+        return discovery.joined_ranks(parameters, models, self._reduced)
+
+    def sync(
+        self,
+        point: Point,
+        checks: Sequence[Check] = (),
+        gradients: GradientCheck | None = None,
+        ranks: Ranks | None = None,
+    ) -> None:
+        """Read and judge `checks` and all that is pending. On a GPU, this is the one wait.
+
+        With `ranks`, every one of them must be here too.
+        """
+        context, due, self.pending = self._context, self.pending, []
+        if point.is_local and context.has_peers():
+            self.pending = [check for check in due if check.concerns_all_ranks]
+            due = [check for check in due if not check.concerns_all_ranks]
+        due += checks if gradients is None else (*checks, gradients)
+        if ranks is not None:
+            context.blocks.note_agreement(ranks)
+        if reading := readback.read(due, gradients, context, ranks):
+            updated = point is Point.AFTER_UPDATE
+            context = dataclasses.replace(context, ranks=ranks, updated=updated)
+            _act_on(reading, gradients, point, context)
+
+    def sync_gradients(self, point: Point, parameters: list[Tensor], agree: bool = False) -> None:
+        """Judge gradients that no optimizer has asked for."""
+        context, step = self._context, self._context.step
+        ranks = self.ranks_for(parameters) if agree else None
+        parameters = [] if step.abandoned else parameters
+        context.scan_gradients(parameters, True)
+        scaling = None if step.scale is None else Scaling(None, context.config.min_scale)
+        gradients = GradientCheck(step.gradients, parameters, step.site, step.scale, scaling)
+        self.sync(point, step.state_checks(context.run, step.site, gradients), gradients, ranks)
+        step.measure(gradients)
+
+    def flush(self, ranks: Ranks | None = None) -> None:
+        """Judge the last update now. What belongs to the present step goes on waiting."""
+        rest = [check for check in self.pending if not check.concerns_all_ranks]
+        if ranks is not None or len(rest) < len(self.pending):
+            self.discard(rest)
+            try:
+                self.sync(Point.FLUSH, ranks=ranks)
+            finally:
+                self.pending += rest
+
+    def add_update(self, check: UpdateCheck, ranks: Ranks | None) -> None:
+        context = self._context
+        if not check.scan.ready:
+            check.late = True
+            self.pending.append(check)
+        elif ranks is not None:
+            # Now, while the gradients are there; the ranks hear of it at the next step.
+            self._hold(check.failures(context.run))
+        elif context.observers is not None:
+            self.sync(Point.AFTER_UPDATE, [check])
+        elif failures := check.failures(context.run):
+            _resolve(failures, False, dataclasses.replace(context, updated=True))
+
+    def add_outputs(self, check: OutputCheck) -> None:
+        context = self._context
+        if check.scan.ready and not check.failures(context.run):
+            return context.step.probes.collect()
+        self.pending.append(check)
+        unread = sum(type(each) is OutputCheck for each in self.pending)
+        if unread >= _MOST_UNREAD_OUTPUTS or (check.scan.ready and not context.waits_for_update()):
+            self.read_outputs()
+
+    def read_outputs(self) -> None:
+        """In a step that may be dropped or agreed on, the first bad one waits for the update."""
+        context = self._context
+        if not (context.step.backwards and context.waits_for_update()):
+            return self.sync(Point.EARLY)
+        outputs = [check for check in self.pending if isinstance(check, OutputCheck)]
+        measure.read_back([check.scan for check in outputs] + context.step.probes.scans())
+        context.step.probes.collect()
+        self.discard(outputs)
+        self.pending += [check for check in outputs if check.failures(context.run)][:1]
+
+    def see_op(self, event: OpEvent, taint: Taint | None) -> None:
+        """The tracer's observer, under `strict` and at levels 2 and 3."""
+        context, step = self._context, self._context.step
+        with patches.unobserved():
+            if (failure := self._ops.see(event, taint, context)) is None:
+                return
+            if context.has_peers() and step.trained and context.config.level == 0:
+                return None if self.holds_failure() else self._hold([failure])
+            updated = event.origin.phase == "optimizer"
+            can_skip = step.trained and not (updated or context.has_peers())
+            diagnosis = _resolve([failure], can_skip, dataclasses.replace(context, updated=updated))
+            self._ops.note(failure, diagnosis)
+
+    def annotate(self, error: BaseException) -> None:
+        context = self._context
+        failure = failure_behind(error, context) if context.covered else None
+        if failure and (diagnosis := diagnose([failure], context)):
+            actions.annotate(error, diagnosis, context)
+
+    def _hold(self, failures: list[Failure]) -> None:
+        if failures and (diagnosis := diagnose(failures, self._context)):
+            failures[0].diagnosis = diagnosis
+            self.pending.append(HeldFailure(failures[0]))
+
+
+def _act_on(
+    reading: readback.Reading, gradients: GradientCheck | None, point: Point, context: Context
 ) -> None:
-    """With `context.ranks`, every one of them must be here too if `reading` says so."""
-    step, ranks, overflowed = context.step, context.ranks, reading.overflowed
     failures = sorted(reading.failures, key=lambda failure: failure.kind.value)
-    watches = [
-        Failure(FailureKind.WATCHPOINT, hit.step, NOWHERE, [], hit=hit)
-        for hit in filter(readback.acts, reading.hits)
-    ]
-    views = [(bool(failures), bool(watches), overflowed, step.dropped)]
-    if ranks is not None:
+    acting = filter(readback.acts, reading.hits)
+    watches = [Failure(FailureKind.WATCHPOINT, hit.step, NOWHERE, [], hit=hit) for hit in acting]
+    views = [(bool(failures), bool(watches), reading.overflowed, context.step.dropped)]
+    if context.ranks is not None:
         # What this rank did not flag, it cannot bring up now: the others have gone on.
-        views = ranks.gather(views[0]) if reading.ranks_must_talk else [(False,) * 4]
+        views = context.ranks.gather(views[0]) if reading.ranks_must_talk else [(False,) * 4]
     harmful, alarmed, overflowed, dropped = map(any, zip(*views, strict=True))
     if dropped:
         actions.apply(Decision(Action.SKIP), None, context)
     elif overflowed:
-        step.outcome = Outcome.SCALER_SKIPPED
+        context.step.note_overflow()
     if reading.hits:
         actions.log_hits(reading.hits, context)
     if harmful or alarmed:
-        step.measure(gradients)
+        context.step.measure(gradients)
     if harmful:
-        resolve(failures, point.can_skip, context, tracer)
+        _resolve(failures, point.can_skip, context)
     if alarmed:
-        resolve(watches, point.can_skip, context, tracer, watch=True)
+        _resolve(watches, point.can_skip, context, watch=True)
 
 
-def resolve(
-    failures: list[Failure],
-    can_skip: bool,
-    context: Context,
-    tracer: Tracer | None,
-    *,
-    watch: bool = False,
+def _resolve(
+    failures: list[Failure], can_skip: bool, context: Context, *, watch: bool = False
 ) -> Diagnosis | None:
     """Decide, diagnose if that is wanted, decide again, and act. The first failure is the worst."""
     step, run = context.step, context.run
@@ -86,12 +225,15 @@ def resolve(
 
     fault, diagnosis = None, None
     if failures:
-        _follow_damage(failures[0], context)
-        fault = Fault(failures[0].kind, failures[0].may_be_dropped and step.restorable)
+        # The last incident may have ruined the model since, or the loop may have restored it.
+        worst, latest = failures[0], run.latest
+        follows = latest is not None and latest.step >= worst.step and not latest.skipped
+        if run.ruined or (follows and worst.kind is FailureKind.UPDATE):
+            run.note_damage(count_damage(run))
+        fault = Fault(worst.kind, worst.may_be_dropped and step.restorable)
     decision = decide(fault)
     if decision.action is Action.DIAGNOSE:
-        diagnosis = diagnose(failures, context, tracer.provenance if tracer else None, watch=watch)
-        if diagnosis is None:
+        if (diagnosis := diagnose(failures, context, watch=watch)) is None:
             return None
         watch_action = diagnosis.hit.action if diagnosis.hit else None
         decision = decide(Fault(diagnosis.kind, diagnosis.can_drop, True, watch_action))
@@ -99,11 +241,3 @@ def resolve(
     if diagnosis is not None and diagnosis.ruined:
         run.note_damage(count_damage(run))
     return diagnosis
-
-
-def _follow_damage(failure: Failure, context: Context) -> None:
-    """Notice that the last incident has ruined the model, or that the loop has restored it."""
-    run, latest = context.run, context.run.latest
-    follows = latest is not None and latest.step >= failure.step and not latest.skipped
-    if run.ruined or (follows and failure.kind is FailureKind.UPDATE):
-        run.note_damage(count_damage(run))

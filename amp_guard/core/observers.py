@@ -89,17 +89,14 @@ class Observers:
 
     def after_update(self, step: Step, optimizer: Optimizer | None, own: list[Tensor]) -> None:
         watched, self._watched = self._watched, None
+        if step.outcome:
+            return self._watcher.discard_update() if self._watcher else None
         if self._watcher is not None and watched is not None:
             self._watcher.after_update(self._run.step, *watched)
         if self.logs_tensors:
             keys, state = state_of(optimizer, own)
             names = dict(zip(map(id, own), self._named(step, own), strict=True))
             self._note("state", [f"{names[owner]}.{name}" for owner, name in keys], state)
-
-    def discard_update(self) -> None:
-        self._watched = None
-        if self._watcher is not None:
-            self._watcher.discard_update()
 
     def scans(self) -> list[Scan]:
         watching = self._watcher.pending() if self._watcher else []

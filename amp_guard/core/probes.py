@@ -23,7 +23,7 @@ class Probes:
         """In the order in which the modules finished. NaN or inf if any output was."""
         self.first_bad_gradient: nn.Module | None = None
         self.unread: list[tuple[nn.Module, bool, float | Scan]] = []
-        self._hooks: list[RemovableHandle] = []
+        self.hooks: list[RemovableHandle] = []
         self._last: tuple[compat.TensorRef, int, float | Scan] | None = None
 
     def note(self, module: nn.Module, reading: float | Scan) -> None:
@@ -53,7 +53,7 @@ class Probes:
             self._last = compat.TensorRef(tensor), version, reading
         if not tensor.is_leaf:
             hook = functools.partial(self._on_gradient, module, on_gradient)
-            self._hooks.append(tensor.register_hook(torch.utils.hooks.unserializable_hook(hook)))
+            self.hooks.append(tensor.register_hook(torch.utils.hooks.unserializable_hook(hook)))
 
     def scans(self) -> list[Scan]:
         return [each[2] for each in self.unread if isinstance(each[2], Scan)]
@@ -73,8 +73,8 @@ class Probes:
         return max(filter(math.isfinite, self.peaks.values()), default=None)
 
     def unhook(self) -> None:
-        while self._hooks:
-            self._hooks.pop().remove()
+        while self.hooks:
+            self.hooks.pop().remove()
 
     def _on_gradient(
         self, module: nn.Module, on_gradient: OnGradient | None, gradient: torch.Tensor | None

@@ -8,15 +8,13 @@ from typing import NamedTuple
 import torch
 
 from amp_guard import measure
+from amp_guard.core.context import Context
 from amp_guard.core.detectors import Check
 from amp_guard.core.distributed import Ranks
 from amp_guard.core.gradients import GradientCheck
-from amp_guard.core.observers import Observers
-from amp_guard.core.run_state import RunState
 from amp_guard.core.step import Step
 from amp_guard.diagnose.failure import Failure
 from amp_guard.measure import Scan
-from amp_guard.trace.tracer import Tracer
 from amp_guard.vocabulary.notices import own_failure
 from amp_guard.vocabulary.records import Hit
 
@@ -34,16 +32,14 @@ class Reading(NamedTuple):
 def read(
     checks: Sequence[Check],
     gradients: GradientCheck | None,
-    step: Step,
-    run: RunState,
-    tracer: Tracer | None,
-    observers: Observers | None,
+    context: Context,
     ranks: Ranks | None,
 ) -> Reading | None:
     """None for a healthy step.
 
     With `ranks`, every rank must be here, and sends one sum even if the guard's code fails.
     """
+    step, run, tracer, observers = context.step, context.run, context.tracer, context.observers
     failures: list[Failure] = []
     hits: list[Hit] = []
     summary = None

@@ -17,7 +17,7 @@ class Record:
     """It must not refer strongly to its object, which would then never be freed."""
 
     run: RunState | None = None
-    is_model = may_redirect = writes_its_input = False
+    is_always_root = writes_its_input = False
     inner: Callable[[], nn.Module | None] = type(None)
     """The module without its wrappers."""
     model: Callable[[], nn.Module | None] = type(None)
@@ -32,17 +32,15 @@ class Record:
     """For an optimizer."""
     _inner_wrappers: tuple[object, Sequence[weakref.ref[nn.Module]]] = None, ()
 
-    def find_model(self, root: nn.Module) -> bool:
-        """Whether this module has parameters. If so, note the model that it is called as part of."""
-        self.is_model = model_tree.has_parameters(root)
-        if self.is_model:
-            inner = model_tree.unwrap(root)
-            self.may_redirect, self.inner = (
-                model_tree.is_a(inner, "LightningModule"),
-                weakref.ref(inner),
-            )
-            self.model = weakref.ref(model_tree.calling_model(root))
-        return self.is_model
+    def find_model(self, root: nn.Module) -> nn.Module:
+        """The model that this record's module is called as a part of."""
+        inner, model = model_tree.unwrap(root), model_tree.calling_model(root)
+        self.inner, self.model = weakref.ref(inner), weakref.ref(model)
+        return model
+
+    def add_partner(self, optimizer: Any) -> None:
+        self.related.add(optimizer)
+        self.has_partners = True
 
     def note_wrappers(self, called: nn.Module) -> None:
         """`called` is running the model for training. Its wrappers may also lie inside it."""
@@ -78,6 +76,19 @@ def record_of(owner: Any) -> Record:
     except KeyError:
         forget = functools.partial(_records.pop, id(owner))
         return _records.setdefault(id(owner), (Record(), weakref.ref(owner, forget)))[0]
+
+
+def is_root(module: nn.Module) -> bool:
+    """Whether a call of it, from outside any model, is a call of a model."""
+    known = _records.get(id(module))
+    if known is not None and known[0].is_always_root:
+        return True
+    if not model_tree.has_parameters(module):
+        return False
+    record_of(module).is_always_root = not model_tree.is_a(
+        model_tree.unwrap(module), "LightningModule"
+    )
+    return not model_tree.is_redirected(module)
 
 
 def run_of(owner: Any) -> RunState:

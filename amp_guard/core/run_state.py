@@ -78,7 +78,7 @@ class RunState:
     dumps: int = 0
 
     history: deque[tuple[Any, ...]] = field(default_factory=lambda: deque(maxlen=HISTORY))
-    """The fields of a `StepRecord` for each step. Making the records would take ten times as long."""
+    """The fields of a `StepRecord` for each step. Making the records takes ten times as long."""
     peaks: PeakHistory = field(default_factory=PeakHistory)
     largest_output: float | None = None
 
@@ -142,6 +142,41 @@ class RunState:
                 f"the last {_STALLED} steps, up to step {self.step:,}, were all skipped, the last "
                 f"one by {by}. The model is not being trained."
             )
+
+    def note_training(self, model: nn.Module | None) -> None:
+        self.has_trained = True
+        if model is not None:
+            self.models[model] = None
+
+    def count_drop(self) -> None:
+        self.dropped_in_a_row += 1
+
+    def count_dump(self) -> None:
+        self.dumps += 1
+
+    def leave_unfinished(self, *, dropped: bool, abandoned: bool) -> None:
+        """A block has ended between a backward and its update."""
+        if dropped:
+            self.drop_next_update = not abandoned
+        elif not self.optimizers:
+            self.dropped_in_a_row = 0
+
+    def take_drop(self) -> bool:
+        """Whether the update that is beginning was dropped by an earlier block."""
+        dropped, self.drop_next_update = self.drop_next_update, False
+        return dropped
+
+    def is_first_write(self, parameter: object) -> bool:
+        known = id(parameter) in self.written_by_loop
+        self.written_by_loop.add(id(parameter))
+        return not known
+
+    def note_hidden_update(self) -> None:
+        self.hidden_updates = True
+        warn_once(
+            "the weights are updated where the guard cannot see it, as by a custom kernel. "
+            "Gradients are judged after each backward, and no step can be dropped."
+        )
 
     def add_peaks(self, peaks: Mapping[nn.Module, float], largest: float | None) -> None:
         self.peaks.add(self.step, peaks)

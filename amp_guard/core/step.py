@@ -4,7 +4,7 @@ import enum
 import weakref
 from collections.abc import Iterable
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -14,7 +14,7 @@ from amp_guard.core.detectors import FLOATING, Check, LossCheck, WrittenCheck, s
 from amp_guard.core.gradients import GradientCheck, Gradients, GradScan
 from amp_guard.core.model_plan import ModelPlan
 from amp_guard.core.probes import Probes
-from amp_guard.core.registry import record_of
+from amp_guard.core.registry import Record, record_of
 from amp_guard.core.run_state import RunState
 from amp_guard.hooks import call_sites, compat, model_tree
 from amp_guard.hooks.call_sites import NOWHERE, Site
@@ -36,14 +36,6 @@ class Outcome(enum.IntEnum):
     """By the guard, whether or not the scaler would have skipped it too."""
 
 
-class LastUpdate(NamedTuple):
-    """Kept until a backward follows it: another optimizer may step on the same gradients."""
-
-    optimizer: weakref.ref[Optimizer]
-    incident: Incident | None
-    outcome: Outcome
-
-
 class Step:
     """Owns one step's models, buffers, scans and outcome. The class attributes are its start."""
 
@@ -55,7 +47,8 @@ class Step:
     zeroed = False
     updated_by_hand = False
     scale: Tensor | None = None
-    last_update: LastUpdate | None = None
+    last_update: tuple[weakref.ref[Optimizer], Incident | None, Outcome] | None = None
+    """Kept until a backward follows it: another optimizer may step on the same gradients."""
 
     outcome = Outcome.OPEN
     incident: Incident | None = None
@@ -85,6 +78,37 @@ class Step:
     def dropped(self) -> bool:
         return self.outcome is Outcome.DROPPED
 
+    def drop(self) -> None:
+        self.outcome = Outcome.DROPPED
+
+    def note_overflow(self) -> None:
+        self.outcome = Outcome.SCALER_SKIPPED
+
+    def report(self, incident: Incident | None) -> None:
+        """One incident a step: what follows from it is no news."""
+        self.incident = incident
+
+    def forget_caught_error(self) -> None:
+        """The loop has caught the error, and is about to apply the gradients all the same."""
+        self.incident = self.incident if self.dropped else None
+
+    def note_zeroing(self) -> None:
+        self.zeroed = self.backwards > 0
+
+    def note_update_by_hand(self) -> bool:
+        """Returns whether this write begins one."""
+        begins = not (self.updated_by_hand or self.abandoned)
+        self.updated_by_hand |= begins
+        return begins
+
+    def forget_last_update(self) -> None:
+        self.last_update = None
+
+    def add_model(self, model: nn.Module | None, trained: bool) -> None:
+        self.trained |= trained
+        if model is not None:
+            self.models[model] = trained or self.models.get(model, False)
+
     def hold(self, model: nn.Module, skipping: bool, *, late: bool = False) -> list[Check]:
         """Copy a model's buffers before it first runs. `late`: it has run already."""
         plan = self.plans[model] = record_of(model).model_plan
@@ -105,7 +129,7 @@ class Step:
         return list({id(f): f for f in functions if isinstance(f, nn.Module)}.values())
 
     def record_model(
-        self, function: Any, roots: list[nn.Module], args: Any, kwargs: Any
+        self, function: Any, roots: list[nn.Module], args: Any, kwargs: Any, record: Record | None
     ) -> RecordedCall:
         self.site = site = call_sites.here(4)
         is_module = isinstance(function, nn.Module)
@@ -115,6 +139,9 @@ class Step:
             call.training = function.training
         elif roots and getattr(function, "__self__", None) is roots[0]:
             call.site = site._replace(modules=[weakref.ref(roots[0]), *site.modules])
+        if record is not None and record.writes_its_input:
+            for tensor, _ in call.inputs:
+                self.recording.save(call, tensor)
         return call
 
     def note_scaling(self, scale: Tensor, losses: list[Tensor], results: list[Tensor]) -> None:
@@ -134,8 +161,8 @@ class Step:
         if self.backwards or self.gradients.scans or self.gradients.is_clipped:
             self.gradients = Gradients(self.gradients)
         self.gradients.leftover = leftover or self.gradients.leftover
-        self.backwards += 1
-        self.site = site = call_sites.here(4)
+        self.backwards, self.last_update = self.backwards + 1, None
+        self.site = site = call_sites.here(5)
         given = args[0] if args else kwargs.get("tensors")
         roots = [given] if isinstance(given, Tensor) else tensors_in(given)
         losses = list(zip(roots, map(self.recording.reference, roots), strict=True))
@@ -174,6 +201,14 @@ class Step:
                 return True
         return False
 
+    def start_over(self, run: RunState) -> None:
+        """The loop has thrown its gradients away."""
+        if self.dropped:
+            run.count_skip(dropped=True)
+            self.restore()
+        self.incident, self.outcome = None, Outcome.OPEN
+        self.forget_backward()
+
     def forget_backward(self) -> None:
         """The gradients so far are gone, and the step starts over."""
         self.losses, self.gradients, self.backwards = [], Gradients(), 0
@@ -197,15 +232,14 @@ class Step:
 
     def share_with(self, optimizer: Optimizer, run: RunState) -> bool:
         """Whether another optimizer has stepped on these gradients. Its verdict then holds."""
-        last = self.last_update
-        first = last and last.optimizer()
-        if last is None or first is None or first is optimizer or first not in run.optimizers:
+        reference, incident, outcome = self.last_update or (type(None), None, Outcome.OPEN)
+        first = reference()
+        if first is None or first is optimizer or first not in run.optimizers:
             return False
-        record_of(first).related.add(optimizer)
-        record_of(first).has_partners = True
+        record_of(first).add_partner(optimizer)
         self.incident, self.outcome = (
-            last.incident,
-            Outcome.DROPPED if last.outcome is Outcome.DROPPED else Outcome.OPEN,
+            incident,
+            Outcome.DROPPED if outcome is Outcome.DROPPED else Outcome.OPEN,
         )
         return True
 
@@ -260,15 +294,29 @@ class Step:
         if with_peaks and self.probes.peaks:
             run.add_peaks(self.probes.peaks, self.probes.largest)
 
-    def release(self, updated: list[Tensor]) -> None:
-        """Clear the recording, but for the calls of models that do not own the `updated` tensors."""
-        if len(self.recording.models) < 2 or len(roots := self.roots()) < 2:
-            return self.recording.clear()
-        ids = set(map(id, updated))
-        stale = {id(root) for root in roots if not ids.isdisjoint(map(id, root.parameters()))}
-        self.recording.end_step(
-            lambda call: call.is_compiled_function or id(call.function) in stale
-        )
+    def successor(self) -> "Step":
+        """The next step. It keeps the models for as long as calls of them stay recorded."""
+        if self.probes.hooks:
+            self.probes.unhook()
+        step = Step(self.recording)
+        if self.recording.models:
+            step.models = dict.fromkeys(self.models, False)
+        return step
+
+    def after_update(self, optimizer: Optimizer | None, updated: list[Tensor]) -> "Step":
+        """Clear the recording, but for calls of models that do not own the `updated` tensors."""
+        recording = self.recording
+        if len(recording.models) < 2 or len(roots := self.roots()) < 2:
+            recording.clear()
+        else:
+            ids = set(map(id, updated))
+            stale = {id(root) for root in roots if not ids.isdisjoint(map(id, root.parameters()))}
+            recording.end_step(lambda c: c.is_compiled_function or id(c.function) in stale)
+        step = self.successor()
+        step.trained, step.last_update = bool(recording.calls), self.last_update
+        if optimizer is not None and (not self.last_update or self.last_update[0]() is optimizer):
+            step.last_update = weakref.ref(optimizer), self.incident, self.outcome
+        return step
 
     def record(self, number: int) -> tuple[Any, ...]:
         """The fields of its `StepRecord`. Call only when the scans have been read back."""

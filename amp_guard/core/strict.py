@@ -1,11 +1,8 @@
 """What `strict` and levels 2 and 3 make of each traced op."""
 
-from amp_guard.core.observers import Observers
-from amp_guard.core.run_state import RunState
-from amp_guard.core.step import Step
-from amp_guard.diagnose.failure import BadTensor, Failure, FailureKind
+from amp_guard.core.context import Context
+from amp_guard.diagnose.failure import BadTensor, Diagnosis, Failure, FailureKind
 from amp_guard.trace.events import Birth, OpEvent, Origin, Taint
-from amp_guard.vocabulary.options import GuardConfig
 from amp_guard.vocabulary.records import Incident
 
 _MOST_BIRTHS = 1000
@@ -16,18 +13,18 @@ class OpDetector:
 
     def __init__(self) -> None:
         self._step = -1
-        self.incidents: dict[Birth, Incident | None] = {}
+        self._incidents: dict[Birth, Incident | None] = {}
         """None where the lists skip the birth."""
 
-    def see(
-        self,
-        event: OpEvent,
-        taint: Taint | None,
-        config: GuardConfig,
-        run: RunState,
-        step: Step,
-        observers: Observers,
-    ) -> Failure | None:
+    def note(self, failure: Failure, diagnosis: Diagnosis | None) -> None:
+        if (taint := failure.bad_tensors[0].taint) and diagnosis:
+            self._incidents[taint.birth] = diagnosis.incident
+
+    def see(self, event: OpEvent, taint: Taint | None, context: Context) -> Failure | None:
+        config, run, step, observers = context.config, context.run, context.step, context.observers
+        if observers is None:
+            return None
+
         def module_of(origin: Origin) -> str | None:
             return observers.names(step).module(origin.blamed) if origin.blamed.modules else None
 
@@ -37,17 +34,17 @@ class OpDetector:
             observers.log.note_op(event, module_of(event.origin))
         if taint is None or not config.strict:
             return None
-        if self._step != run.step or len(self.incidents) > _MOST_BIRTHS:
-            self._step, self.incidents = run.step, {}
-        if taint.birth in self.incidents:
-            incident = self.incidents[taint.birth]
+        if self._step != run.step or len(self._incidents) > _MOST_BIRTHS:
+            self._step, self._incidents = run.step, {}
+        if taint.birth in self._incidents:
+            incident = self._incidents[taint.birth]
             if incident is None:
                 return None
             # At level 0 the loop has caught the error, and gets another.
             if config.level or incident.skipped:
                 incident.count += 1
                 return None
-        self.incidents[taint.birth] = None
+        self._incidents[taint.birth] = None
         if skipped:
             run.excuse(origin.op, module_of(origin))
             return None

@@ -1,43 +1,88 @@
 """One call of an optimizer's or a scaler's `step`, while it runs."""
 
 import math
-from types import FrameType
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from amp_guard import measure
+from amp_guard.core import discovery
+from amp_guard.core.context import Context
 from amp_guard.core.distributed import Ranks
-from amp_guard.core.gradients import GradientCheck
+from amp_guard.core.gradients import GradientCheck, Scaling
+from amp_guard.core.judge import Judge, Point
 from amp_guard.core.optimizer_plan import UpdateCheck, parameters_of
 from amp_guard.core.registry import record_of
 from amp_guard.core.run_state import RunState
-from amp_guard.hooks import call_sites, compat
+from amp_guard.hooks import call_sites
 from amp_guard.hooks.call_sites import Site
 
 
 class Update:
-    """Owns the gradients that are hidden from the optimizer, and puts them back."""
+    """Owns its checks, and the gradients that are hidden from the optimizer."""
 
-    token: Any = None
-    """That of the monitor's phase, while an optimizer runs its own code."""
-    closures = 0
+    shares_step = False
+    """Another optimizer has stepped on the same gradients."""
     ranks: Ranks | None = None
     gradients: GradientCheck | None = None
+    _closures = 0
 
-    def __init__(self, optimizer: Optimizer, frame: FrameType | None) -> None:
-        """`frame` is that of the optimizer's `step`. If that raises, no hook says so."""
-        self.optimizer, self.frame, self.site = optimizer, frame, call_sites.here(4)
+    def __init__(self, optimizer: Optimizer) -> None:
+        self.optimizer, self._site = optimizer, call_sites.here(4)
         self.parameters = parameters_of([optimizer])
         self.record = record_of(optimizer)
-        self.had_state = bool(getattr(optimizer, "state", None))
+        self._had_state = bool(getattr(optimizer, "state", None))
         self._hidden: list[tuple[Tensor, Tensor]] = []
 
-    @property
-    def has_raised(self) -> bool:
-        return self.frame is not None and not compat.is_on_stack(self.frame)
+    def count_closure(self) -> int:
+        self.put_back_gradients()
+        self._closures += 1
+        return self._closures
+
+    def join(self, context: Context) -> bool:
+        """Enter the run and the step. Returns whether the optimizer is new to the run."""
+        step, run = context.step, context.run
+        if is_new := self.record.has_stepped_in is not run:
+            self.record.has_stepped_in = run
+            run.optimizers.add(self.optimizer)
+        self.shares_step = step.last_update is not None and step.share_with(self.optimizer, run)
+        if step.incident is not None and context.config.level == 0:
+            step.forget_caught_error()
+        return is_new
+
+    def judge(self, context: Context, judge: Judge, scaling: Scaling | None, is_new: bool) -> None:
+        step, run, own, plan = (
+            context.step,
+            context.run,
+            self.parameters,
+            self.record.optimizer_plan,
+        )
+        self.ranks = judge.ranks_for(own)
+        if not context.covered:
+            plan.distrust_state()
+            # Other ranks may count their steps differently, and be waiting.
+            return judge.flush(self.ranks)
+        if (observers := context.observers) is not None and self._closures <= 1:
+            # At its first step, other optimizers may have yet to show which parameters are theirs.
+            rest = discovery.unclaimed(step, run) if observers.wants("params") else []
+            observers.before_update(
+                step, own + [p for p in rest if not (is_new and p.requires_grad)]
+            )
+        if baseline := plan.prepare(run, self.optimizer, own, self._site):
+            judge.add_baselines([baseline])
+        partners = parameters_of(self.record.related) if self.record.has_partners else []
+        unclaimed = discovery.unclaimed(step, run) if is_new and step.backwards else []
+        context.scan_gradients(own, scaling is not None and scaling.found_inf is None)
+        if scaling is None and (partners or unclaimed):
+            step.gradients.scan(partners + unclaimed, False, False)
+        self.gradients = check = GradientCheck(
+            step.gradients, own, self._site, step.scale, scaling, partners, unclaimed
+        )
+        point = (
+            Point.DURING_UPDATE if self.shares_step or self._closures > 1 else Point.BEFORE_UPDATE
+        )
+        judge.sync(point, step.state_checks(run, self._site, check), check, self.ranks)
 
     def hide_gradients(self, optimizer: Optimizer) -> None:
         """An optimizer passes over a parameter with no gradient; with zeros it would decay it."""
@@ -55,26 +100,33 @@ class Update:
     def check(self, run: RunState) -> UpdateCheck:
         """Of what the update has written."""
         peak = self.gradients.applied_peak() if self.gradients else None
-        check = self.record.optimizer_plan.check(
-            run, self.optimizer, self.parameters, self.site, peak
-        )
-        check.had_state = self.had_state
+        plan = self.record.optimizer_plan
+        check = plan.check(run, self.optimizer, self.parameters, self._site, peak)
+        check.had_state = self._had_state
         return check
 
 
 def check_by_hand(run: RunState, parameters: list[Tensor], site: Site) -> UpdateCheck:
     """Of an update that the loop made itself."""
-    check = UpdateCheck(
-        run, None, list(map(id, parameters)), [], measure.scan_peaks(parameters), site
-    )
+    scan = measure.scan_peaks(parameters)
+    check = UpdateCheck(run, None, list(map(id, parameters)), [], scan, site)
     check.parameters = parameters
     return check
 
 
-def spoil_gradients(parameters: list[Tensor], *, scaled: bool) -> None:
-    """The update lies beyond the block, and maybe beyond any: leave it nothing to apply."""
+def leave_unfinished(context: Context, parameters: list[Tensor]) -> None:
+    """The block ends before the update. If the step was dropped, leave that nothing to apply."""
+    step, run = context.step, context.run
+    run.leave_unfinished(dropped=step.dropped, abandoned=step.abandoned)
+    if step.dropped:
+        step.restore()
+    elif context.config.skip_bad_steps:
+        for model, plan in step.plans.items():
+            plan.snapshot.keep_while_accumulating(model)
+    if not step.dropped or step.abandoned:
+        return
     for parameter in parameters:
-        if not scaled:
+        if step.scale is None:
             parameter.grad = None
         elif parameter.grad is not None and parameter.grad.layout is torch.strided:
             # A scaler refuses to step without gradients, and skips a step with these.

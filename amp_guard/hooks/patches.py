@@ -32,6 +32,7 @@ class Event(enum.StrEnum):
     """A kind of wrapped call."""
 
     MODULE = enum.auto()
+    INNER_MODULE = enum.auto()
     FUNCTION = enum.auto()
     """A compiled function, or a method of a model, that is recorded as one call."""
     BACKWARD = enum.auto()
@@ -39,6 +40,8 @@ class Event(enum.StrEnum):
     UNSCALE = enum.auto()
     SCALER_STEP = enum.auto()
     OPTIMIZER_STEP = enum.auto()
+    INNER_STEP = enum.auto()
+    CLOSURE_CALL = enum.auto()
     CLOSURE_RETURN = enum.auto()
     GRAD_NORM = enum.auto()
     CLIP_NORM = enum.auto()

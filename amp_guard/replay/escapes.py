@@ -1,7 +1,7 @@
 """Tensors that leave a model other than by `return`: through an attribute, or through a hook.
 
-The recording takes such a tensor for an input. Its autograd node shows which call made it, and which
-of the replay's tensors is its counterpart.
+The recording takes such a tensor for an input. Its autograd node shows which call made it, and
+which of the replay's tensors is its counterpart.
 """
 
 from collections.abc import Iterable

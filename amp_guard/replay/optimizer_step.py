@@ -63,7 +63,7 @@ def redo_update(
     tracer = Tracer()
     tracer.obeys_unobserved = tracer.may_defer = False
     tracer.keeps_inputs_up_to = twin.numel()
-    tracer.origins.updating = True
+    tracer.origins.is_updating = lambda: True
     with patches.unobserved(), compat.eager(), preserved([]), tracer:
         call_sites.call_from(site, stand_in.step, (), {})
     return [twin, *state_tensors(stand_in, twin).values()], tracer

@@ -5,7 +5,7 @@ import re
 import sys
 from collections.abc import Callable
 from operator import attrgetter, itemgetter
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 from torch.compiler import is_dynamo_compiling
@@ -39,12 +39,14 @@ _LARGEST_SAVED = 2**22
 _LARGEST_SAVED_PARAMETER = 2**14
 
 
-class WriteListener(Protocol):
-    def before_gradient_write(self, name: str) -> None: ...
-    def before_parameter_write(self, parameter: torch.Tensor) -> None: ...
-    def before_other_write(self, tensor: torch.Tensor, name: str) -> None: ...
-    def gradient_reduced(self, parameter: torch.Tensor, group: Any) -> None: ...
-    def trim(self) -> None: ...
+class WriteHandlers(NamedTuple):
+    """Called before a recorded call runs. They may find harm and raise."""
+
+    gradient_write: Callable[[str], None]
+    parameter_write: Callable[[torch.Tensor], None]
+    other_write: Callable[[torch.Tensor, str], None]
+    trim: Callable[[], None]
+    gradient_reduced: Callable[[torch.Tensor, Any], None]
 
 
 class _Traits(NamedTuple):
@@ -78,9 +80,9 @@ def _traits(function: Any) -> _Traits | None:
 
 
 class Recorder(TorchFunctionMode):
-    def __init__(self, recording: Recording, listener: WriteListener) -> None:
+    def __init__(self, recording: Recording, handlers: WriteHandlers) -> None:
         super().__init__()
-        self._recording, self._listener = recording, listener
+        self._recording, self._handlers = recording, handlers
         self.active = True
         self.records_parameter_writes = False
         """Off until training starts: a replay must not initialise the model again."""
@@ -129,9 +131,8 @@ class Recorder(TorchFunctionMode):
                 if args[0].is_leaf:
                     recording.gradients[id(args[0].grad)] = args[0]
                 return None
-            # The listener may find harm and raise, which must reach the user.
             if recording.needs_trim:
-                self._listener.trim()
+                self._handlers.trim()
             owners: list[Reference] = []
             if traits.writes or (kwargs and (kwargs.get("inplace") or "out" in kwargs)):
                 targets = tensors_in(kwargs.get("out", args[0] if args else kwargs.get("tensor")))
@@ -147,13 +148,13 @@ class Recorder(TorchFunctionMode):
 
     def _announce(self, written: Reference, name: str) -> None:
         if isinstance(written, GradientOf):
-            self._listener.before_gradient_write(name)
+            self._handlers.gradient_write(name)
         elif isinstance(written, Parameter) or (
             isinstance(written, torch.Tensor) and written.requires_grad and written.is_leaf
         ):
-            self._listener.before_parameter_write(written)
+            self._handlers.parameter_write(written)
         elif isinstance(written, torch.Tensor):
-            self._listener.before_other_write(written, name)
+            self._handlers.other_write(written, name)
 
     def _record(
         self, function: Any, traits: _Traits, args: Any, kwargs: Any, owners: list[Reference]
@@ -162,7 +163,7 @@ class Recorder(TorchFunctionMode):
         if name == "grad=":
             if args[1] is None:
                 return None
-            self._listener.before_gradient_write("assign")
+            self._handlers.gradient_write("assign")
             recording.gradients[id(args[1])] = args[0]
             call = recording.add(_assign_gradient, name, args, kwargs, call_sites.here())
             recording.note_write(call, GradientOf(args[0]))
@@ -193,7 +194,7 @@ class Recorder(TorchFunctionMode):
             generator = kwargs.get("generator")
             recording.capture_random(call, *([generator] if generator else []))
         elif call.gradient_of is not None and name in _REDUCTIONS:
-            self._listener.gradient_reduced(call.gradient_of, kwargs.get("group"))
+            self._handlers.gradient_reduced(call.gradient_of, kwargs.get("group"))
         return call
 
     def _after(self, call: RecordedCall, result: Any) -> None:

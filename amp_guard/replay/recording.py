@@ -321,7 +321,8 @@ class Recording:
 
     def has_model_with_graph(self, alive: list[tuple[Tensor, Slot]]) -> bool:
         """Whether a backward may yet go back to a model's call."""
-        return not _ancestors(self.calls, self._with_graphs(alive)).isdisjoint(self.models)
+        graphs = self._with_graphs(alive) if alive else set()
+        return not _ancestors(self.calls, graphs).isdisjoint(self.models)
 
     def forget_backward(self) -> None:
         """The loop has thrown its gradients away: only graphs that are still alive matter."""

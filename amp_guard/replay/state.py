@@ -29,7 +29,7 @@ class RandomState(NamedTuple):
 
     @classmethod
     def capture(cls, *own: torch.Generator, exact: bool = False) -> "RandomState":
-        """Without `exact`, the one normal variate that Python and NumPy cache may be out of date."""
+        """Without `exact`, the normal variate that Python and NumPy cache may be out of date."""
         generators = [torch.default_generator, *torch.cuda.default_generators, *own]
         states = list(map(torch.Generator.get_state, generators))
         return tuple.__new__(cls, (generators, states, _host.read() if exact else _host.recall()))

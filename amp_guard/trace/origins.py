@@ -3,6 +3,7 @@
 import os
 import sys
 import threading
+from collections.abc import Callable
 from typing import Any
 
 from amp_guard.hooks import call_sites, compat
@@ -18,7 +19,7 @@ class Origins:
     """Maps autograd nodes, by their thread's sequence numbers, to the ops that made them."""
 
     def __init__(self) -> None:
-        self.updating = False
+        self.is_updating: Callable[[], bool] = bool
         self._main = threading.get_ident()
         self._last = {self._main: compat.next_sequence_nr()}
         self._made_by: list[dict[tuple[int, int], Origin]] = [{}]
@@ -42,7 +43,7 @@ class Origins:
     def of(self, op: str) -> Origin:
         node = compat.current_node()
         if node is None:
-            return Origin(op, "optimizer" if self.updating else "forward", call_sites.here())
+            return Origin(op, "optimizer" if self.is_updating() else "forward", call_sites.here())
         inner = call_sites.here(in_backward=True)
         maker = self._maker(node)
         whole = call_sites.here()

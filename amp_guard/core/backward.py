@@ -1,0 +1,145 @@
+"""Follows the loss: its scaling, its backward pass, and edits of the gradients after it."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from amp_guard.core.context import Context
+from amp_guard.core.gradients import Gradients, GradScan
+from amp_guard.core.judge import Judge, Point
+from amp_guard.core.optimizer_plan import parameters_of
+from amp_guard.core.registry import record_of
+from amp_guard.core.router import Finish
+from amp_guard.hooks import compat
+from amp_guard.trace.nested import tensors_in
+
+_CLEARS = ("zero_", "_foreach_zero_")
+
+
+class BackwardHandlers:
+    """Has no state of its own: it tells the step what has happened, and the judge what to check."""
+
+    def __init__(self, context: Context, judge: Judge) -> None:
+        self._context, self._judge = context, judge
+
+    def scale(self, function: Any, args: Any, kwargs: Any) -> Finish:
+        scaler, losses = args[0], tensors_in((args[1:], kwargs))
+
+        def note(result: Any, ok: bool) -> None:
+            scale, results = compat.loss_scale(scaler), tensors_in(result)
+            if self._context.covered and scale is not None and len(results) == len(losses):
+                self._context.step.note_scaling(scale, losses, results)
+
+        return note
+
+    def before_backward(self, function: Any, args: Any, kwargs: Any) -> None:
+        context = self._context
+        step, leftover = context.step, None
+        if step.backwards and step.abandoned:
+            self._start_over()
+        if context.run.overflowed and not step.backwards:
+            leftover = GradScan.of_peaks(context.trainable())
+        losses = step.begin_backward(function, args, kwargs, leftover)
+        self._judge.add(losses)
+        if context.observers is not None and context.observers.wants("loss"):
+            for loss in losses:
+                context.observers.show("loss", ["loss"], [loss.tensor])
+
+    def after_backward(self, in_forward: bool, result: Any, ok: bool) -> None:
+        context, step = self._context, self._context.step
+        if not ok:
+            return
+        if not step.end_backward():
+            step.take_sample(context.trainable())
+        if context.run.hidden_updates:
+            return self._judge.sync_gradients(Point.DURING_UPDATE, context.trainable())
+        loss = step.losses[-1].scan if step.losses else None
+        is_bad = loss is not None and loss.ready and not loss.finite
+        if is_bad and step.trained and not (in_forward or context.waits_for_update()):
+            self._judge.sync(Point.EARLY, step.state_checks(context.run, step.site))
+
+    def _start_over(self) -> None:
+        """The loop has thrown its gradients away, and the earlier backward passes with them."""
+        context, step = self._context, self._context.step
+        if not context.has_peers():
+            self._judge.sync(Point.ABANDONED, step.state_checks(context.run, step.site))
+        elif not all(loss.scan.finite for loss in step.losses):
+            return
+        self._judge.discard(step.losses)
+        step.start_over(context.run)
+
+    def unscale(self, function: Any, args: Any, kwargs: Any) -> Finish:
+        optimizer = _argument(args, kwargs, 1, "optimizer")
+
+        def scan(result: Any, ok: bool) -> None:
+            if ok and self._context.covered:
+                self._context.scan_gradients(parameters_of([optimizer]), False)
+
+        return scan
+
+    def grad_norm(self, function: Any, args: Any, kwargs: Any) -> None:
+        if _argument(args, kwargs, 2, "error_if_nonfinite") and type(args[0]) is list:
+            given = set(map(id, args[0]))
+            self._before_strict_norm([p for p in self._context.trainable() if id(p.grad) in given])
+
+    def clip_norm(self, function: Any, args: Any, kwargs: Any) -> Finish | None:
+        if _argument(args, kwargs, 3, "error_if_nonfinite") and type(args[0]) is list:
+            self._before_strict_norm(args[0])
+        bound, gradients = _argument(args, kwargs, 1, "max_norm"), self._before_clipping(args)
+        # The norm of finite gradients may overflow, and only inf / inf makes NaN of that.
+        if type(bound) is float and bound == math.inf:
+            return lambda norm, ok: gradients.note_clipping(bound, False, norm)
+        gradients.note_clipping(bound, False, None)
+        return None
+
+    def clip_with_norm(self, function: Any, args: Any, kwargs: Any) -> None:
+        bound = _argument(args, kwargs, 1, "max_norm")
+        norm = _argument(args, kwargs, 2, "total_norm")
+        self._before_clipping(args).note_clipping(bound, False, norm)
+
+    def clip_value(self, function: Any, args: Any, kwargs: Any) -> None:
+        bound = _argument(args, kwargs, 1, "clip_value")
+        self._before_clipping(args).note_clipping(bound, True, None)
+
+    def _before_clipping(self, args: Any) -> Gradients:
+        context, gradients = self._context, self._context.step.gradients
+        if context.step.backwards and args and type(args[0]) is list:
+            # One scan serves a loop that clips layer by layer.
+            context.scan_gradients(context.trainable() if gradients.is_clipped else args[0], True)
+        return gradients
+
+    def _before_strict_norm(self, parameters: list[Tensor]) -> None:
+        """Clipping would raise first, and could not say where the value came from."""
+        step = self._context.step
+        if step.backwards and not step.gradients.scans and step.scale is None:
+            self._judge.sync_gradients(Point.BEFORE_UPDATE, parameters, agree=True)
+            for parameter in parameters:
+                if step.dropped and parameter.grad is not None:
+                    parameter.grad.detach().zero_()
+
+    def zero_grad(self, function: Any, args: Any, kwargs: Any) -> None:
+        self._context.step.note_zeroing()
+
+    def gradient_write(self, name: str) -> None:
+        context, step = self._context, self._context.step
+        if not step.backwards:
+            return
+        if name in _CLEARS:
+            step.note_zeroing()
+        elif not step.gradients.edited:
+            context.scan_gradients(context.trainable(), True)
+        step.gradients.note_edit(clamps="clamp" in name or "clip" in name)
+
+    def other_write(self, tensor: Tensor, name: str) -> None:
+        """It may be optimizer state, or a gradient that the loop has kept from an earlier step."""
+        for optimizer in self._context.run.optimizers:
+            record_of(optimizer).optimizer_plan.note_write(tensor)
+        gradients = self._context.step.gradients
+        if not gradients.edited and gradients.covers(tensor):
+            self.gradient_write(name)
+
+
+def _argument(args: Sequence[Any], kwargs: dict[str, Any], position: int, name: str) -> Any:
+    return args[position] if position < len(args) else kwargs.get(name)

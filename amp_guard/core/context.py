@@ -1,0 +1,65 @@
+"""Where a guarded thread stands."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from amp_guard.core.blocks import Blocks
+from amp_guard.core.distributed import Ranks, has_peers
+from amp_guard.core.observers import Observers
+from amp_guard.core.optimizer_plan import parameters_of
+from amp_guard.core.run_state import RunState
+from amp_guard.core.step import Step
+from amp_guard.diagnose.names import NameIndex
+from amp_guard.trace.tracer import Tracer
+from amp_guard.vocabulary.options import GuardConfig
+
+
+@dataclass(slots=True, eq=False)
+class Context:
+    """Only the monitor assigns to it."""
+
+    config: GuardConfig
+    blocks: Blocks
+    run: RunState
+    step: Step
+    observers: Observers | None = None
+    tracer: Tracer | None = None
+    covered: bool = False
+    """The options ask for this step to be checked."""
+    probing: bool = False
+    """Each module's output is looked at."""
+
+    # Set only in the copy under which a failure is handled.
+    ranks: Ranks | None = None
+    updated: bool = False
+    """The step's update has been made, so its buffers go with the new weights."""
+
+    def has_peers(self) -> bool:
+        return self.config.sync_ranks and has_peers()
+
+    def waits_for_update(self) -> bool:
+        """Whether harm is left for the update to judge, which can drop the step or agree on it."""
+        return self.config.skip_bad_steps > 0 or self.has_peers()
+
+    def names(self) -> NameIndex:
+        return NameIndex(self.blocks.model, {**self.run.models, **self.step.models})
+
+    def trainable(self) -> list[Tensor]:
+        """Every parameter that the step may have given a gradient, with no optimizer to ask."""
+        given = [optimizer for block in self.blocks for optimizer in block.guard.optimizers]
+        found = self.step.parameters() + parameters_of([*given, *self.run.optimizers])
+        if not found:
+            recording = self.step.recording
+            found = [tensor for call in recording.calls for tensor, _ in call.inputs]
+            found = [t for t in found + [t for t, _ in recording.alive()] if t.is_leaf]
+        return list({id(tensor): tensor for tensor in found if tensor.requires_grad}.values())
+
+    def scan_gradients(self, parameters: list[Tensor], scaled: bool) -> None:
+        step, observers = self.step, self.observers
+        shown = observers is not None and observers.wants("grads")
+        made = step.gradients.scan(parameters, scaled and step.scale is not None, shown)
+        if shown and observers and made:
+            observers.show_gradients(step, made)

@@ -1,0 +1,59 @@
+"""Looks at what models and their modules return."""
+
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from amp_guard import measure
+from amp_guard.core.context import Context
+from amp_guard.core.detectors import FLOATING, OutputCheck, floating
+from amp_guard.core.judge import Judge
+from amp_guard.core.registry import Record
+from amp_guard.hooks import compat, model_tree
+from amp_guard.replay.recording import RecordedCall
+from amp_guard.trace.nested import tensors_in
+
+
+def after_model(
+    context: Context, judge: Judge, call: RecordedCall, record: Record | None, result: Any, ok: bool
+) -> None:
+    """`record` is None for a compiled function that is not known to call a model."""
+    if call.dropped:
+        return
+    step, with_grad = context.step, call.modes.grad
+    outputs = step.recording.finish(call, result)
+    if record is None or not ok or (module := record.inner()) is None:
+        return
+    if len(outputs) != 1 or outputs[0].dtype not in FLOATING:
+        outputs = floating(outputs)
+    for tensor, version in call.inputs:
+        if compat.version(tensor) != version:
+            record.writes_its_input = True
+        elif not with_grad and id(tensor) in map(id, outputs):
+            # Labels with gaps, handed on as they came, would cost a replay for each batch.
+            outputs = [output for output in outputs if output is not tensor]
+    if context.probing:
+        probe(context, module, outputs, True)
+    elif context.observers is not None:
+        context.observers.show_outputs(step, module, outputs)
+    if not outputs or (with_grad and context.probing) or step.probes.note_at_once(module, outputs):
+        return
+    if with_grad:
+        return step.probes.note(module, measure.scan_peaks(outputs))
+    check = OutputCheck(outputs, step.recording, call.site)
+    step.probes.note(module, check.scan)
+    judge.add_outputs(check)
+
+
+def probe(context: Context, module: nn.Module, result: Any, ok: bool) -> None:
+    if not ok or compat.is_capturing():
+        return
+    step, observers, outputs = context.step, context.observers, floating(tensors_in(result))
+    on_gradient = None
+    if observers is not None and observers.logs_tensors:
+        on_gradient = partial(observers.show_output_gradient, step)
+    for tensor in outputs:
+        step.probes.probe(module, tensor, on_gradient)
+    if observers is not None and model_tree.unwrap(module) is module:
+        observers.show_outputs(step, module, outputs)
