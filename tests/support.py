@@ -3,6 +3,8 @@
 import contextlib
 import inspect
 import linecache
+import os
+import sys
 
 import pytest
 import torch
@@ -10,6 +12,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import amp_guard
+
+_SCALER_METHODS = ["scale", "unscale_", "step", "update"]
+_CLIPPING = ["get_total_norm", "clip_grad_norm_", "clip_grads_with_norm_", "clip_grad_value_"]
 
 
 class Root(nn.Module):
@@ -90,20 +95,57 @@ def assert_same(left, right):
     torch.testing.assert_close(left, right, rtol=0, atol=0, equal_nan=True)
 
 
+def patched_places():
+    """Each as an object and the name of its attribute."""
+    names = {
+        nn.Module: ["__call__", "zero_grad", "state_dict", "load_state_dict", "__getstate__"],
+        nn.MultiheadAttention: ["forward"],
+        nn.TransformerEncoder: ["forward"],
+        nn.TransformerEncoderLayer: ["forward"],
+        torch: ["save"],
+        torch.Tensor: ["backward"],
+        torch.amp.GradScaler: ["__init__", *_SCALER_METHODS],
+        torch.autograd: ["backward"],
+        torch.optim.Optimizer: ["zero_grad", "state_dict", "load_state_dict"],
+        torch.utils: ["weakref"],
+        torch.utils.data.dataloader._BaseDataLoaderIter: ["__next__"],
+        nn.utils: _CLIPPING,
+    }
+    # Clipping is patched inside its `no_grad` decorator.
+    cells = [cell for name in _CLIPPING for cell in getattr(nn.utils, name).__closure__ or ()]
+    places = [(owner, name) for owner in names for name in names[owner]]
+    return places + [(cell, "cell_contents") for cell in cells]
+
+
+def late_places():
+    scalers = [torch.amp.GradScaler]
+    for scaler in scalers:
+        scalers += scaler.__subclasses__()
+    places = [(s, name) for s in scalers[1:] for name in _SCALER_METHODS if name in vars(s)]
+    if dynamo := sys.modules.get("torch._dynamo.eval_frame"):
+        places.append((dynamo, "_maybe_set_eval_frame"))
+    return places
+
+
+def _is_ours(function):
+    code = getattr(function, "__code__", None)
+    return code is not None and code.co_filename.startswith(amp_guard.__path__[0] + os.sep)
+
+
 def torch_state():
-    """All that a guard patches or pushes."""
-    hooks = inspect.getmodule(torch.optim.Optimizer)
+    """All that a guard patches or pushes, as one value to compare.
+
+    It is listed here and not asked of the guard, so that a place which the guard forgets shows.
+    """
+    hooks, modules = inspect.getmodule(torch.optim.Optimizer), inspect.getmodule(nn.Module)
     return (
-        nn.Module.__call__,
-        nn.Module.zero_grad,
-        torch.optim.Optimizer.zero_grad,
-        torch.autograd.backward,
-        torch.amp.GradScaler.step,
-        torch.amp.GradScaler.scale,
-        torch.amp.GradScaler.unscale_,
-        torch.utils.data.dataloader._BaseDataLoaderIter.__next__,
+        [getattr(owner, name) for owner, name in patched_places()],
+        # What a test may define or import, and so has no earlier value to compare with.
+        [(owner, name) for owner, name in late_places() if _is_ours(getattr(owner, name))],
         dict(hooks._global_optimizer_pre_hooks),
         dict(hooks._global_optimizer_post_hooks),
+        dict(modules._global_module_registration_hooks),
+        dict(modules._global_buffer_registration_hooks),
         torch._C._len_torch_function_stack(),
         torch._C._len_torch_dispatch_stack(),
         torch.get_num_threads(),
