@@ -1,4 +1,4 @@
-"""The reference step: a small GPT-2 under bfloat16 autocast, with AdamW."""
+"""The model and batch of the reference step: a small GPT-2 with AdamW, by default in float32."""
 
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel

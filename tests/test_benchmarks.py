@@ -4,9 +4,10 @@ import sys
 import warnings
 
 import pytest
+import torch
 
 import amp_guard
-from benchmarks import gpu, gpu_scan, host, step
+from benchmarks import gpu, gpu_scan, growth, host, step
 
 
 def rows_of(printed):
@@ -78,3 +79,34 @@ def test_candidates_take_turns_in_blocks():
     candidates = {name: step.Candidate(lambda name=name: calls.append(name)) for name in "ab"}
     step.compare_steps(candidates, rounds=1, steps=2, average=len)
     assert "".join(calls) == "aaabbb" + "bbbaaa"
+
+
+@pytest.mark.parametrize("name", growth.WORKLOADS)
+def test_a_growth_workload_fills_its_row(name, sandbox):
+    cells = dict(zip(growth.HEADER, growth.row(name, size=2, rounds=1), strict=True))
+    assert (cells["Grows in"], cells["Sizes"]) == (name, "2, 20")
+
+
+def test_growth_counts_tensors_in_the_memory(sandbox):
+    kept = []
+
+    def work(size):
+        return growth.Work([torch.nn.Linear(1, 1)], lambda: kept.append(torch.ones(size)))
+
+    small = growth.memory_of(work, 1, guarded=False)
+    assert growth.memory_of(work, 2**20, guarded=False) - small > 2**22
+
+
+@pytest.mark.parametrize(
+    ("small", "large", "linear"),
+    [
+        ((10, 12), (100, 120), True),
+        ((10, 12), (100, 300), False),
+        # Next to nothing, or less, is noise at the small size, and no base for a ratio.
+        ((10, 10.01), (100, 105), True),
+        ((10, 9), (100, 105), True),
+        ((10, 9), (100, 200), False),
+    ],
+)
+def test_growth_tells_linear_from_quadratic(small, large, linear):
+    assert (growth.growth(growth.Cost(*small), growth.Cost(*large)) <= growth.LIMIT) == linear
