@@ -1,12 +1,13 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+STACKS_VENV := $(VENV)-stacks
 INSTALLED := $(VENV)/.installed
 DEMO_INSTALLED := $(VENV)/.installed-demo
 # An editable install holds a copy of the Hydra presets.
 INSTALL_INPUTS := pyproject.toml requirements-dev.txt configs/search_path.py $(wildcard configs/*/*.yaml)
 
-.PHONY: demo test lint wheel
+.PHONY: demo test test-stacks lint wheel
 
 demo: $(DEMO_INSTALLED)
 	$(BIN)/python examples/demo.py
@@ -14,6 +15,10 @@ demo: $(DEMO_INSTALLED)
 # Each file's tests stay in one process, because some share a multi-process job.
 test: $(INSTALLED)
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
+
+# In an environment of their own: Accelerate and Transformers import these two whenever they can.
+test-stacks: $(STACKS_VENV)/.installed
+	$(STACKS_VENV)/bin/pytest -q tests/distributed/test_deepspeed.py tests/core/test_float8.py
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check
@@ -34,3 +39,8 @@ $(INSTALLED): $(INSTALL_INPUTS)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install -q -r requirements-dev.txt -e .
 	touch $@ $(DEMO_INSTALLED)
+
+$(STACKS_VENV)/.installed: $(INSTALL_INPUTS) requirements-stacks.txt
+	test -x $(STACKS_VENV)/bin/python || $(PYTHON) -m venv $(STACKS_VENV)
+	$(STACKS_VENV)/bin/python -m pip install -q -c requirements-dev.txt -r requirements-stacks.txt -e .
+	touch $@

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from amp_guard.core.context import Context
@@ -31,6 +32,16 @@ class BackwardHandlers:
             scale, results = compat.loss_scale(scaler), tensors_in(result)
             if self._context.covered and scale is not None and len(results) == len(losses):
                 self._context.step.note_scaling(scale, losses, results)
+
+        return note
+
+    def zero_scale(self, function: Any, args: Any, kwargs: Any) -> Finish:
+        optimizer, loss = args[0], _argument(args, kwargs, 1, "value")
+
+        def note(result: Any, ok: bool) -> None:
+            if ok and self._context.covered and result is not loss:
+                scale = torch.tensor(float(optimizer.loss_scale), device="cpu")
+                self._context.step.note_scaling(scale, [loss], [result])
 
         return note
 

@@ -21,7 +21,8 @@ from amp_guard.vocabulary.numbers import listed
 from amp_guard.vocabulary.records import Hit, Incident
 from amp_guard.watch import describe
 
-_PHASES = ("state", "input", "forward", "backward", "optimizer")
+# In a pipeline, the NaN that one stage makes is the input of the others.
+_PHASES = ("state", "forward", "backward", "input", "optimizer")
 _WATCH_PHASES = {"loss": "forward", "outputs": "forward", "grads": "backward"}
 _SYMPTOMS = re.compile(
     r"\b(nan|infs?|non-?finite|invalid values)\b|between 0 and 1|positive.definite|converge",
@@ -49,7 +50,7 @@ def failure_behind(error: BaseException, context: Context) -> Failure | None:
         return None
     if step.incident is not None or not _SYMPTOMS.search(str(error)):
         return None
-    if obstacle(step.recording) or model_tree.needs_all_ranks(step.models):
+    if obstacle(step.recording, step.models) or model_tree.needs_all_ranks(step.models):
         return None
     # After a device-side assertion, nothing more can run.
     with contextlib.suppress(Exception):
@@ -70,7 +71,7 @@ def count_damage(run: RunState) -> int:
 
 def _find_cause(failures: list[Failure], context: Context) -> Diagnosis | None:
     step, run, ranks = context.step, context.run, context.ranks
-    no_replay = obstacle(step.recording)
+    no_replay = obstacle(step.recording, step.models)
     together = model_tree.needs_all_ranks(step.models)
     if ranks is not None:
         # If the model talks to the other ranks as it runs, all of them replay or none.
@@ -143,7 +144,8 @@ def _precedence(diagnosis: Diagnosis) -> tuple[int, ...]:
         return diagnosis.hit.action != "raise", incident.rank
     unplaced = incident.op is None and incident.file is None
     phase = _PHASES.index(incident.phase)
-    return incident.step, unplaced, phase, incident.harm != "loss", incident.rank
+    follows = diagnosis.met_in_backward if incident.phase == "input" else incident.harm != "loss"
+    return incident.step, unplaced, phase, follows, incident.rank
 
 
 def _add_what_the_scans_know(

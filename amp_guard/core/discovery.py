@@ -96,8 +96,9 @@ def joined_ranks(
         reduced.pop(key) for key in list(reduced) if key in ids
     ]
     wrappers = (reference() for model in models for reference in record_of(model).wrappers)
+    flat_share = 0.0
     for wrapper in dict.fromkeys(wrappers):
-        if wrapper is None or ids.isdisjoint(map(id, wrapper.parameters())):
+        if wrapper is None or ids.isdisjoint(map(id, parallel.parameters_in(wrapper))):
             continue
         if parallel.is_under_join(wrapper):
             warn_once(
@@ -106,4 +107,5 @@ def joined_ranks(
             )
             return None
         groups += parallel.groups_of(wrapper)
-    return Ranks.of(groups, parameters)
+        flat_share = flat_share or parallel.flat_share(wrapper)
+    return Ranks.of(groups, parameters, flat_share)

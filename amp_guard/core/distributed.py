@@ -39,8 +39,10 @@ def has_peers() -> bool:
 class Ranks:
     """The ranks of some process groups. Several groups, as of a mesh, are reduced in turn."""
 
-    def __init__(self, groups: dict[frozenset[int], Any], parameters: list[Tensor]) -> None:
-        self._groups = groups
+    def __init__(
+        self, groups: dict[frozenset[int], Any], parameters: list[Tensor], flat_share: float
+    ) -> None:
+        self._groups, self.flat_share = groups, flat_share
         self.device = torch.device("cpu")
         backend = str(dist.get_backend(next(iter(groups.values()))))
         accelerator = torch.accelerator.current_accelerator()
@@ -51,7 +53,9 @@ class Ranks:
             self.device = next(own, self.device if "gloo" in backend else fallback)
 
     @classmethod
-    def of(cls, groups: Iterable[Any], parameters: list[Tensor]) -> "Ranks | None":
+    def of(
+        cls, groups: Iterable[Any], parameters: list[Tensor], flat_share: float = 0.0
+    ) -> "Ranks | None":
         """None where there is nobody to agree with. A group of None is the default one."""
         found: dict[frozenset[int], Any] = {}
         for group in dict.fromkeys(group or dist.group.WORLD for group in groups):
@@ -63,7 +67,7 @@ class Ranks:
         }
         if len(widest) > 1 and math.prod(map(len, widest)) == dist.get_world_size():
             widest = {frozenset(range(dist.get_world_size())): dist.group.WORLD}
-        return cls(widest, parameters) if widest else None
+        return cls(widest, parameters, flat_share) if widest else None
 
     @property
     def defers(self) -> bool:

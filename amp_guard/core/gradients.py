@@ -129,10 +129,12 @@ class GradientCheck(Check):
         scaling: Scaling | None,
         partners: Sequence[Tensor] = (),
         unclaimed: Sequence[Tensor] = (),
+        flat_share: float = 0.0,
     ) -> None:
         """`partners` are updated from the same backward pass, and `unclaimed` may be."""
         self._gradients, self._site, self._scaling = gradients, site, scaling
         self._own, self._partners, self._unclaimed = own, partners, unclaimed
+        self._flat_share = flat_share
         self._has_scale, self._found = scale is not None, scaling.found_inf if scaling else None
         self._edited = GradScan.of_peaks([*own, *partners]) if gradients.edited else None
         self.riders = [scale] if scale is not None else []
@@ -158,7 +160,12 @@ class GradientCheck(Check):
         self.scans = [*self.scans, scan]
 
     def _parts(self) -> Iterable["_Part"]:
-        return map(_Part.of, self._gradients.scans, repeat(set(map(id, self._own))))
+        return map(
+            _Part.of,
+            self._gradients.scans,
+            repeat(set(map(id, self._own))),
+            repeat(self._flat_share),
+        )
 
     def shard_weights(self) -> dict[Scan, Rows]:
         """With which the squared norms of this rank's shards count in the sum over ranks."""
@@ -209,7 +216,7 @@ class GradientCheck(Check):
     def sizes(self) -> tuple[float, float | None]:
         """The unscaled norm and peak, from before any edit."""
         scans = self._gradients.scans
-        if len(scans) == 1 and scans[0].asked == list(map(id, self._own)):
+        if len(scans) == 1 and not self._flat_share and scans[0].asked == list(map(id, self._own)):
             scan, scale = scans[0].scan, (self.loss_scale if scans[0].scaled else None) or 1.0
             if scan.finite and compat.PLAIN_TYPES.issuperset(map(type, self._own)):
                 return math.sqrt(scan.total_squares) / scale, scan.peak / scale
@@ -243,16 +250,16 @@ class _Part(NamedTuple):
     shards: Rows | None
 
     @classmethod
-    def of(cls, scan: GradScan, own: set[int]) -> "_Part":
+    def of(cls, scan: GradScan, own: set[int], flat_share: float) -> "_Part":
         parameters = scan.parameters
         mine = (
             None
             if own.issuperset(map(id, parameters))
             else np.array([id(p) in own for p in parameters])
         )
-        if compat.PLAIN_TYPES.issuperset(map(type, parameters)):
+        if not flat_share and compat.PLAIN_TYPES.issuperset(map(type, parameters)):
             return cls(scan, mine, mine, None)
-        shares = np.array(list(map(parallel.shard_share, parameters)))
+        shares = np.array([parallel.shard_share(p, flat_share) for p in parameters])
         wanted = True if mine is None else mine
         return cls(scan, mine, (shares == 0) & wanted, shares * wanted)
 

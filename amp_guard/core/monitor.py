@@ -24,6 +24,7 @@ from amp_guard.core.router import Finish, Router
 from amp_guard.core.run_state import RunState
 from amp_guard.core.step import Step
 from amp_guard.core.update import Update, check_by_hand, leave_unfinished
+from amp_guard.core.zero_update import ZeroUpdate
 from amp_guard.hooks import call_sites, compat, model_tree, patches
 from amp_guard.hooks.modes import ModeStack
 from amp_guard.hooks.patches import Event
@@ -68,6 +69,8 @@ class Monitor:
             Event.ZERO_GRAD: backward.zero_grad,
             Event.SCALER_STEP: self._scaler_step,
             Event.OPTIMIZER_STEP: self._optimizer_step,
+            Event.ZERO_SCALE: backward.zero_scale,
+            Event.ZERO_STEP: self._zero_step,
             Event.INNER_STEP: self._inner_step,
             Event.CLOSURE_CALL: self._closure_call,
             Event.CLOSURE_RETURN: self._closure_return,
@@ -276,7 +279,7 @@ class Monitor:
         if self._router.in_closure:
             return None
         scaler, optimizer = args[0], args[1] if len(args) > 1 else kwargs["optimizer"]
-        update, context = self._begin_update(optimizer), self._context
+        update, context = self._begin_update(Update(optimizer)), self._context
         if context.covered and (scale := compat.loss_scale(scaler)) is not None:
             context.step.note_scaling(scale, [], [])
         self._judge_update(
@@ -285,10 +288,14 @@ class Monitor:
         return self._end_update
 
     def _optimizer_step(self, optimizer: Optimizer, has_closure: bool, _: None) -> Finish:
-        update = self._begin_update(optimizer)
+        update = self._begin_update(Update(optimizer))
         if not has_closure:
             self._judge_update(update, None)
             self._inner_step(optimizer)
+        return self._end_update
+
+    def _zero_step(self, function: Any, args: Any, kwargs: Any) -> Finish:
+        self._judge_update(self._begin_update(ZeroUpdate(args[0])), None)
         return self._end_update
 
     def _inner_step(self, optimizer: Optimizer, *call: Any) -> None:
@@ -308,11 +315,10 @@ class Monitor:
             self._inner_step(self._update.optimizer)
         return self._end_update
 
-    def _begin_update(self, optimizer: Optimizer) -> Update:
-        context, step = self._context, self._context.step
-        update = self._update = Update(optimizer)
+    def _begin_update(self, update: Update) -> Update:
+        context, step, self._update = self._context, self._context.step, update
         if not (step.trained and step.backwards and update.record.run is context.run):
-            self._adopt(optimizer, True)
+            self._adopt(update.optimizer, True)
             self.blocks.note_training()
         if context.run.take_drop():
             step.drop()

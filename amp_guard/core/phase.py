@@ -24,6 +24,7 @@ _STARTS = {
     Event.BACKWARD: Phase.BACKWARD,
     Event.SCALER_STEP: Phase.UPDATING,
     Event.OPTIMIZER_STEP: Phase.UPDATING,
+    Event.ZERO_STEP: Phase.UPDATING,
     Event.CLOSURE_RETURN: Phase.UPDATING,
     Event.NEXT_BATCH: Phase.LOADING,
 }

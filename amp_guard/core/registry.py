@@ -23,8 +23,8 @@ class Record:
     model: Callable[[], nn.Module | None] = type(None)
     trains_in: RunState | None = None
     """For a model: the run that lists it."""
-    wrappers: tuple[weakref.ref[nn.Module], ...] = ()
-    """For a model: those through which its last training call joined other ranks."""
+    wrappers: tuple[weakref.ref[Any], ...] = ()
+    """For a model: what its last training call joined other ranks through."""
     sampled: weakref.ref[nn.Module] | None = None
     """For a model: a module of it that has had a gradient."""
     has_partners = False
@@ -50,7 +50,8 @@ class Record:
             self._inner_wrappers = outline, list(map(weakref.ref, inside))
         found = parallel.joining_wrappers(model_tree.wrappers_of(called))
         found = found or parallel.joining_wrappers(each() for each in self._inner_wrappers[1])
-        self.wrappers = tuple(map(weakref.ref, filter(parallel.reduces_next_backward, found)))
+        found = [*filter(parallel.reduces_next_backward, found), *parallel.running_stage()]
+        self.wrappers = tuple(map(weakref.ref, found))
 
     @functools.cached_property
     def model_plan(self) -> ModelPlan:

@@ -16,7 +16,7 @@ from amp_guard.core.model_plan import ModelPlan
 from amp_guard.core.probes import Probes
 from amp_guard.core.registry import Record, record_of
 from amp_guard.core.run_state import RunState
-from amp_guard.hooks import call_sites, compat, model_tree
+from amp_guard.hooks import call_sites, compat, model_tree, zero
 from amp_guard.hooks.call_sites import NOWHERE, Site
 from amp_guard.replay.player import ReplayInput
 from amp_guard.replay.recording import MEMORY_CAP, RecordedCall, Recording, Reference
@@ -197,7 +197,8 @@ class Step:
     def take_sample(self, candidates: Iterable[Tensor | None]) -> bool:
         for parameter in candidates:
             if parameter is not None and parameter.is_leaf and parameter.grad is not None:
-                self._sample = parameter, *compat.versions([parameter, parameter.grad])
+                if not zero.takes_gradient(parameter):
+                    self._sample = parameter, *compat.versions([parameter, parameter.grad])
                 return True
         return False
 

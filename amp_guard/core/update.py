@@ -17,6 +17,7 @@ from amp_guard.core.registry import record_of
 from amp_guard.core.run_state import RunState
 from amp_guard.hooks import call_sites
 from amp_guard.hooks.call_sites import Site
+from amp_guard.vocabulary.notices import warn_once
 
 
 class Update:
@@ -29,7 +30,7 @@ class Update:
     _closures = 0
 
     def __init__(self, optimizer: Optimizer) -> None:
-        self.optimizer, self._site = optimizer, call_sites.here(4)
+        self.optimizer, self._site = optimizer, call_sites.here(3)
         self.parameters = parameters_of([optimizer])
         self.record = record_of(optimizer)
         self._had_state = bool(getattr(optimizer, "state", None))
@@ -73,11 +74,17 @@ class Update:
             judge.add_baselines([baseline])
         partners = parameters_of(self.record.related) if self.record.has_partners else []
         unclaimed = discovery.unclaimed(step, run) if is_new and step.backwards else []
+        if is_new and any("main_grad" in vars(p) for p in step.parameters()):
+            warn_once(
+                "the parameters have a main_grad, as in Megatron. It is not checked: only the "
+                "loss, and the gradients and weights that the torch optimizer is given, are."
+            )
         context.scan_gradients(own, scaling is not None and scaling.found_inf is None)
         if scaling is None and (partners or unclaimed):
             step.gradients.scan(partners + unclaimed, False, False)
+        share = self.ranks.flat_share if self.ranks else 0.0
         self.gradients = check = GradientCheck(
-            step.gradients, own, self._site, step.scale, scaling, partners, unclaimed
+            step.gradients, own, self._site, step.scale, scaling, partners, unclaimed, share
         )
         point = (
             Point.DURING_UPDATE if self.shares_step or self._closures > 1 else Point.BEFORE_UPDATE

@@ -183,6 +183,7 @@ class Diagnoser:
         else:
             builder.incident.notes.append(self._why_unknown(bad_tensors))
         diagnosis = builder.finish(self._batch())
+        diagnosis.met_in_backward = bool(taint and taint.birth.event.origin.phase == "backward")
         if replayed:
             names = self.catalog.modules
             peaks = ((names.get(module), peak) for module, peak in self._peaks.items())

@@ -114,6 +114,8 @@ class Diagnosis:
     """The weights or the optimizer's state are damaged already."""
     spoilt: list[str] = field(default_factory=list)
     """Buffers that the same step made non-finite."""
+    met_in_backward: bool = False
+    """The op that made or first read the value ran in backward."""
     may_trace: bool = False
     """Tracing the next steps live would fit in memory, and would undo no compiling."""
     hit: Hit | None = None

@@ -29,6 +29,7 @@ _TRAINERS = (
     "lightning_fabric",
     "lightning_utilities",
     "accelerate",
+    "deepspeed",
 )
 
 

@@ -25,6 +25,7 @@ _LIGHTNING = ("lightning", "pytorch_lightning")
 _WRAPPERS = {
     "DistributedDataParallel": "module",
     "DataParallel": "module",
+    "DeepSpeedEngine": "module",
     "OptimizedModule": "_orig_mod",
     "_FabricModule": "_forward_module",
     "FullyShardedDataParallel": "_fsdp_wrapped_module",

@@ -2,30 +2,57 @@
 
 import functools
 import math
+import sys
 from collections.abc import Iterable
+from types import FrameType
 from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from amp_guard.hooks.compat import PLAIN_TYPES, is_sharded
+from amp_guard.hooks.compat import PLAIN_TYPES, first_local, is_sharded
 from amp_guard.hooks.model_tree import is_a
 
-_FSDP1 = "FullyShardedDataParallel"
+_FSDP1, _DEEPSPEED = "FullyShardedDataParallel", "DeepSpeedEngine"
+_PIPELINING, _STAGE = "torch.distributed.pipelining", "_PipelineStageBase"
 
 
 def joining_wrappers(parts: Iterable[nn.Module | None]) -> list[nn.Module]:
     return [part for part in parts if part is not None and _joins(type(part))]  # type: ignore[arg-type]
 
 
-def reduces_next_backward(wrapper: nn.Module) -> bool:
+def running_stage() -> list[Any]:
+    """The pipeline stage that is calling a model, if one is."""
+    frame: FrameType | None = sys._getframe(1) if _PIPELINING in sys.modules else None
+    while frame is not None:
+        if frame.f_code.co_name == "forward_one_chunk":
+            return [stage for stage in [first_local(frame)] if is_a(stage, _STAGE)]
+        frame = frame.f_back
+    return []
+
+
+def parameters_in(wrapper: Any) -> Iterable[Tensor]:
+    return (wrapper.submod if is_a(wrapper, _STAGE) else wrapper).parameters()
+
+
+def flat_share(wrapper: Any) -> float:
+    """`shard_share` for the plain tensors into which FSDP1 shards. 0 for other wrappers."""
+    if not is_a(wrapper, _FSDP1) or wrapper.sharding_strategy.name == "NO_SHARD":
+        return 0.0
+    replicas = vars(wrapper).get("_inter_node_pg")
+    return 1.0 if replicas is None else 1 / replicas.size()
+
+
+def reduces_next_backward(wrapper: Any) -> bool:
     """False under DDP's `no_sync()`."""
     return vars(wrapper).get("require_backward_grad_sync", True)
 
 
 @functools.lru_cache(maxsize=1024)
 def _joins(kind: type) -> bool:
-    return issubclass(kind, DistributedDataParallel) or kind.__name__ == _FSDP1
+    return issubclass(kind, DistributedDataParallel) or any(
+        base.__name__ in (_FSDP1, _DEEPSPEED) for base in kind.__mro__
+    )
 
 
 def is_under_join(wrapper: nn.Module) -> bool:
@@ -33,6 +60,10 @@ def is_under_join(wrapper: nn.Module) -> bool:
 
 
 def groups_of(wrapper: Any) -> list[Any]:
+    if is_a(wrapper, _DEEPSPEED):
+        return [None]  # Its step joins the model-parallel ranks as well.
+    if is_a(wrapper, _STAGE):
+        return [wrapper.group]
     across_nodes = vars(wrapper).get("_inter_node_pg") if is_a(wrapper, _FSDP1) else None
     return [wrapper.process_group, *filter(None, [across_nodes])]
 
@@ -45,9 +76,13 @@ def mesh_groups(parameters: list[Tensor]) -> list[Any]:
     return [group for mesh in meshes.values() for group in mesh.get_all_groups()]
 
 
-def shard_share(parameter: Any) -> float:
+def shard_share(parameter: Any, flat: float = 0.0) -> float:
     """One over the number of ranks that hold this part of a DTensor; 0 for a whole tensor."""
     if not is_sharded(parameter):
-        return 0.0
+        return (
+            flat
+            if getattr(parameter, "_fsdp_flattened", False) or is_a(parameter, "FlatParameter")
+            else 0.0
+        )
     sizes = zip(parameter.placements, parameter.device_mesh.shape, strict=True)
     return 1 / math.prod(size for placement, size in sizes if placement.is_replicate())

@@ -21,7 +21,7 @@ from torch.amp import GradScaler
 from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 
-from amp_guard.hooks import compat
+from amp_guard.hooks import compat, zero
 from amp_guard.hooks.hiding import hide_from_dynamo, uncompiled
 from amp_guard.vocabulary.notices import warn_once
 
@@ -40,6 +40,9 @@ class Event(enum.StrEnum):
     UNSCALE = enum.auto()
     SCALER_STEP = enum.auto()
     OPTIMIZER_STEP = enum.auto()
+    ZERO_SCALE = enum.auto()
+    ZERO_STEP = enum.auto()
+    """These two are of DeepSpeed's ZeRO optimizers."""
     INNER_STEP = enum.auto()
     CLOSURE_CALL = enum.auto()
     CLOSURE_RETURN = enum.auto()
@@ -122,6 +125,8 @@ def _call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             if module.device_ids and (args or kwargs):
                 (args,), (kwargs,) = module.to_kwargs(args, kwargs, module.device_ids[0])
             return module.module(*args, **kwargs)
+        if isinstance(module, tuple(zero.engine_classes())):
+            return module.module(*args, **kwargs)  # type: ignore[operator]
         thread.replaying.before_module(module)
         result = _MODULE_CALL.original(module, *args, **kwargs)
         thread.replaying.after_module(module, result)
@@ -271,6 +276,12 @@ _CLIPPING_EVENTS = {
     "clip_grads_with_norm_": Event.CLIP_WITH_NORM,
     "clip_grad_value_": Event.CLIP_VALUE,
 }
+_ZERO_EVENTS = {
+    "scale_if_loss": Event.ZERO_SCALE,
+    "step": Event.ZERO_STEP,
+    "zero_grad": Event.OTHER,
+}
+_ENGINE_EVENTS = {"_backward_epilogue": Event.OTHER, "save_checkpoint": Event.CHECKPOINT}
 _CHECKPOINT_CALLS = (
     (nn.Module, ("state_dict", "load_state_dict", "__getstate__")),
     (Optimizer, ("state_dict", "load_state_dict")),
@@ -313,12 +324,23 @@ def _install_late_patches() -> None:
     scalers = [GradScaler]
     for scaler in scalers:
         scalers += scaler.__subclasses__()
-    wanted = [
+    wanted: list[tuple[Any, str, Callable[[_Patch], Any]]] = [
         (scaler, name, _reporting(event))
         for scaler in scalers
         for name, event in _SCALER_EVENTS.items()
         if name in vars(scaler) and (scaler, name) not in _patched_late
     ]
+    deepspeed = [
+        (kind, *each) for kind in zero.optimizer_classes() for each in _ZERO_EVENTS.items()
+    ]
+    deepspeed += [
+        (kind, *each) for kind in zero.engine_classes() for each in _ENGINE_EVENTS.items()
+    ]
+    for kind, name, event in deepspeed:
+        owner = next((base for base in kind.__mro__ if name in vars(base)), None)
+        if owner is not None and (owner, name) not in _patched_late:
+            _patched_late.add((owner, name))
+            wanted.append((owner, name, _reporting(event)))
     if (switch := compat.compiler_switch()) and switch not in _patched_late:
         wanted.append((*switch, _switch_compiler))
     for owner, name, wrap in wanted:
@@ -326,6 +348,12 @@ def _install_late_patches() -> None:
         _patches.append(_Patch(owner, name, wrap))
         if _users:
             _patches[-1].install()
+
+
+def is_fast_path(function: Any) -> bool:
+    """Whether it is one of torch's `forward` methods that are reported, though not compiled."""
+    owner = getattr(function, "__self__", None)
+    return isinstance(owner, _FAST_PATH_MODULES) and function.__module__.startswith("torch.nn")
 
 
 def notice_imports() -> None:

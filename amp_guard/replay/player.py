@@ -4,7 +4,7 @@ import contextlib
 import math
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from amp_guard import measure
-from amp_guard.hooks import call_sites, compat, patches
+from amp_guard.hooks import call_sites, compat, patches, zero
 from amp_guard.hooks.model_tree import is_a, walk
 from amp_guard.replay import escapes
 from amp_guard.replay.recording import (
@@ -78,8 +78,10 @@ class Replayed(NamedTuple):
     out_of_memory: bool
 
 
-def obstacle(recording: Recording) -> str | None:
-    """Why a replay would mislead, where that can be told in advance."""
+def obstacle(recording: Recording, models: Iterable[nn.Module]) -> str | None:
+    """Why a replay would mislead or do harm, where that can be told in advance."""
+    if zero.partitions_parameters(models):
+        return "DeepSpeed ZeRO-3 keeps track of the order in which modules run"
     inputs = (each for call in recording.calls if call.is_model for each in call.inputs)
     for tensor, version in inputs:
         changed = compat.version(tensor) != version and not tensor.requires_grad

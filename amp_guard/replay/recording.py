@@ -91,7 +91,9 @@ class RecordedCall:
 
     @property
     def is_compiled_function(self) -> bool:
-        return self.is_model and not isinstance(self.function, nn.Module)
+        if not self.is_model or isinstance(self.function, nn.Module):
+            return False
+        return not patches.is_fast_path(self.function)
 
 
 @dataclass(slots=True, eq=False)
@@ -271,7 +273,10 @@ class Recording:
 
     def owner(self, tensor: Tensor) -> Reference:
         """What a write to `tensor` lands in, through views, `.data` and `detach()`."""
-        reference = self.reference(compat.base(tensor))
+        reference = self.reference(tensor)
+        # A gradient may itself be a view, of DDP's bucket or of FSDP's flat gradient.
+        if not isinstance(reference, GradientOf):
+            reference = self.reference(compat.base(tensor))
         while isinstance(reference, Slot) and reference.call.name in _ALIASES:
             reference = reference.call.arguments[0][0]
             if isinstance(reference, Tensor):

@@ -63,6 +63,8 @@ class Provenance:
                 continue
             taint.alive = output.alive
             earlier = self.taints.get(output.key) if output.partial else None
+            if earlier is not None and earlier.birth.kind is BirthKind.UNINITIALISED:
+                earlier = None if taint.birth.kind is BirthKind.REMOTE else earlier
             self.taints[output.key] = min(taint, earlier or taint, key=lambda m: _standing(m.birth))
             first = first or taint
         return first
@@ -139,6 +141,8 @@ def earliest(taints: Iterable[Taint | None]) -> Taint | None:
 
 
 def _standing(birth: Birth) -> int:
+    if birth.kind is BirthKind.OUTSIDE and birth.event.origin.phase == "backward":
+        return 1  # It may be this rank's own forward fault, come back from a later pipeline stage.
     return _BLAME_ORDER.get(birth.kind, 0)
 
 

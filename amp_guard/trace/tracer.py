@@ -23,6 +23,13 @@ from amp_guard.vocabulary.stats import TensorStats
 
 _LARGEST_COPY = 2**24
 _LONGEST_QUEUE = 200_000
+# The ops inside these obey CPU autocast, which is off while a dispatch mode runs.
+_AUTOCAST_INSIDE = {
+    getattr(torch.ops.aten, name).default
+    for name in ("_transformer_encoder_layer_fwd", "_native_multi_head_attention")
+    if hasattr(torch.ops.aten, name)
+}
+_TRACED_WHOLE = ("torch.nested", "torch._subclasses")
 
 Observer = Callable[[OpEvent, Taint | None], None]
 
@@ -70,14 +77,21 @@ class Tracer(compat.TorchDispatchMode):
             return func(*args, **kwargs)
         call = OpInvocation(ops.describe(func), args, kwargs)
         origin = self.origins.note(call.info.name, writes_view=_writes_view(call))
-        if any(kind.__module__.startswith("torch.distributed") for kind in types):
-            # A DTensor then runs its local ops, and those come back here.
+        if any(map(_unwraps, types)):
+            # A subclass, such as a DTensor or a float8 tensor, then runs ops on the plain tensors
+            # inside it, and those come back here. It may have no memory of its own to copy.
             return NotImplemented
         self.intercept(call)
         if call.info.role is Role.IGNORED:
             return func(*args, **kwargs)
         before = self._safely(self._look_before, call)
-        call.result = func(*args, **kwargs)
+        if func in _AUTOCAST_INSIDE:
+            with torch.overrides.enable_reentrant_dispatch():
+                enabled = torch.is_autocast_enabled("cpu")
+            with torch.autocast("cpu", torch.get_autocast_dtype("cpu"), enabled):
+                call.result = func(*args, **kwargs)
+        else:
+            call.result = func(*args, **kwargs)
         if before is not None:
             self._safely(self._look_after, func, call, origin, before)
         return call.result
@@ -238,6 +252,11 @@ class Tracer(compat.TorchDispatchMode):
     def _tell(self, event: OpEvent, taint: Taint | None) -> None:
         if self.observer is not None and (taint is not None or self.observe_finite):
             self.observer(event, taint)
+
+
+def _unwraps(kind: Any) -> bool:
+    dispatches = kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    return dispatches and not kind.__module__.startswith(_TRACED_WHOLE)
 
 
 def _stats(tensor: torch.Tensor) -> TensorStats:

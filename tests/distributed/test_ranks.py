@@ -1,20 +1,13 @@
 """Real processes on gloo. One job runs every scenario, since starting one takes seconds."""
 
 import itertools
-import json
-import os
-import signal
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
 import amp_guard
+from tests.distributed.jobs import BLAME, HERE, launch, run_job
 
-HERE = Path(__file__).parent
 KINDS, DEPTHS = ["ddp", "fsdp"], ["step", "op"]
-BLAME = {"forward": ["forward", "log", "", "log"], "backward": ["backward", "sqrt", "root", "pole"]}
 VARIANTS = {
     **{f"{k}-{d}": {"kind": k, "depth": d} for k, d in itertools.product(KINDS, DEPTHS)},
     "no_sync": {"kind": "ddp", "accumulate": 2},
@@ -34,41 +27,13 @@ PLAN = {
     **{f"{k} collectives": ("collectives", {"kind": k}) for k in KINDS},
     **{f"{k} update": ("bad_update", {"kind": k}) for k in KINDS},
     **{f"watch {action}": ("watch", {"action": action}) for action in ("raise", "skip")},
+    **{kind: ("apart", {"kind": kind}) for kind in ("probe", "local_sgd")},
+    "from_meta": ("from_meta", {}),
     "validation": ("validation", {}),
     "uneven": ("uneven", {}),
     "alone": ("one_rank", {"sync_ranks": False}),
     "lonely": ("one_rank", {"sync_ranks": True}),
 }
-
-
-def launch(arguments, folder):
-    path = os.pathsep.join([str(HERE.parents[1]), os.environ.get("PYTHONPATH", "")])
-    environment = os.environ | {"PYTHONPATH": path, "GLOO_SOCKET_IFNAME": "lo"}
-    with subprocess.Popen(
-        [sys.executable, *map(str, arguments)],
-        cwd=folder,
-        env=environment,
-        stderr=subprocess.PIPE,
-        text=True,
-        start_new_session=True,
-    ) as job:
-        try:
-            errors = job.communicate(timeout=240)[1]
-        except subprocess.TimeoutExpired:
-            os.killpg(job.pid, signal.SIGTERM)
-            pytest.fail(f"the job hung:\n{job.communicate()[1][-3000:]}")
-    return job.returncode, errors
-
-
-def run_job(plan, ranks, folder):
-    (folder / "plan.json").write_text(json.dumps(plan))
-    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    code, errors = launch(
-        [*torchrun, f"--nproc-per-node={ranks}", HERE / "worker.py", "plan.json", folder], folder
-    )
-    assert code == 0, errors[-6000:]
-    results = [json.loads((folder / f"{rank}.json").read_text()) for rank in range(ranks)]
-    return {name: [result[name] for result in results] for name in plan}
 
 
 @pytest.fixture(scope="module")
@@ -149,6 +114,19 @@ def test_a_guard_on_one_rank(job):
     assert job["alone"][1]["incidents"] == [[2, 1, *BLAME["backward"], False]]
     assert "only 1 of 2 ranks" in job["lonely"][1]["error"]
     assert "sync_ranks=False" in job["lonely"][1]["error"]
+
+
+@pytest.mark.parametrize("kind", ["probe", "local_sgd"])
+def test_an_update_that_joins_no_ranks_waits_for_none(job, kind):
+    for result in job[kind]:
+        assert (result["incidents"], result["notices"]) == ([], [])
+        assert result["weights"][0] == result["weights"][1]
+
+
+def test_a_sharded_model_can_be_materialised_inside_the_block(job):
+    for result in job["from_meta"]:
+        assert (result["incidents"], result["notices"]) == ([], [])
+        assert result["metrics"]["grad_norm"] > 0
 
 
 def test_four_ranks(tmp_path):

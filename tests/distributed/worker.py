@@ -168,7 +168,38 @@ def one_rank(sync_ranks):
             return {"error": str(error)}
 
 
-def main(plan, folder):
+def apart(kind):
+    """Updates that only some ranks make. Returns the weights with the guard and without it."""
+
+    def work():
+        model, probe = wrap("ddp", net()) if kind == "probe" else net(), net(1)
+        for _ in range(2):
+            train(model, own_batches(count=2 if kind == "probe" else 2 + dist.get_rank()))
+            if kind == "probe" and dist.get_rank() == 0:
+                train(probe, own_batches(count=2))
+            for parameter in model.parameters() if kind == "local_sgd" else ():
+                dist.all_reduce(parameter.data)
+                parameter.data /= 2
+        found.append(weights(model) + weights(probe))
+
+    found = []
+    work()
+    return outcome(amp_guard.check(), work) | {"weights": found}
+
+
+def from_meta():
+    def work():
+        with torch.device("meta"):
+            model = net()
+        wrap("fsdp", model).to_empty(device="cpu")
+        for parameter in model.parameters():
+            nn.init.constant_(parameter, 0.1)
+        train(model, own_batches())
+
+    return outcome(amp_guard.check(), work)
+
+
+def main(scenarios, plan, folder):
     torch.set_num_threads(1)
     dist.init_process_group("gloo")
     results = {}
@@ -176,7 +207,7 @@ def main(plan, folder):
         forget_warnings()
         with warnings.catch_warnings(record=True) as said:
             warnings.simplefilter("always", amp_guard.GuardWarning)
-            results[name] = globals()[scenario](**arguments)
+            results[name] = scenarios[scenario](**arguments)
         ours = (w for w in said if w.category is amp_guard.GuardWarning)
         results[name]["notices"] = [str(w.message) for w in ours]
         Path(folder, f"{dist.get_rank()}.json").write_text(json.dumps(results))
@@ -185,4 +216,4 @@ def main(plan, folder):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(globals(), *sys.argv[1:])
