@@ -124,6 +124,8 @@ def late_places():
     places = [(s, name) for s in scalers[1:] for name in _SCALER_METHODS if name in vars(s)]
     if dynamo := sys.modules.get("torch._dynamo.eval_frame"):
         places.append((dynamo, "_maybe_set_eval_frame"))
+    if saver := sys.modules.get("safetensors.torch"):
+        places.append((saver, "serialize_file"))
     return places
 
 

@@ -149,10 +149,10 @@ class Judge:
         if unread >= _MOST_UNREAD_OUTPUTS or (check.scan.ready and not context.waits_for_update()):
             self.read_outputs()
 
-    def read_outputs(self) -> None:
+    def read_outputs(self, in_training: bool = False) -> None:
         """In a step that may be dropped or agreed on, the first bad one waits for the update."""
         context = self._context
-        if not (context.step.backwards and context.waits_for_update()):
+        if not ((in_training or context.step.backwards) and context.waits_for_update()):
             return self.sync(Point.EARLY)
         outputs = [check for check in self.pending if isinstance(check, OutputCheck)]
         measure.read_back([check.scan for check in outputs] + context.step.probes.scans())

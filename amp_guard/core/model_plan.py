@@ -41,7 +41,7 @@ class _Member(NamedTuple):
 
     def tensor(self) -> Tensor:
         """An empty tensor stands for one that has been removed."""
-        tensor = dict(self.table.items()).get(self.name)
+        tensor = compat.member(self.table, self.name)
         return torch.empty(0, device="cpu") if tensor is None else tensor
 
 
@@ -151,6 +151,8 @@ class ModelPlan:
     @property
     def restorable(self) -> bool:
         """Whether each buffer that the step may have written has a copy from before it."""
+        if self.outline is not None and self.outline.has_lazy_buffers:
+            return False
         copied = {(id(table), name) for table, name, _ in self.old_values()}
         written = (m for m in self._active if m.is_buffer and self._changing.get(m.key, True))
         return all(member.key in copied or is_constant(member.tensor()) for member in written)

@@ -249,15 +249,14 @@ class Monitor:
         if alive and self.blocks.check_leftovers:
             leftovers = LeftoverCheck.of(recording, alive)
             measure.read_back([check.scan for check in leftovers if recording.needs_trim])
-        is_training = step.backwards or step.outcome or recording.has_model_with_graph(alive)
+        is_training = step.backwards or step.outcome or step.awaits_backward(alive)
         starts_anew = step.models and not is_training
         if starts_anew and (checks := step.state_checks(context.run, step.site)) + judge.pending:
             judge.sync(Point.EARLY, checks)
         recording.trim(alive, judge.wanted_slots() + [s for c in leftovers for s in c.slots()])
         if recording.is_full:
-            judge.read_outputs()
-            step.probes.unhook()
-            recording.give_up()
+            judge.read_outputs(in_training=bool(is_training))
+            step.give_up_replay(alive)
         if starts_anew and not step.outcome:
             self._open_step(step.successor())
 

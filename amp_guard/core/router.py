@@ -77,6 +77,8 @@ class Router:
 
     @uncompiled
     def begin(self, event: Event, function: Any, args: Any, kwargs: Any) -> Token | None:
+        if self.is_busy:
+            return None  # The guard's own call, as when it writes a dump.
         if self._step_token is not None:
             self.end_step_that_raised()
         outer = self.phase

@@ -19,7 +19,7 @@ from amp_guard.core.run_state import RunState
 from amp_guard.hooks import call_sites, compat, model_tree, zero
 from amp_guard.hooks.call_sites import NOWHERE, Site
 from amp_guard.replay.player import ReplayInput
-from amp_guard.replay.recording import MEMORY_CAP, RecordedCall, Recording, Reference
+from amp_guard.replay.recording import MEMORY_CAP, RecordedCall, Recording, Reference, Slot
 from amp_guard.trace.nested import tensors_in
 from amp_guard.vocabulary.records import Incident
 
@@ -55,6 +55,8 @@ class Step:
     loss_scale: float | None = None
     grad_norm: float | None = None
     grad_peak: float | None = None
+    _unrecorded: list[compat.TensorRef] | None = None
+    """Results with a graph, from before the recording was given up."""
     _sample: tuple[Any, ...] | None = None
     """One parameter as the last backward left it, with its version and its gradient's. It shows
     what has happened out of sight."""
@@ -143,6 +145,22 @@ class Step:
             for tensor, _ in call.inputs:
                 self.recording.save(call, tensor)
         return call
+
+    def awaits_backward(self, alive: list[tuple[Tensor, Slot]]) -> bool:
+        """Whether a backward may yet go back to a model's call."""
+        if self._unrecorded is None:
+            return self.recording.has_model_with_graph(alive)
+        return any(ref() is not None for ref in self._unrecorded) or any(
+            not t.is_leaf for t, _ in alive
+        )
+
+    def give_up_replay(self, alive: list[tuple[Tensor, Slot]]) -> None:
+        """The step goes on, and can still be dropped."""
+        if self.awaits_backward(alive):
+            earlier = [ref for ref in self._unrecorded or () if ref() is not None]
+            self._unrecorded = earlier + [compat.TensorRef(t) for t, _ in alive if not t.is_leaf]
+        self.probes.unhook()
+        self.recording.give_up()
 
     def note_scaling(self, scale: Tensor, losses: list[Tensor], results: list[Tensor]) -> None:
         recording, self.scale = self.recording, scale

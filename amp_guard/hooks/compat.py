@@ -289,6 +289,18 @@ def storage_key(tensor: torch.Tensor) -> StorageKey | None:
     return key
 
 
+def member(table: Any, name: str) -> Any:
+    """A module's buffer or parameter, or None. TorchScript's tables have no `get`."""
+    return table[name] if name in table else None  # noqa: SIM401
+
+
+def has_memory(tensor: torch.Tensor) -> bool:
+    """False where a sharding library has freed or shrunk the storage of a strided tensor."""
+    span = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    needed = (tensor.storage_offset() + span + 1) * tensor.itemsize
+    return tensor.numel() == 0 or tensor.untyped_storage().nbytes() >= needed
+
+
 def gradient_hooks(tensor: torch.Tensor) -> list[Callable[..., Any]]:
     return list((getattr(tensor, "_backward_hooks", None) or {}).values())
 

@@ -113,6 +113,8 @@ class ModelOutline:
         self._frozen_tables = [t for t in tables if any(map(_is_frozen, t.values()))]
         tensors = (t for table in self._buffer_tables + tables for t in table.values())
         self._has_lazy = any(map(nn.parameter.is_lazy, tensors))
+        buffers = (t for table in self._buffer_tables for t in table.values())
+        self.has_lazy_buffers = self._has_lazy and any(map(nn.parameter.is_lazy, buffers))
         self._tables = [*filter(None, self._buffer_tables), *self._frozen_tables]
         self._signature, self._registrations = self._read(), patches.registrations
 

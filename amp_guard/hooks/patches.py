@@ -256,7 +256,7 @@ def _after_registration(module: nn.Module, name: str, value: Any) -> None:
     global registrations
     if is_dynamo_compiling() or value is None or id(module) not in outlined:
         return
-    if dict(module._buffers.items()).get(name) is None:
+    if compat.member(module._buffers, name) is None:
         registrations += 1
 
 
@@ -341,6 +341,10 @@ def _install_late_patches() -> None:
         if owner is not None and (owner, name) not in _patched_late:
             _patched_late.add((owner, name))
             wanted.append((owner, name, _reporting(event)))
+    # Its `save_file` may be given parameters, with no `state_dict` call before it.
+    saver = sys.modules.get("safetensors.torch"), "serialize_file"
+    if hasattr(*saver) and saver not in _patched_late:
+        wanted.append((*saver, _reporting(Event.CHECKPOINT)))
     if (switch := compat.compiler_switch()) and switch not in _patched_late:
         wanted.append((*switch, _switch_compiler))
     for owner, name, wrap in wanted:

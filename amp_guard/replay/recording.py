@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from amp_guard.hooks import compat
+from amp_guard.hooks import compat, patches
 from amp_guard.hooks.call_sites import Site
 from amp_guard.hooks.compat import TensorRef
 from amp_guard.replay.state import RandomState, is_copyable

@@ -24,6 +24,7 @@ class BufferSnapshot:
     def __init__(self) -> None:
         self.nbytes = 0
         self._layouts: object = None
+        self._addresses: list[int] = []
         self._copies: dict[int, Tensor] = {}
         self._batches: list[tuple[list[int], list[Tensor]]] = []
         self._accumulating: tuple[int, ...] | None = None
@@ -35,13 +36,22 @@ class BufferSnapshot:
             return
         with measure.hidden():
             try:
-                if layouts == self._layouts:
+                if layouts == self._layouts and self._have_memory(tensors):
                     return self._copy(tensors)
             except RuntimeError:  # one has another shape of the same size
                 pass
             self._allocate(tensors)
             self._layouts = layouts
             self._copy(tensors)
+
+    def _have_memory(self, tensors: list[Tensor]) -> bool:
+        """A storage that is freed changes its address, and copying from it would crash."""
+        sources = list(map(tensors.__getitem__, self._copies))
+        addresses = list(map(Tensor.data_ptr, sources))
+        if addresses != self._addresses and not all(map(compat.has_memory, sources)):
+            return False
+        self._addresses = addresses
+        return True
 
     def _copy(self, tensors: list[Tensor]) -> None:
         for indices, copies in self._batches:
@@ -56,7 +66,7 @@ class BufferSnapshot:
         return [(*places[index], copy) for index, copy in self._copies.items()]
 
     def _allocate(self, tensors: list[Tensor]) -> None:
-        self._copies, self._batches = {}, []
+        self._copies, self._batches, self._addresses = {}, [], []
         batches: dict[object, list[int]] = defaultdict(list)
         with torch.inference_mode(False):
             for index, tensor in enumerate(tensors):
@@ -69,11 +79,11 @@ class BufferSnapshot:
 
 def restore(old: list[OldBuffer]) -> None:
     for table, name, values in old:
-        current = dict(table.items()).get(name)
+        current = compat.member(table, name)
         if current is None or _layout(current) != _layout(values):
             copy = values.clone()
             table[name] = nn.Parameter(copy, False) if isinstance(current, nn.Parameter) else copy
-        else:
+        elif compat.has_memory(compat.local(current)):
             overwrite(current, values)
 
 

@@ -136,6 +136,7 @@ def is_copyable(value: object) -> bool:
         and not any(
             size > 1 and not step for size, step in zip(value.shape, value.stride(), strict=True)
         )
+        and compat.has_memory(value)
     )
 
 

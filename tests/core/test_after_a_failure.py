@@ -2,10 +2,12 @@
 
 import copy
 import io
+import mmap
 
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
+from safetensors.torch import save_file
 from torch import nn
 
 import amp_guard
@@ -57,6 +59,7 @@ SAVES = {
     "optimizer": lambda model, optimizer: optimizer.state_dict(),
     "deepcopy": lambda model, optimizer: copy.deepcopy(model),
     "tensors": lambda model, optimizer: torch.save(list(model.parameters()), io.BytesIO()),
+    "safetensors": lambda model, optimizer: save_file(dict(model.named_parameters()), "weights"),
 }
 
 
@@ -120,3 +123,37 @@ def test_a_megatron_style_loop_is_told_what_is_not_checked():
         parameter.main_grad = torch.zeros_like(parameter)
     with pytest.warns(amp_guard.GuardWarning, match="main_grad"), amp_guard.check():
         train(model, batches())
+
+
+def test_a_step_that_made_lazy_buffers_is_not_passed_off_as_undone():
+    model = nn.Sequential(net(), nn.LazyBatchNorm1d())
+    with caught(skip_bad_steps=1) as info:
+        train(model, batches(bad={0: FORWARD}))
+    assert "skipping cannot undo this" in info.value.incident.state
+
+
+def in_a_large_storage(values):
+    """The pages are never touched, so they take no memory."""
+    storage = torch.frombuffer(mmap.mmap(-1, 300 * 2**20), dtype=torch.float32)
+    return storage[: values.numel()].view_as(values).copy_(values)
+
+
+def test_a_step_too_large_to_replay_is_still_dropped_whole():
+    def run(data):
+        model, teacher = net(norm=True), net(1).requires_grad_(False)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for x, y in data:
+            error = model(x)
+            with torch.no_grad():
+                soft = teacher(x)
+            for _ in range(8):
+                error = error - in_a_large_storage(y / 8)
+            (error - soft).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return model.state_dict()
+
+    data = batches(4, bad={2: FORWARD})
+    with amp_guard.check(skip_bad_steps=1) as guard:
+        assert_same(run(data), run(data[:2] + data[3:]))
+    assert [(i.step, i.skipped) for i in guard.incidents] == [(2, True)]

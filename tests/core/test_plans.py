@@ -291,3 +291,37 @@ def test_the_new_memory_is_read(change, spoil, path):
         run.train(STEPS_AFTER)
     incident = info.value.incident
     assert (incident.step, incident.harmed_names) == (STEPS_BEFORE + settling, [HARMED[spoil]])
+
+
+def sharded_run():
+    """The part's untrained tensors have memory only while it runs, so every scan finds none."""
+    run = Run()
+    part = run.model.part
+    shards = [(tensor, tensor.detach().clone()) for tensor in (part.frozen, part.buffer)]
+
+    def gather(*hook_arguments):
+        for tensor, values in shards:
+            tensor.untyped_storage().resize_(values.nbytes)
+            tensor.copy_(values)
+
+    def free(*hook_arguments):
+        for tensor, _ in shards:
+            tensor.untyped_storage().resize_(0)
+
+    run.train(STEPS_BEFORE)
+    free()
+    part.register_forward_pre_hook(gather)
+    part.register_forward_hook(free)
+    run.train(STEPS_AFTER)
+    gather()
+    return run
+
+
+def test_a_tensor_is_not_read_while_its_storage_is_freed(path):
+    plain = sharded_run()
+    notice = pytest.warns(amp_guard.GuardWarning, match="storage has been freed")
+    with notice, path(), amp_guard.check() as guard:
+        guarded = sharded_run()
+    assert not guard.incidents
+    assert guarded.losses == plain.losses
+    assert_same(guarded.tensors(), plain.tensors())
