@@ -31,7 +31,7 @@ _SENTINEL = 1e37
 
 
 @dataclass(frozen=True)
-class Fault:
+class PrecisionFault:
     kind: str
     call: ModuleCall | None
     """Whose own code is to blame; None for the loss function's, or where that is not known."""
@@ -53,7 +53,7 @@ def unharmed(runs: list[PrecisionComparison]) -> set[str]:
     return narrow_modules(runs) - harmed
 
 
-class Judge:
+class FaultFinder:
     def __init__(self, reference: Reference, format: Format, margin: float) -> None:
         self._reference = reference
         self._format = format
@@ -62,17 +62,19 @@ class Judge:
         """Modules whose results do not suffer from an overflow inside, as when a tanh follows."""
         self._jumps: set[tuple[ModuleCall | None, bool]] = set()
 
-    def evident(self, run: PrecisionComparison, keep: Collection[str]) -> list[Fault]:
+    def evident(self, run: PrecisionComparison, keep: Collection[str]) -> list[PrecisionFault]:
         """The faults that show without a look at the gradients."""
         return self._forward(run, keep, harmed=False)
 
-    def all(self, run: PrecisionComparison, keep: Collection[str], scale: float) -> list[Fault]:
+    def all(
+        self, run: PrecisionComparison, keep: Collection[str], scale: float
+    ) -> list[PrecisionFault]:
         harmed = (run.gradient_error or 0.0) > _HARM or self._worst_gradient(run) > _MODULE_HARM
         return self._forward(run, keep, harmed) or list(self._backward(run, scale, harmed))
 
     def _forward(
         self, run: PrecisionComparison, keep: Collection[str], harmed: bool
-    ) -> list[Fault]:
+    ) -> list[PrecisionFault]:
         loss_off = self._loss_is_off(run)
         overflows = {s.owner: s.op for s in reversed(run.stretches) if s.overflowed}
         faults = []
@@ -83,10 +85,10 @@ class Judge:
                 faults.append(fault)
                 break
         if not faults and run.failure:
-            faults.append(Fault("exception", *run.failure))
+            faults.append(PrecisionFault("exception", *run.failure))
         if not faults and loss_off:
             message = f"the loss is {run.loss:.5g}, and {run.true_loss:.5g} in float32"
-            faults.append(Fault("loss_error", None, message))
+            faults.append(PrecisionFault("loss_error", None, message))
         # But float32 knows every product that is too large, which saves a run for each.
         for stretch in run.stretches:
             peak, op = stretch.product
@@ -96,7 +98,7 @@ class Judge:
 
     def _range_fault(
         self, stretch: Stretch, overflows: dict[ModuleCall | None, str]
-    ) -> Fault | None:
+    ) -> PrecisionFault | None:
         owner, (peak, op) = stretch.owner, stretch.product
         if self.roof < peak < _SENTINEL:
             return self._too_large(owner, op, peak)
@@ -109,20 +111,26 @@ class Judge:
             return self._too_large(owner, overflows[owner], stretch.true_peak)
         return self._too_large(owner, stretch.op, stretch.peak)
 
-    def _too_large(self, call: ModuleCall | None, op: str, peak: float) -> Fault:
+    def _too_large(self, call: ModuleCall | None, op: str, peak: float) -> PrecisionFault:
         name, limit = self._format.name, self._format.max
         what = "a cast" if op == "to_copy" else op
         reaches = f"{what} reaches {figure(peak)}"
         if peak > limit:
-            return Fault("overflow", call, f"{reaches}; {name} ends at {figure(limit)}", peak)
-        return Fault("headroom", call, f"{reaches}, {peak / limit:.0%} of {name}'s limit", peak)
+            return PrecisionFault(
+                "overflow", call, f"{reaches}; {name} ends at {figure(limit)}", peak
+            )
+        return PrecisionFault(
+            "headroom", call, f"{reaches}, {peak / limit:.0%} of {name}'s limit", peak
+        )
 
-    def _error_fault(self, stretch: Stretch, harmed: bool, loss_off: bool) -> Fault | None:
+    def _error_fault(self, stretch: Stretch, harmed: bool, loss_off: bool) -> PrecisionFault | None:
         what = "the loss" if stretch.call is None else "its output"
         if stretch.call is not None and not stretch.leaving:
             what = f"what it hands to {stretch.call.name or 'the model'}"
         if stretch.spoilt or (stretch.error == math.inf and (harmed or loss_off)):
-            return Fault("non_finite", stretch.owner, f"{what} is not finite, unlike in float32")
+            return PrecisionFault(
+                "non_finite", stretch.owner, f"{what} is not finite, unlike in float32"
+            )
         place = (stretch.call, stretch.leaving)
         # A fix must bring a jump well down, not to just under the line.
         found = (loss_off or place in self._jumps) and jumped(stretch)
@@ -132,7 +140,7 @@ class Judge:
         message = (
             f"the error jumps from {stretch.error_before:.2%} to {stretch.error:.0%} in {what}"
         )
-        return Fault("error_jump", stretch.owner, message)
+        return PrecisionFault("error_jump", stretch.owner, message)
 
     def _loss_is_off(self, run: PrecisionComparison) -> bool:
         if run.loss is None or not math.isfinite(run.loss):
@@ -142,20 +150,24 @@ class Judge:
         allowed = max(max(_LOSS_TOLERANCE, 4 * eps) * abs(run.true_loss), eps / 2 * run.output_size)
         return abs(run.loss - run.true_loss) > allowed
 
-    def _backward(self, run: PrecisionComparison, scale: float, harmed: bool) -> Iterator[Fault]:
+    def _backward(
+        self, run: PrecisionComparison, scale: float, harmed: bool
+    ) -> Iterator[PrecisionFault]:
         at = f"at a loss scale of {figure(scale)}"
         if run.backward_fault and harmed:
             call, op = run.backward_fault
             what = "a cast" if op == "to_copy" else op
-            yield Fault("gradient_overflow", call, f"in backward, {what} is not finite {at}")
+            yield PrecisionFault(
+                "gradient_overflow", call, f"in backward, {what} is not finite {at}"
+            )
         elif run.gradient_error == math.inf:
-            yield Fault("gradient_overflow", None, f"the gradients are not finite {at}")
+            yield PrecisionFault("gradient_overflow", None, f"the gradients are not finite {at}")
         elif self._worst_gradient(run) > _HARM:
             calls = {s.owner.name: s.owner for s in run.stretches if s.owner and s.narrow}
             for name, call in calls.items():
                 if self.underflow([name], scale) > _SMALL_JUMP:
                     message = f"its gradients underflow {at}, and others leave no room for more"
-                    yield Fault("gradient_underflow", call, message)
+                    yield PrecisionFault("gradient_underflow", call, message)
 
     def _worst_gradient(self, run: PrecisionComparison) -> float:
         errors = (e for name, e in run.gradient_errors.items() if self._reference.trains(name))

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from amp_guard.auditing import arguments, summary
 from amp_guard.auditing.compare import PrecisionComparison, compare, narrow_modules
-from amp_guard.auditing.faults import Fault
+from amp_guard.auditing.faults import PrecisionFault
 from amp_guard.auditing.records import AuditRecord, Finding
 from amp_guard.auditing.reference import Reference
 from amp_guard.auditing.search import Search
@@ -174,7 +174,10 @@ class _Audit:
             )
 
     def _record(
-        self, plain: list[PrecisionComparison], best: PrecisionTrial | None, faults: list[Fault]
+        self,
+        plain: list[PrecisionComparison],
+        best: PrecisionTrial | None,
+        faults: list[PrecisionFault],
     ) -> AuditRecord:
         subject, reference = self.subject, self.reference
         kept, fixed = (best.keep, best.runs) if best else (frozenset(), [])

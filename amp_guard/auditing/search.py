@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from amp_guard.auditing.faults import Fault
+from amp_guard.auditing.faults import PrecisionFault
 from amp_guard.auditing.trials import PrecisionTrial, Trials
 
 Names = frozenset[str]
@@ -12,7 +12,7 @@ _PARING_RUNS = 64
 
 class Search:
     def __init__(self, trials: Trials) -> None:
-        self.faults: list[Fault] = []
+        self.faults: list[PrecisionFault] = []
         """Those met on the way, the earliest first."""
         self.cut_short = False
         self._trials = trials
@@ -38,7 +38,7 @@ class Search:
                 keep = self._divide(keep, name, {name})
         return self._trials[keep]
 
-    def _suspects(self, fault: Fault, keep: Names) -> list[str]:
+    def _suspects(self, fault: PrecisionFault, keep: Names) -> list[str]:
         """The module to blame. If that is kept already, the harm came in with its inputs."""
         call = fault.call
         kept = [outer for outer in call.chain() if outer.name in keep] if call else []

@@ -17,7 +17,7 @@ from amp_guard.auditing.recorder import ModuleRecorder, Pass
 from amp_guard.float32.keep import keep_float32
 from amp_guard.float32.widening import NARROW
 from amp_guard.hooks import compat
-from amp_guard.hooks.model_tree import names_of, unwrap
+from amp_guard.hooks.model_tree import buffer_table, names_of, parameter_table, unwrap
 from amp_guard.replay.state import RandomState, preserved
 from amp_guard.trace.nested import map_tensors
 from amp_guard.vocabulary.errors import first_line
@@ -92,10 +92,10 @@ class Subject:
             for weight in self.narrow_weights
         }
         for module in self.modules.values() if wide else ():
-            module._parameters.update(
-                {k: wide[w] for k, w in module._parameters.items() if w in wide}
+            parameter_table(module).update(
+                {k: wide[w] for k, w in parameter_table(module).items() if w in wide}
             )
-            module._buffers.update(map_tensors(_widen, dict(module._buffers)))
+            buffer_table(module).update(map_tensors(_widen, dict(buffer_table(module))))
             module.register_forward_pre_hook(
                 lambda _, args, kwargs: map_tensors(_widen, (args, kwargs)), with_kwargs=True
             )

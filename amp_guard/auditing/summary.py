@@ -7,16 +7,16 @@ import numpy as np
 from torch import Tensor
 
 from amp_guard.auditing.compare import PrecisionComparison, narrow_modules
-from amp_guard.auditing.faults import Fault, jumped
+from amp_guard.auditing.faults import PrecisionFault, jumped
 from amp_guard.auditing.formats import EXPONENTS, FORMATS
 from amp_guard.auditing.records import Finding, Fit, ModuleAudit, Spread
 from amp_guard.auditing.reference import Reference, Tally
 from amp_guard.auditing.subject import Subject
 
 
-def findings_of(faults: list[Fault]) -> list[Finding]:
+def findings_of(faults: list[PrecisionFault]) -> list[Finding]:
     """The first fault of each module, or its largest value that does not fit."""
-    chosen: dict[str | None, Fault] = {}
+    chosen: dict[str | None, PrecisionFault] = {}
     for fault in faults:
         name = fault.call.name if fault.call else None
         first = chosen.setdefault(name, fault)
@@ -41,7 +41,7 @@ def module_rows(
     plain: list[PrecisionComparison],
     fixed: list[PrecisionComparison],
     keep: list[str],
-    faults: list[Fault],
+    faults: list[PrecisionFault],
     updates: dict[Tensor, tuple[float, float]],
 ) -> dict[str, ModuleAudit]:
     errors, fixed_errors = _output_errors(plain), _output_errors(fixed)

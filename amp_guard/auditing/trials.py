@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from amp_guard.auditing.compare import PrecisionComparison, compare, narrow_modules
-from amp_guard.auditing.faults import Fault, Judge, unharmed
+from amp_guard.auditing.faults import FaultFinder, PrecisionFault, unharmed
 from amp_guard.auditing.records import UNBOUNDED_SCALE
 from amp_guard.auditing.reference import Reference
 from amp_guard.auditing.subject import Subject
@@ -26,7 +26,7 @@ class PrecisionTrial:
     keep: frozenset[str]
     runs: list[PrecisionComparison]
     """One for each batch, up to the first whose loss is not finite."""
-    faults: list[Fault]
+    faults: list[PrecisionFault]
     scale: float
     scale_range: tuple[float, float] | None = None
 
@@ -36,7 +36,7 @@ class Trials:
 
     def __init__(self, subject: Subject, reference: Reference, margin: float) -> None:
         self.subject, self.reference = subject, reference
-        self.judge = Judge(reference, subject.format, margin)
+        self.judge = FaultFinder(reference, subject.format, margin)
         self.count = 0
         self._done: dict[frozenset[str], PrecisionTrial] = {}
 
@@ -94,7 +94,9 @@ class Trials:
             fitting.scale_range = (low, max(fitting.scale, min(high, ceiling)))
         return fitting or PrecisionTrial(keep, runs, faults, scale)
 
-    def _evident(self, runs: list[PrecisionComparison], keep: frozenset[str]) -> list[Fault]:
+    def _evident(
+        self, runs: list[PrecisionComparison], keep: frozenset[str]
+    ) -> list[PrecisionFault]:
         """Where a large value has done no harm yet, make it overflow and see whether it would."""
         judge = self.judge
         faults = [fault for run in runs for fault in judge.evident(run, keep)]

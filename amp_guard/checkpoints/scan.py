@@ -17,7 +17,7 @@ from amp_guard_kernels.formats import CODES, FLOAT_CODES
 
 
 @dataclass
-class Finding:
+class BadEntry:
     """A floating-point tensor's counts."""
 
     name: str
@@ -41,9 +41,9 @@ class CheckpointScan:
     """How many more were passed over by name."""
     values: int = 0
     """How many floating-point values were read."""
-    findings: list[Finding] = field(default_factory=list)
+    findings: list[BadEntry] = field(default_factory=list)
     """The tensors that hold NaN, an infinity or a value beyond float16."""
-    largest: Finding | None = None
+    largest: BadEntry | None = None
     """The tensor with the highest peak."""
     unchecked: dict[str, str] = field(default_factory=dict)
     """Why each of these tensors could not be read."""
@@ -66,7 +66,7 @@ def scan_checkpoint(
                 if reason := _why_unreadable(stored):
                     result.unchecked[stored.name] = reason
                 elif stored.dtype in FLOAT_CODES:
-                    finding = Finding(
+                    finding = BadEntry(
                         stored.name, str(path), dtype_name(stored.dtype), stored.shape
                     )
                     for piece in reader.pieces(stored):
@@ -91,7 +91,7 @@ def _why_unreadable(stored: Stored) -> str | None:
     return None
 
 
-def _count(piece: Tensor, finding: Finding) -> None:
+def _count(piece: Tensor, finding: BadEntry) -> None:
     # The fastest scan settles nearly every piece. NaN fails this comparison too.
     if (largest := peak(piece)) <= FLOAT16_MAX:
         finding.peak = max(finding.peak, largest)
@@ -104,7 +104,7 @@ def _count(piece: Tensor, finding: Finding) -> None:
     finding.peak = max(finding.peak, stats.peak or 0.0)
 
 
-def _add(result: CheckpointScan, finding: Finding, numel: int) -> None:
+def _add(result: CheckpointScan, finding: BadEntry, numel: int) -> None:
     result.values += numel
     if finding.num_nan or finding.num_inf or finding.num_over_float16:
         result.findings.append(finding)

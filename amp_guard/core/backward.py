@@ -9,7 +9,7 @@ from torch import Tensor
 
 from amp_guard.core.context import Context
 from amp_guard.core.gradients import Gradients, GradScan
-from amp_guard.core.judge import Judge, Point
+from amp_guard.core.judge import Judge, SyncPoint
 from amp_guard.core.optimizer_plan import parameters_of
 from amp_guard.core.registry import record_of
 from amp_guard.core.router import Finish
@@ -65,17 +65,17 @@ class BackwardHandlers:
         if not step.end_backward():
             step.take_sample(context.trainable())
         if context.run.hidden_updates:
-            return self._judge.sync_gradients(Point.DURING_UPDATE, context.trainable())
+            return self._judge.sync_gradients(SyncPoint.DURING_UPDATE, context.trainable())
         loss = step.losses[-1].scan if step.losses else None
         is_bad = loss is not None and loss.ready and not loss.finite
         if is_bad and step.trained and not (in_forward or context.waits_for_update()):
-            self._judge.sync(Point.EARLY, step.state_checks(context.run, step.site))
+            self._judge.sync(SyncPoint.EARLY, step.state_checks(context.run, step.site))
 
     def _start_over(self) -> None:
         """The loop has thrown its gradients away, and the earlier backward passes with them."""
         context, step = self._context, self._context.step
         if not context.has_peers():
-            self._judge.sync(Point.ABANDONED, step.state_checks(context.run, step.site))
+            self._judge.sync(SyncPoint.ABANDONED, step.state_checks(context.run, step.site))
         elif not all(loss.scan.finite for loss in step.losses):
             return
         self._judge.discard(step.losses)
@@ -125,7 +125,7 @@ class BackwardHandlers:
         """Clipping would raise first, and could not say where the value came from."""
         step = self._context.step
         if step.backwards and not step.gradients.scans and step.scale is None:
-            self._judge.sync_gradients(Point.BEFORE_UPDATE, parameters, agree=True)
+            self._judge.sync_gradients(SyncPoint.BEFORE_UPDATE, parameters, agree=True)
             for parameter in parameters:
                 if step.dropped and parameter.grad is not None:
                     parameter.grad.detach().zero_()

@@ -26,7 +26,7 @@ from amp_guard.trace.events import OpEvent, Taint
 _MOST_UNREAD_OUTPUTS = 6
 
 
-class Point(enum.Enum):
+class SyncPoint(enum.Enum):
     """Where a step is judged. With each: whether the step can still be skipped, and whether it
     lies between two of the ranks' agreements, so that what concerns all of them has to wait."""
 
@@ -85,7 +85,7 @@ class Judge:
 
     def sync(
         self,
-        point: Point,
+        point: SyncPoint,
         checks: Sequence[Check] = (),
         gradients: GradientCheck | None = None,
         ranks: Ranks | None = None,
@@ -102,11 +102,13 @@ class Judge:
         if ranks is not None:
             context.blocks.note_agreement(ranks)
         if reading := readback.read(due, gradients, context, ranks):
-            updated = point is Point.AFTER_UPDATE
+            updated = point is SyncPoint.AFTER_UPDATE
             context = dataclasses.replace(context, ranks=ranks, updated=updated)
             _act_on(reading, gradients, point, context)
 
-    def sync_gradients(self, point: Point, parameters: list[Tensor], agree: bool = False) -> None:
+    def sync_gradients(
+        self, point: SyncPoint, parameters: list[Tensor], agree: bool = False
+    ) -> None:
         """Judge gradients that no optimizer has asked for."""
         context, step = self._context, self._context.step
         ranks = self.ranks_for(parameters) if agree else None
@@ -123,7 +125,7 @@ class Judge:
         if ranks is not None or len(rest) < len(self.pending):
             self.discard(rest)
             try:
-                self.sync(Point.FLUSH, ranks=ranks)
+                self.sync(SyncPoint.FLUSH, ranks=ranks)
             finally:
                 self.pending += rest
 
@@ -136,7 +138,7 @@ class Judge:
             # Now, while the gradients are there; the ranks hear of it at the next step.
             self._hold(check.failures(context.run))
         elif context.observers is not None:
-            self.sync(Point.AFTER_UPDATE, [check])
+            self.sync(SyncPoint.AFTER_UPDATE, [check])
         elif failures := check.failures(context.run):
             _resolve(failures, False, dataclasses.replace(context, updated=True))
 
@@ -153,7 +155,7 @@ class Judge:
         """In a step that may be dropped or agreed on, the first bad one waits for the update."""
         context = self._context
         if not ((in_training or context.step.backwards) and context.waits_for_update()):
-            return self.sync(Point.EARLY)
+            return self.sync(SyncPoint.EARLY)
         outputs = [check for check in self.pending if isinstance(check, OutputCheck)]
         measure.read_back([check.scan for check in outputs] + context.step.probes.scans())
         context.step.probes.collect()
@@ -186,7 +188,7 @@ class Judge:
 
 
 def _act_on(
-    reading: readback.Reading, gradients: GradientCheck | None, point: Point, context: Context
+    reading: readback.Reading, gradients: GradientCheck | None, point: SyncPoint, context: Context
 ) -> None:
     failures = sorted(reading.failures, key=lambda failure: failure.kind.value)
     acting = filter(readback.acts, reading.hits)

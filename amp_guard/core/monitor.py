@@ -16,7 +16,7 @@ from amp_guard.core.blocks import Block, Blocks, GuardData
 from amp_guard.core.context import Context
 from amp_guard.core.detectors import LeftoverCheck, OutputCheck, WrittenCheck, floating
 from amp_guard.core.gradients import Scaling
-from amp_guard.core.judge import Judge, Point
+from amp_guard.core.judge import Judge, SyncPoint
 from amp_guard.core.observers import Observers
 from amp_guard.core.phase import Phase
 from amp_guard.core.registry import is_root, record_of, run_of
@@ -174,10 +174,10 @@ class Monitor:
         step, site = context.step, call_sites.here()
         if step.backwards and len(self.blocks) > 1:
             # The outer block will see the update, or judge in its place.
-            return None if context.waits_for_update() else judge.sync(Point.FLUSH)
+            return None if context.waits_for_update() else judge.sync(SyncPoint.FLUSH)
         if step.backwards and context.covered:
             parameters = context.trainable()
-            judge.sync_gradients(Point.BEFORE_UPDATE, parameters, agree=True)
+            judge.sync_gradients(SyncPoint.BEFORE_UPDATE, parameters, agree=True)
             return leave_unfinished(context, parameters)
         checks = step.state_checks(context.run, site)
         if block.checks_leftovers and context.covered and not context.config.strict:
@@ -188,7 +188,7 @@ class Monitor:
         asks = block.agreements > 1 or model_tree.needs_all_ranks(context.run.models)
         if block.agreements and asks and context.has_peers():
             judge.flush(block.ranks)
-        judge.sync(Point.FLUSH, checks)
+        judge.sync(SyncPoint.FLUSH, checks)
 
     # Forward and backward
 
@@ -252,7 +252,7 @@ class Monitor:
         is_training = step.backwards or step.outcome or step.awaits_backward(alive)
         starts_anew = step.models and not is_training
         if starts_anew and (checks := step.state_checks(context.run, step.site)) + judge.pending:
-            judge.sync(Point.EARLY, checks)
+            judge.sync(SyncPoint.EARLY, checks)
         recording.trim(alive, judge.wanted_slots() + [s for c in leftovers for s in c.slots()])
         if recording.is_full:
             judge.read_outputs(in_training=bool(is_training))
@@ -349,7 +349,7 @@ class Monitor:
         if step.backwards and parameter.requires_grad and not run.optimizers:
             if step.note_update_by_hand():
                 self._judge.sync_gradients(
-                    Point.DURING_UPDATE, self._context.trainable(), agree=True
+                    SyncPoint.DURING_UPDATE, self._context.trainable(), agree=True
                 )
         elif self._recorder.records_parameter_writes:
             step.written[id(parameter)] = parameter
@@ -364,7 +364,7 @@ class Monitor:
                 run.note_hidden_update()
             try:
                 if self._context.covered and self._judge.pending:
-                    self._judge.sync(Point.AFTER_UPDATE)
+                    self._judge.sync(SyncPoint.AFTER_UPDATE)
             finally:
                 self._finish_step(None)
 

@@ -11,7 +11,7 @@ from amp_guard.core import discovery
 from amp_guard.core.context import Context
 from amp_guard.core.distributed import Ranks
 from amp_guard.core.gradients import GradientCheck, Scaling
-from amp_guard.core.judge import Judge, Point
+from amp_guard.core.judge import Judge, SyncPoint
 from amp_guard.core.optimizer_plan import UpdateCheck, parameters_of
 from amp_guard.core.registry import record_of
 from amp_guard.core.run_state import RunState
@@ -87,7 +87,9 @@ class Update:
             step.gradients, own, self._site, step.scale, scaling, partners, unclaimed, share
         )
         point = (
-            Point.DURING_UPDATE if self.shares_step or self._closures > 1 else Point.BEFORE_UPDATE
+            SyncPoint.DURING_UPDATE
+            if self.shares_step or self._closures > 1
+            else SyncPoint.BEFORE_UPDATE
         )
         judge.sync(point, step.state_checks(run, self._site, check), check, self.ranks)
 

@@ -11,7 +11,7 @@ from amp_guard import measure
 from amp_guard.core.context import Context
 from amp_guard.core.distributed import Ranks
 from amp_guard.core.gradients import GradientCheck, Gradients, Scaling
-from amp_guard.core.judge import Judge, Point
+from amp_guard.core.judge import Judge, SyncPoint
 from amp_guard.core.optimizer_plan import UpdateCheck
 from amp_guard.core.run_state import RunState
 from amp_guard.core.update import Update, check_by_hand
@@ -89,7 +89,9 @@ class ZeroUpdate(Update):
             ranks.meet(context.run.groups_met)
         check = ShardedGradientCheck(self._outer, self._site, context.config.min_scale, ranks)
         self.gradients = check
-        judge.sync(Point.BEFORE_UPDATE, step.state_checks(context.run, self._site), check, ranks)
+        judge.sync(
+            SyncPoint.BEFORE_UPDATE, step.state_checks(context.run, self._site), check, ranks
+        )
         if step.dropped:
             # With zeros ZeRO takes its usual path, so it frees its buffers and keeps its scale.
             with measure.hidden():

@@ -9,7 +9,16 @@ from torch import nn
 
 from amp_guard.hooks import compat
 from amp_guard.hooks.call_sites import Site
-from amp_guard.hooks.model_tree import is_a, names_of, outermost, owner_of, unwrap, walk
+from amp_guard.hooks.model_tree import (
+    buffer_table,
+    is_a,
+    names_of,
+    outermost,
+    owner_of,
+    parameter_table,
+    unwrap,
+    walk,
+)
 
 _tops: weakref.WeakKeyDictionary[nn.Module, weakref.ref[nn.Module]] = weakref.WeakKeyDictionary()
 
@@ -37,7 +46,7 @@ class NameIndex:
     def _tensors(self) -> dict[int, tuple[str, torch.Tensor]]:
         found: dict[int, tuple[str, torch.Tensor]] = {}
         for module, prefix in self.modules.items():
-            for key, tensor in (*module._parameters.items(), *module._buffers.items()):
+            for key, tensor in (*parameter_table(module).items(), *buffer_table(module).items()):
                 if tensor is not None:
                     found.setdefault(id(tensor), (f"{prefix}.{key}".removeprefix("."), tensor))
         return found

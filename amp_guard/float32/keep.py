@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 from amp_guard.float32.widening import Widening
-from amp_guard.hooks.model_tree import unwrap
+from amp_guard.hooks.model_tree import child_table, unwrap
 from amp_guard.vocabulary.errors import OptionError
 
 _ACCELERATOR = torch.accelerator.current_accelerator()
@@ -108,7 +108,7 @@ def _select(model: nn.Module, patterns: list[str]) -> dict[nn.Module, str]:
 
 def _children(module: nn.Module, name: str) -> Iterator[tuple[str, nn.Module]]:
     # Not `named_children()`, which gives a shared module only its first name.
-    for key, child in module._modules.items():
+    for key, child in child_table(module).items():
         if child is not None:
             yield f"{name}.{key}" if name else key, unwrap(child)
 

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from amp_guard.hooks.model_tree import buffer_table, parameter_table
+
 NARROW = (torch.float16, torch.bfloat16)
 
 
@@ -38,14 +40,14 @@ class Widening:
 
     def weights(self, module: nn.Module) -> None:
         for part in module.modules():
-            for name, weight in list(part._parameters.items()):
+            for name, weight in list(parameter_table(part).items()):
                 if weight is not None and weight.is_floating_point():
                     self._weight_dtypes.append(weight.dtype)
                     if weight.dtype in NARROW:
-                        self._swap(part._parameters, name)
-            for name, buffer in list(part._buffers.items()):
+                        self._swap(parameter_table(part), name)
+            for name, buffer in list(buffer_table(part).items()):
                 if buffer is not None and buffer.dtype in NARROW:
-                    wide = self._swap(part._buffers, name)
+                    wide = self._swap(buffer_table(part), name)
                     if part.training:
                         self._buffers.append((buffer, wide))
 

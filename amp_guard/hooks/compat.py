@@ -346,6 +346,10 @@ def first_local(frame: FrameType) -> Any:
     return first
 
 
+def frame_of_thread(ident: int) -> FrameType | None:
+    return sys._current_frames().get(ident)
+
+
 def is_on_stack(wanted: FrameType) -> bool:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame is not wanted:

@@ -13,7 +13,7 @@ from torch import nn
 
 from amp_guard import measure
 from amp_guard.hooks import call_sites, compat, patches, zero
-from amp_guard.hooks.model_tree import is_a, walk
+from amp_guard.hooks.model_tree import buffer_table, is_a, parameter_table, walk
 from amp_guard.replay import escapes
 from amp_guard.replay.recording import (
     GradientOf,
@@ -167,19 +167,19 @@ class _Player:
         for part in parts:
             if is_a(part, "LightningModule"):
                 vars(part).update(log=_ignore, log_dict=_ignore, print=_ignore)
-            for name, parameter in part._parameters.items():
-                values = old.get((id(part._parameters), name))
+            for name, parameter in parameter_table(part).items():
+                values = old.get((id(parameter_table(part)), name))
                 if parameter is not None and values is not None:
                     frozen = nn.Parameter(values.clone(), requires_grad=False)
                     self._stand_ins.setdefault(id(parameter), (parameter, frozen))
                 if parameter is not None:
-                    part._parameters[name] = self._stand_in(parameter)  # type: ignore[assignment]
-            for name, buffer in part._buffers.items():
-                values = old.get((id(part._buffers), name))
+                    parameter_table(part)[name] = self._stand_in(parameter)
+            for name, buffer in buffer_table(part).items():
+                values = old.get((id(buffer_table(part)), name))
                 if buffer is not None and values is not None:
                     twin = self._stand_ins.setdefault(id(buffer), (buffer, values.clone()))[1]
                     setattr(twin, STANDS_FOR, buffer)
-                    part._buffers[name] = twin
+                    buffer_table(part)[name] = twin
 
     def unwrite(self) -> None:
         """Give outside tensors the values that they had before the step wrote them."""

@@ -233,8 +233,8 @@ class Recorder(TorchFunctionMode):
         return True
 
 
-hide_from_dynamo(Recorder._before.__code__, callees=True)
-hide_from_dynamo(Recorder._after.__code__, callees=True)
+hide_from_dynamo(Recorder._before.__code__, callees=True)  # noqa: SLF001
+hide_from_dynamo(Recorder._after.__code__, callees=True)  # noqa: SLF001
 hide_from_dynamo(Recorder.__torch_function__.__code__, callees=False)
 
 

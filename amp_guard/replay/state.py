@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from amp_guard.hooks import compat
-from amp_guard.hooks.model_tree import walk
+from amp_guard.hooks.model_tree import buffer_table, parameter_table, walk
 
 _CONTAINERS = (list, dict, set, OrderedDict, defaultdict, deque)
 _MT19937_BYTES = 625 * 4  # 624 words and a position
@@ -99,11 +99,13 @@ def preserved(modules: Iterable[nn.Module], *, values: bool = True) -> Iterator[
     attributes = [(vars(part), dict(vars(part))) for part in parts]
     held = [value for _, saved in attributes for value in saved.values()]
     containers = [(value, copy.copy(value)) for value in held if type(value) in _CONTAINERS]
-    parameters = {p: None for part in parts for p in part._parameters.values() if p is not None}
+    parameters = {
+        p: None for part in parts for p in parameter_table(part).values() if p is not None
+    }
     gradients = [(parameter, parameter.grad) for parameter in parameters]
     tensors = []
     if values:
-        held += [buffer for part in parts for buffer in part._buffers.values()]
+        held += [buffer for part in parts for buffer in buffer_table(part).values()]
         tensors = [(value, value.detach().clone()) for value in held if is_copyable(value)]
     for parameter, _ in gradients:
         parameter.grad = None

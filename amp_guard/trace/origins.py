@@ -1,7 +1,6 @@
 """Charges each op to a line: its own in forward, and its forward op's in backward."""
 
 import os
-import sys
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -47,9 +46,7 @@ class Origins:
         inner = call_sites.here(in_backward=True)
         maker = self._maker(node)
         whole = call_sites.here()
-        if threading.get_ident() != self._main and (
-            waiting := sys._current_frames().get(self._main)
-        ):
+        if threading.get_ident() != self._main and (waiting := compat.frame_of_thread(self._main)):
             # A device's backward thread has none of the frames that called backward.
             whole = whole.within(call_sites.here(frame=waiting))
         if maker is None:

@@ -14,7 +14,7 @@ _MOST_DIMENSIONS = 16
 
 
 @dataclass(frozen=True)
-class Stretch:
+class CellRun:
     """Neighbouring cells of a row that hold the same kind of bad value."""
 
     row: int
@@ -29,7 +29,7 @@ class BadMap:
 
     rows: int
     columns: int
-    runs: list[Stretch]
+    runs: list[CellRun]
     first: list[int]
     """The index of the first bad value."""
     extents: list[str]
@@ -54,7 +54,7 @@ def bad_map(tensor: Tensor) -> BadMap | None:
         for kind, group in itertools.groupby(kinds):
             length = len(list(group))
             if kind:
-                runs.append(Stretch(row, column, length, kind))
+                runs.append(CellRun(row, column, length, kind))
             column += length
     first = [int(index) for index in np.unravel_index(bad.argmax(), bad.shape)]
     extents = [_extent(bad, dim) for dim, size in enumerate(bad.shape) if size > 1]
