@@ -45,7 +45,8 @@ class Block:
     """Until the block has seen training."""
     agreements: int = 0
     ranks: Ranks | None = None
-    """Those of its last agreement."""
+    run: RunState | None = None
+    """Those of its last agreement. Since then, this rank alone may have trained another model."""
     log: TensorLog | None = None
 
 
@@ -77,9 +78,9 @@ class Blocks(list[Block]):
         for block in self:
             block.guard.run = run
 
-    def note_agreement(self, ranks: Ranks) -> None:
+    def note_agreement(self, ranks: Ranks, run: RunState) -> None:
         self[-1].agreements += 1
-        self[-1].ranks = ranks
+        self[-1].ranks, self[-1].run = ranks, run
 
     def note_training(self) -> None:
         for block in self:

@@ -34,6 +34,9 @@ def adopt(
         run = own if trained and own is not None and own.serial < current.serial else current
     else:
         run = own or (RunState() if trained and current.has_trained else current)
+    if trained and settled:
+        # Only this rank may be merging runs, and the others would not meet it again.
+        run.groups_met |= current.groups_met | (own or current).groups_met
     if trained or (own is None and not run.has_trained):
         record.run = run
     if settled and run is not current:

@@ -43,6 +43,7 @@ class Ranks:
         self, groups: dict[frozenset[int], Any], parameters: list[Tensor], flat_share: float
     ) -> None:
         self._groups, self.flat_share = groups, flat_share
+        self._has_met = False
         self.device = torch.device("cpu")
         backend = str(dist.get_backend(next(iter(groups.values()))))
         accelerator = torch.accelerator.current_accelerator()
@@ -75,15 +76,16 @@ class Ranks:
         return self.device.type != "cpu" or measure.backends.deferring_on_cpu
 
     def have_met(self, met: set[Hashable]) -> bool:
-        return met.issuperset(self._groups)
+        return self._has_met or met.issuperset(self._groups)
 
     def meet(self, met: set[Hashable]) -> None:
         """Count the guards through the store, which can time out where a collective would hang."""
-        store = compat.default_store()
         for members in self._groups:
-            if members not in met and store is not None:
-                _wait_for(members, store)
-            met.add(members)
+            if not (self._has_met or members in met):
+                if (store := compat.default_store()) is not None:
+                    _wait_for(members, store)
+                met.add(members)
+        self._has_met = True
 
     def sum(self, values: Tensor) -> Tensor:
         """In place, and with no wait on a GPU. A sum, because MAX and MIN drop a NaN."""

@@ -100,7 +100,7 @@ class Judge:
             due = [check for check in due if not check.concerns_all_ranks]
         due += checks if gradients is None else (*checks, gradients)
         if ranks is not None:
-            context.blocks.note_agreement(ranks)
+            context.blocks.note_agreement(ranks, context.run)
         if reading := readback.read(due, gradients, context, ranks):
             updated = point is SyncPoint.AFTER_UPDATE
             context = dataclasses.replace(context, ranks=ranks, updated=updated)

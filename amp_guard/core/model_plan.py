@@ -151,8 +151,12 @@ class ModelPlan:
     @property
     def restorable(self) -> bool:
         """Whether each buffer that the step may have written has a copy from before it."""
-        if self.outline is not None and self.outline.has_lazy_buffers:
-            return False
+        if self.outline is not None:
+            # Making such a buffer None again could break a module that has noted it as set.
+            made = (compat.member(*place) for place in self.outline.unset_buffers)
+            spoilt = any(tensor is not None and not measure.is_finite(tensor) for tensor in made)
+            if spoilt or self.outline.has_lazy_buffers:
+                return False
         copied = {(id(table), name) for table, name, _ in self.old_values()}
         written = (m for m in self._active if m.is_buffer and self._changing.get(m.key, True))
         return all(member.key in copied or is_constant(member.tensor()) for member in written)

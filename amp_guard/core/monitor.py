@@ -185,8 +185,8 @@ class Monitor:
                 self._recording, self._recording.alive(), context.tracer, site
             )
         # Replicas come to one verdict on an update, so a guard for each step need not ask twice.
-        asks = block.agreements > 1 or model_tree.needs_all_ranks(context.run.models)
-        if block.agreements and asks and context.has_peers():
+        asks = block.run and (block.agreements > 1 or model_tree.needs_all_ranks(block.run.models))
+        if asks and context.has_peers():
             judge.flush(block.ranks)
         judge.sync(SyncPoint.FLUSH, checks)
 

@@ -117,6 +117,9 @@ class ModelOutline:
         self._has_lazy = any(map(nn.parameter.is_lazy, tensors))
         buffers = (t for table in self._buffer_tables for t in table.values())
         self.has_lazy_buffers = self._has_lazy and any(map(nn.parameter.is_lazy, buffers))
+        self.unset_buffers = [
+            (table, name) for table in self._buffer_tables for name, t in table.items() if t is None
+        ]
         self._tables = [*filter(None, self._buffer_tables), *self._frozen_tables]
         self._signature, self._registrations = self._read(), patches.registrations
 

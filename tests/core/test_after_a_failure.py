@@ -125,8 +125,20 @@ def test_a_megatron_style_loop_is_told_what_is_not_checked():
         train(model, batches())
 
 
-def test_a_step_that_made_lazy_buffers_is_not_passed_off_as_undone():
-    model = nn.Sequential(net(), nn.LazyBatchNorm1d())
+class Centre(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", None)
+
+    def forward(self, x):
+        if self.mean is None:
+            self.mean = x.detach().mean()
+        return x - self.mean
+
+
+@pytest.mark.parametrize("layer", [nn.LazyBatchNorm1d, Centre])
+def test_a_step_that_made_a_buffer_is_not_passed_off_as_undone(layer):
+    model = nn.Sequential(net(), layer())
     with caught(skip_bad_steps=1) as info:
         train(model, batches(bad={0: FORWARD}))
     assert "skipping cannot undo this" in info.value.incident.state
