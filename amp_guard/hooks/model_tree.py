@@ -4,7 +4,7 @@ import functools
 import gc
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain
 from operator import attrgetter, call, methodcaller
 from types import FrameType
@@ -18,9 +18,7 @@ from amp_guard.hooks import compat, patches
 Table = dict[str, Any]
 """A module's `_buffers` or `_parameters`. TorchScript's have only some of a dict's methods."""
 
-child_table: Callable[[Any], Table] = attrgetter("_modules")
-buffer_table: Callable[[Any], Table] = attrgetter("_buffers")
-parameter_table: Callable[[Any], Table] = attrgetter("_parameters")
+_children, _buffers, _parameters = map(attrgetter, ("_modules", "_buffers", "_parameters"))
 _values = methodcaller("values")
 _LIGHTNING = ("lightning", "pytorch_lightning")
 # A wrapper's class, and the attribute under which it keeps what it wraps.
@@ -88,7 +86,7 @@ def walk(model: nn.Module) -> list[nn.Module]:
     seen, level = {id(None), id(model)}, [model]
     while level:
         found += level
-        tables = filter(None, map(child_table, level))
+        tables = filter(None, map(_children, level))
         level = []
         for table in tables:
             for child in table.values():
@@ -110,8 +108,8 @@ class ModelOutline:
         patches.outlined.update(zip(map(id, parts), parts, strict=True))
         self.parts = list(map(weakref.ref, parts))
         self._containers = [weakref.ref(part) for part in parts if part._modules]
-        self._buffer_tables: list[Table] = list(map(buffer_table, parts))
-        tables = list(map(parameter_table, parts))
+        self._buffer_tables: list[Table] = list(map(_buffers, parts))
+        tables = list(map(_parameters, parts))
         self._frozen_tables = [t for t in tables if any(map(_is_frozen, t.values()))]
         tensors = (t for table in self._buffer_tables + tables for t in table.values())
         self._has_lazy = any(map(nn.parameter.is_lazy, tensors))
@@ -144,7 +142,7 @@ class ModelOutline:
                         yield table, name, tensor, is_buffer
 
     def _read(self) -> object:
-        children = map(_values, map(child_table, map(call, self._containers)))
+        children = map(_values, map(_children, map(call, self._containers)))
         return (
             list(map(id, chain.from_iterable(children))),
             sum(map(len, self._buffer_tables)),
@@ -154,6 +152,19 @@ class ModelOutline:
 
 def _is_frozen(parameter: torch.Tensor | None) -> bool:
     return parameter is not None and not parameter.requires_grad
+
+
+# Functions, because `keep_float32` calls them in compiled code, and dynamo refuses an attrgetter.
+def child_table(module: nn.Module) -> Table:
+    return module._modules
+
+
+def buffer_table(module: nn.Module) -> Table:
+    return module._buffers
+
+
+def parameter_table(module: nn.Module) -> Table:
+    return module._parameters
 
 
 def own_parameters(module: nn.Module) -> Iterable[torch.Tensor | None]:
