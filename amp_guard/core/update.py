@@ -1,6 +1,7 @@
 """One call of an optimizer's or a scaler's `step`, while it runs."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -35,6 +36,7 @@ class Update:
         self.record = record_of(optimizer)
         self._had_state = bool(getattr(optimizer, "state", None))
         self._hidden: list[tuple[Tensor, Tensor]] = []
+        self._states: list[tuple[dict[str, Any], dict[str, Any]]] = []
 
     def count_closure(self) -> int:
         self.put_back_gradients()
@@ -95,6 +97,10 @@ class Update:
 
     def hide_gradients(self, optimizer: Optimizer) -> None:
         """An optimizer passes over a parameter with no gradient; with zeros it would decay it."""
+        if not self._states:
+            # L-BFGS counts an evaluation even then.
+            states = getattr(optimizer, "state", {}).values()
+            self._states = [(state, dict(state)) for state in states if type(state) is dict]
         for parameter in parameters_of([optimizer]):
             if parameter.grad is not None:
                 self._hidden.append((parameter, parameter.grad))
@@ -102,6 +108,9 @@ class Update:
 
     def put_back_gradients(self) -> None:
         """As zeros, because the loop may read them, or may add to them."""
+        while self._states:
+            state, before = self._states.pop()
+            state.update(before)
         while self._hidden:
             parameter, gradient = self._hidden.pop()
             parameter.grad = gradient.detach().zero_()
