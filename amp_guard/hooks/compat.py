@@ -327,6 +327,7 @@ def is_zero_tensor(tensor: torch.Tensor) -> bool:
 def forget_loaded_sparse_tensors() -> None:
     """A `torch.load` that fails leaves them behind, and the next one then fails too."""
     getattr(torch._utils, "_sparse_tensors_to_validate", []).clear()
+    getattr(torch._utils, "_get_sparse_tensors_to_validate", list)().clear()
 
 
 def schema(op: Any) -> Any:

@@ -1,7 +1,9 @@
 """`amp-guard scan`."""
 
 import argparse
+import io
 import json
+import pickle
 import subprocess
 import sys
 import zipfile
@@ -53,9 +55,23 @@ WRITERS = {
 }
 
 
+def torch_refuses(kind):
+    """Newer releases no longer load the format from before 1.6 with `weights_only`."""
+    if kind != "legacy":
+        return False
+    WRITERS[kind]({}, file := io.BytesIO())
+    try:
+        torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    except pickle.UnpicklingError:
+        return True
+    return False
+
+
 @pytest.mark.parametrize("kind", WRITERS)
 def test_each_format_gives_exact_counts(cli, tmp_path, kind):
     WRITERS[kind](weights(), tmp_path / "model")
+    if torch_refuses(kind):
+        return cli("scan", "model").assert_refused("model", "before PyTorch 1.6")
     outcome = cli("scan", "model", "--json")
     assert (outcome.code, outcome.json["tensors"], counts(outcome)) == (1, 6, EXPECTED)
 
@@ -153,7 +169,8 @@ def test_code_in_a_pickle_is_refused_and_not_run(cli, tmp_path, kind):
             return exec, ("open('ran', 'w').close()",)
 
     WRITERS[kind]({"weight": torch.ones(1), "extra": Payload()}, tmp_path / "m.pt")
-    cli("scan", "m.pt").assert_refused("m.pt", "weights_only", "exec")
+    cause = "before PyTorch 1.6" if torch_refuses(kind) else "exec"
+    cli("scan", "m.pt").assert_refused("m.pt", "weights_only", cause)
     assert not (tmp_path / "ran").exists()
 
 
