@@ -10,7 +10,7 @@ from amp_guard.core.context import Context
 from amp_guard.core.detectors import FLOATING, OutputCheck, floating
 from amp_guard.core.judge import Judge
 from amp_guard.core.registry import Record
-from amp_guard.hooks import compat, model_tree
+from amp_guard.hooks import compat, model_tree, parallel
 from amp_guard.replay.recording import RecordedCall
 from amp_guard.trace.nested import tensors_in
 
@@ -27,6 +27,8 @@ def after_model(
         return
     if len(outputs) != 1 or outputs[0].dtype not in FLOATING:
         outputs = floating(outputs)
+    if with_grad and parallel.running_stage():
+        step.recording.note_edges(outputs)
     for tensor, version in call.inputs:
         if compat.version(tensor) != version:
             record.writes_its_input = True

@@ -35,6 +35,7 @@ _UNRECORDED = frozenset(
 _TENSOR_PROPERTIES = frozenset({"data", "T", "mT", "H", "mH", "real", "imag"})
 _OPERATORS_IN_PLACE = re.compile(r"__(setitem|i(add|sub|mul|truediv|floordiv|div|mod|pow))__")
 _OVERWRITES = frozenset({"copy_", "__setitem__", "fill_", "zero_", "normal_", "uniform_"})
+_ALLOCATIONS = frozenset({"empty", "empty_like", "empty_strided", "new_empty"})
 _LARGEST_SAVED = 2**22
 _LARGEST_SAVED_PARAMETER = 2**14
 
@@ -168,6 +169,9 @@ class Recorder(TorchFunctionMode):
             call = recording.add(_assign_gradient, name, args, kwargs, call_sites.here())
             recording.note_write(call, GradientOf(args[0]))
             return call
+        if name in _ALLOCATIONS and compat.has_process_group():
+            # Another rank may fill it unrecorded, so a replay takes it as it is.
+            return None
         if not torch.is_grad_enabled() and self.note_custom_function():
             return None
         site = call_sites.here(3)

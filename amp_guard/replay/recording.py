@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge
 
 from amp_guard.hooks import compat, patches
 from amp_guard.hooks.call_sites import Site
@@ -157,6 +158,8 @@ class Recording:
         """The parameter of each gradient that the step has read, by the gradient's id."""
         self.functions: dict[int, RecordedCall] = {}
         """Custom autograd functions, by the sequence number of their node."""
+        self._edges: dict[tuple[int | None, int], Slot] = {}
+        """Results from whose gradient edges a backward may start, after they are gone."""
         self.gaps: set[str] = set()
         """Why this is not the whole step."""
         self.held_bytes = 0
@@ -203,8 +206,23 @@ class Recording:
         return call
 
     def add_backward(self, function: Any, args: Any, kwargs: Any, site: Site) -> None:
-        self.add(function, "backward", args, kwargs, site).is_backward = True
+        call = self.add(function, "backward", args, kwargs, site)
+        call.is_backward = True
+        if self._edges and args and type(args[0]) in (list, tuple):
+            roots = call.arguments[0][0] = list(call.arguments[0][0])
+            for index, root in enumerate(args[0]):
+                if isinstance(root, GradientEdge) and (
+                    slot := self._edges.pop((compat.sequence_nr(root.node), root.output_nr), None)
+                ):
+                    roots[index] = slot
+                    call.parents.append(slot.call)
         self._settled, self.models_before_trim = len(self.calls), _TRIM_MODELS
+
+    def note_edges(self, results: list[Tensor]) -> None:
+        """From torch 2.16, a pipeline stage keeps only its outputs' gradient edges."""
+        for tensor in results:
+            if not tensor.is_leaf and isinstance(slot := self.reference(tensor), Slot):
+                self._edges[compat.sequence_nr(tensor.grad_fn), tensor.output_nr] = slot
 
     def capture_random(self, call: RecordedCall, *own: torch.Generator) -> None:
         call.random = RandomState.capture(*own)
@@ -298,7 +316,9 @@ class Recording:
 
         The next trim waits in proportion to what is left, so that all trims cost linear time.
         """
-        if not (alive or wanted or self._settled or self.functions or self.writes_state):
+        if not (
+            alive or wanted or self._settled or self.functions or self._edges or self.writes_state
+        ):
             return self.clear()
         tail = self.calls[self._settled :]
         needed = self._with_graphs(alive)
@@ -326,7 +346,7 @@ class Recording:
 
     def has_model_with_graph(self, alive: list[tuple[Tensor, Slot]]) -> bool:
         """Whether a backward may yet go back to a model's call."""
-        graphs = self._with_graphs(alive) if alive else set()
+        graphs = self._with_graphs(alive) if alive or self._edges else set()
         return not _ancestors(self.calls, graphs).isdisjoint(self.models)
 
     def forget_backward(self) -> None:
@@ -368,7 +388,7 @@ class Recording:
 
     def _with_graphs(self, alive: list[tuple[Tensor, Slot]]) -> set[RecordedCall]:
         return {slot.call for tensor, slot in alive if not tensor.is_leaf}.union(
-            self.functions.values()
+            self.functions.values(), (slot.call for slot in self._edges.values())
         )
 
     def _drop(self, call: RecordedCall) -> None:
@@ -384,6 +404,8 @@ class Recording:
         """What those calls made now counts as coming from outside."""
         self._made = {key: made for key, made in self._made.items() if not made[1].call.dropped}
         self.models = [call for call in self.models if not call.dropped]
+        if self._edges:
+            self._edges = {key: slot for key, slot in self._edges.items() if not slot.call.dropped}
         if self.functions:
             self.functions = {n: call for n, call in self.functions.items() if not call.dropped}
         for key in [key for key, old in self.saved.items() if old.call.dropped]:
