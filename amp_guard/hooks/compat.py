@@ -335,6 +335,19 @@ def schema(op: Any) -> Any:
     return getattr(op, "_schema", None)
 
 
+def run_as_without_mode(op: Any, args: Any, kwargs: Any) -> Any:
+    """In inference mode a composite op reaches a dispatch mode whole, with view tracking off.
+
+    `weight.t()` inside it would not require grad, and `matmul` picks its kernel by that.
+    """
+    keys = torch._C.DispatchKey
+    has_kernel = getattr(op, "has_kernel_for_dispatch_key", None)
+    if has_kernel is None or not has_kernel(keys.CompositeImplicitAutograd):
+        return op(*args, **kwargs)
+    with torch._C._SetExcludeDispatchKeyGuard(keys.ADInplaceOrView, False):
+        return op(*args, **kwargs)
+
+
 def first_local(frame: FrameType) -> Any:
     """The frame's first argument, such as `self`."""
     code, names = frame.f_code, frame.f_locals

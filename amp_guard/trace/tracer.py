@@ -90,6 +90,8 @@ class Tracer(compat.TorchDispatchMode):
                 enabled = torch.is_autocast_enabled("cpu")
             with torch.autocast("cpu", torch.get_autocast_dtype("cpu"), enabled):
                 call.result = func(*args, **kwargs)
+        elif torch.is_inference_mode_enabled():
+            call.result = compat.run_as_without_mode(func, args, kwargs)
         else:
             call.result = func(*args, **kwargs)
         if before is not None:

@@ -16,6 +16,8 @@ from amp_guard.replay import recording
 from tests.core.random_programs import LOW_CAP, Run, draw
 
 SEEDS = range(*map(int, os.environ.get("AMP_GUARD_SEEDS", "0:60").split(":")))
+# These validate an LSTM under inference_mode at op depth, which must not change matmul's kernel.
+SEEDS = sorted({*SEEDS, 762, 1453})
 
 
 @pytest.fixture(params=SEEDS)
