@@ -108,6 +108,8 @@ class Update:
 
     def put_back_gradients(self) -> None:
         """As zeros, because the loop may read them, or may add to them."""
+        if self._states and not self._had_state:
+            self.optimizer.state.clear()
         while self._states:
             state, before = self._states.pop()
             state.update(before)

@@ -17,7 +17,9 @@ from tests.core.random_programs import LOW_CAP, Run, draw
 
 SEEDS = range(*map(int, os.environ.get("AMP_GUARD_SEEDS", "0:60").split(":")))
 # These validate an LSTM under inference_mode at op depth, which must not change matmul's kernel.
-SEEDS = sorted({*SEEDS, 762, 1453})
+SEEDS = {*SEEDS, 762, 1047, 1453}
+# These drop the only step that an L-BFGS optimizer takes.
+SEEDS = sorted({*SEEDS, 1907, 2061})
 
 
 @pytest.fixture(params=SEEDS)
