@@ -8,7 +8,7 @@ from torch import Tensor
 from torch._C import _functorch
 from torch._subclasses.fake_tensor import FakeTensor
 
-from amp_guard.hooks.compat import PLAIN_TYPES, is_dtensor
+from amp_guard.hooks.compat import PLAIN_TYPES, has_memory, is_dtensor
 from amp_guard.hooks.sparse import stored_values
 from amp_guard_kernels.formats import CODES
 
@@ -126,11 +126,8 @@ def _require_memory(tensor: Tensor) -> None:
     wraps = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
     if tensor.numel() == 0 or not (wraps or tensor.is_cpu or tensor.is_cuda):
         return  # other devices are read by torch ops alone, and some have no addresses
-    span = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
-    needed = (tensor.storage_offset() + span + 1) * tensor.itemsize
     try:
-        storage = tensor.untyped_storage()
-        if storage.data_ptr() and storage.nbytes() >= needed:
+        if tensor.untyped_storage().data_ptr() and has_memory(tensor):
             return
     except RuntimeError:
         pass
