@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from amp_guard.core.batches import Batches
 from amp_guard.core.blocks import Blocks
 from amp_guard.core.distributed import Ranks, has_peers
 from amp_guard.core.observers import Observers
@@ -25,6 +26,7 @@ class Context:
     blocks: Blocks
     run: RunState
     step: Step
+    batches: Batches = field(default_factory=Batches)
     observers: Observers | None = None
     tracer: Tracer | None = None
     covered: bool = False

@@ -10,6 +10,7 @@ from amp_guard.core.context import Context
 from amp_guard.core.distributed import Ranks, own_rank
 from amp_guard.core.optimizer_plan import parameters_of, state_of
 from amp_guard.core.run_state import RunState
+from amp_guard.core.samples import name_samples
 from amp_guard.diagnose.diagnoser import Diagnoser, bare_diagnosis
 from amp_guard.diagnose.failure import BadTensor, Diagnosis, Failure, FailureKind
 from amp_guard.diagnose.names import NameIndex
@@ -108,6 +109,11 @@ def _find_cause(failures: list[Failure], context: Context) -> Diagnosis | None:
         compiled = any(call.is_compiled_function for call in step.recording.calls)
         compiled = compiled or any(map(model_tree.is_compiled, step.roots()))
         diagnosis.may_trace = not (compiled or diagnoser.out_of_memory)
+        diagnosis.may_replay = not (diagnoser.no_replay or diagnoser.out_of_memory or together)
+        try:
+            name_samples(diagnosis, failures, context)
+        except Exception as error:
+            own_failure("the samples at fault could not be found", error)
     return diagnosis
 
 

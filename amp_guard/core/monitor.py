@@ -74,6 +74,7 @@ class Monitor:
             Event.INNER_STEP: self._inner_step,
             Event.CLOSURE_CALL: self._closure_call,
             Event.CLOSURE_RETURN: self._closure_return,
+            Event.NEXT_BATCH: self._context.batches.next_batch,
             # A checkpoint with NaN in it must not replace a good one.
             Event.CHECKPOINT: lambda *call: judge.flush(),
         }
@@ -125,6 +126,7 @@ class Monitor:
         context, step, update = self._context, self._context.step, self._update
         self._recording.clear()
         self._judge.clear()
+        context.batches.clear()
         self._update = self._redirecting = context.observers = context.tracer = None
         context.step = Step(self._recording)
         step.probes.unhook()
@@ -393,6 +395,7 @@ class Monitor:
     def _open_step(self, step: Step) -> None:
         context = self._context
         context.step = step
+        context.batches.begin_step(step)
         if context.tracer is not None:
             context.tracer.end_step()
         if context.config.steps or context.run.trace_until or context.tracer is not None:

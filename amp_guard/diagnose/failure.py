@@ -118,6 +118,8 @@ class Diagnosis:
     """The op that made or first read the value ran in backward."""
     may_trace: bool = False
     """Tracing the next steps live would fit in memory, and would undo no compiling."""
+    may_replay: bool = False
+    """This rank may replay the step again, on its own."""
     hit: Hit | None = None
 
     @property

@@ -60,6 +60,12 @@ class GuardConfig:
     """Tensor bytes a dump, in MiB; 0 writes no tensor values."""
     stack_depth: int = 30
     """Frames kept of each stack."""
+    save_state: bool | None = None
+    """Weights and optimizer state go into a dump: always, never, or if they fit `max_dump_mb`."""
+    from_dump: str | None = None
+    """The run's first step becomes this dump's step, traced at op depth. The run then stops."""
+    debugger: bool = False
+    """With `from_dump`: `breakpoint()` in the frame of the blamed line."""
 
     def __post_init__(self) -> None:
         for key, parse in _PARSERS.items():
@@ -149,6 +155,10 @@ def _steps(key: str, value: object) -> tuple[int, int] | None:
     raise OptionError(f"{key}={value!r} is not valid. It takes [start, stop] with start < stop.")
 
 
+def _boolean_or_none(key: str, value: object) -> bool | None:
+    return None if parsing.is_none(value) else parsing.boolean(key, value)
+
+
 def _folder(key: str, value: object) -> str | None:
     if parsing.is_none(value):
         return None
@@ -175,4 +185,7 @@ _PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "max_dumps": parsing.integer,
     "max_dump_mb": partial(parsing.number, least=0),
     "stack_depth": parsing.integer,
+    "save_state": _boolean_or_none,
+    "from_dump": _folder,
+    "debugger": parsing.boolean,
 }

@@ -78,6 +78,19 @@ class OpCall:
     kwargs: dict[str, Any] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class Sample:
+    """One row of a batch."""
+
+    row: int
+    micro_batch: int = 0
+    """Which of the step's batches it is in."""
+    index: int | None = None
+    """In the dataset, where a `DataLoader`'s sampler tells."""
+    fields: dict[str, str | int | float | bool] = field(default_factory=dict)
+    """The row's strings and scalars, such as a path."""
+
+
 @dataclass
 class Incident:
     """A harm, and the birth of the value that did it."""
@@ -145,6 +158,18 @@ class Incident:
     history: list[StepRecord] = field(default_factory=list)
     module_peaks: dict[str, float] = field(default_factory=dict)
     """Each module's largest output magnitude in the failed step, in the order they finished."""
+
+    stage: str = "train"
+    """`train`, `validate`, `test` or `predict`."""
+    epoch: int | None = None
+    batch_index: int | None = None
+    """These two are known where a trainer or a `DataLoader` tells."""
+    samples: list[Sample] = field(default_factory=list)
+    """Those at fault. Empty where none stands out."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """An earlier release's pickle lacks the fields that were added since."""
+        vars(self).update(vars(Incident(0, "", "")) | state)
 
 
 @dataclass(frozen=True)

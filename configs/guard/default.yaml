@@ -18,3 +18,6 @@ dump_dir: null
 max_dumps: 5
 max_dump_mb: 256
 stack_depth: 30
+save_state: null
+from_dump: null
+debugger: false
