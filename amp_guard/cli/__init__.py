@@ -42,6 +42,9 @@ def main() -> None:
     except OSError as error:
         complain(f"{error.filename}: {error.strerror}" if error.filename else str(error))
         sys.exit(WRONG_CALL)
+    except MemoryError:
+        complain("the input is too large for the memory that is free")
+        sys.exit(WRONG_CALL)
     except SystemExit:
         if not scripts:
             raise

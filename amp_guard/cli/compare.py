@@ -25,8 +25,8 @@ _MOST_ROWS = 20
 
 
 def compare(
-    a: Annotated[Path, typer.Argument(help="The float32 run's level-3 logs: a folder or a file.")],
-    b: Annotated[Path, typer.Argument(help="The low-precision run's.")],
+    a: Annotated[str, typer.Argument(help="The float32 run's level-3 logs: a folder or a file.")],
+    b: Annotated[str, typer.Argument(help="The low-precision run's.")],
     loss_scale: Annotated[float, typer.Option(help="The loss scale of the second run.")] = 1,
     output: Annotated[
         Path | None,

@@ -1,6 +1,5 @@
 """The DUMP argument of `replay` and `report`."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -11,11 +10,14 @@ if TYPE_CHECKING:
     from amp_guard.evidence.dump import Dump
 
 DumpPath = Annotated[
-    Path, typer.Argument(metavar="DUMP", help="A dump, or a folder with the dumps of one failure.")
+    str,
+    typer.Argument(
+        metavar="DUMP", help="A dump, or a folder with the dumps of one failure: a path or a URL."
+    ),
 ]
 
 
-def open_dump(path: Path) -> "Dump":
+def open_dump(path: str) -> "Dump":
     from amp_guard.evidence.dump import load_dump
     from amp_guard.evidence.dump_listing import holds_dumps, list_dumps
 
@@ -25,5 +27,5 @@ def open_dump(path: Path) -> "Dump":
             raise DumpError(
                 f"{path}: holds {len(failures)} failures; name one, such as {failures[-1].best}"
             )
-        path = failures[0].best
+        return load_dump(failures[0].best)
     return load_dump(path)

@@ -1,6 +1,5 @@
 """`amp-guard show`."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -14,7 +13,9 @@ _MOST_RANKS_LISTED = 8
 
 
 def show(
-    path: Annotated[Path, typer.Argument(metavar="DUMP", help="A dump, or a folder of dumps.")],
+    path: Annotated[
+        str, typer.Argument(metavar="DUMP", help="A dump, or a folder of dumps: a path or a URL.")
+    ],
     as_json: Json = False,
 ) -> None:
     """Print a dump's message again, or list a folder of dumps."""
@@ -43,14 +44,14 @@ def _coloured(message: str) -> Text:
     return result
 
 
-def _list(folder: Path, as_json: bool) -> None:
+def _list(folder: str, as_json: bool) -> None:
     from amp_guard.evidence.dump_listing import list_dumps
 
     listing = list_dumps(folder)
     if as_json:
         failures = [
             {name: getattr(failure.incident, name) for name in _FIELDS}
-            | {"time": failure.time, "dumps": failure.dumps}
+            | {"time": failure.time, "dumps": {r: str(d) for r, d in failure.dumps.items()}}
             for failure in listing.failures
         ]
         print_json({"failures": failures, "unreadable": listing.unreadable})

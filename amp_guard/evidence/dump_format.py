@@ -13,7 +13,7 @@ TENSORS = "tensors.safetensors"
 STACK = "stack.txt"
 MESSAGE = "message.txt"
 PARTIAL = ".partial"
-"""Ends the hidden name of a folder that is still being written."""
+"""Ends the hidden name of a folder that is being written, or of a file that marks one as such."""
 
 SIZE_LIMITS = {INCIDENT: 64 * MIB, TENSORS: 16 * 1024 * MIB, STACK: 16 * MIB, MESSAGE: 16 * MIB}
 

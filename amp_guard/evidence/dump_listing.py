@@ -1,12 +1,11 @@
 """The dumps in a folder, with the ranks of one failure together."""
 
-import os
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from amp_guard.evidence import dump_format as names
 from amp_guard.evidence.dump_format import Writer
-from amp_guard.evidence.dump_reader import read_incident
+from amp_guard.evidence.dump_reader import dump_folder, read_incident
+from amp_guard.evidence.location import Address, Location, locate, reading
 from amp_guard.vocabulary.errors import DumpError
 from amp_guard.vocabulary.records import Incident
 
@@ -20,10 +19,10 @@ class ListedDump:
 
     incident: Incident
     time: str
-    dumps: dict[int, Path] = field(default_factory=dict)
+    dumps: dict[int, Location] = field(default_factory=dict)
 
     @property
-    def best(self) -> Path:
+    def best(self) -> Location:
         """The dump of the rank where the fault was born, which has the op's tensors."""
         return self.dumps.get(self.incident.rank) or self.dumps[min(self.dumps)]
 
@@ -35,18 +34,22 @@ class Listing:
     unreadable: list[str]
 
 
-def holds_dumps(path: Path) -> bool:
+def holds_dumps(path: Address) -> bool:
     """Whether `path` is a folder that is not itself a dump, whole or not."""
-    return os.path.isdir(path) and not _looks_like_dump(path)
+    folder = locate(path)
+    with reading(folder):
+        return folder.kind() == "directory" and not _looks_like_dump(folder)
 
 
-def list_dumps(folder: Path) -> Listing:
+def list_dumps(folder: Address) -> Listing:
     """Raises `DumpError` if there is no dump in the folder, or none that can be read."""
-    found: list[tuple[Writer, Path, Incident]] = []
+    found: list[tuple[Writer, Location, Incident]] = []
     unreadable = []
-    for path in _dump_folders(folder, _DEPTH):
+    with reading(folder):
+        paths = _dump_folders(locate(folder), _DEPTH)
+    for path in paths:
         try:
-            incident, header = read_incident(path)
+            incident, header = read_incident(dump_folder(path))
         except DumpError as error:
             unreadable.append(str(error))
         else:
@@ -56,8 +59,8 @@ def list_dumps(folder: Path) -> Listing:
 
     failures: list[ListedDump] = []
     latest: dict[object, ListedDump] = {}
-    for writer, path, incident in sorted(found, key=lambda entry: (entry[0].time, entry[1])):
-        key = (path.parent, writer.world_size, incident.step, incident.rank, incident.headline)
+    for writer, path, incident in sorted(found, key=lambda entry: (entry[0].time, entry[1].path)):
+        key = (path.parent.path, writer.world_size, incident.step, incident.rank, incident.headline)
         # The same rank again is another job that failed in the same way.
         if key not in latest or writer.rank in latest[key].dumps:
             latest[key] = ListedDump(incident, writer.time)
@@ -66,14 +69,16 @@ def list_dumps(folder: Path) -> Listing:
     return Listing(failures, unreadable)
 
 
-def _looks_like_dump(folder: Path) -> bool:
-    return any(os.path.lexists(folder / name) for name in (names.INCIDENT, names.STACK))
+def _looks_like_dump(folder: Location) -> bool:
+    return any((folder / name).kind() for name in (names.INCIDENT, names.STACK))
 
 
-def _dump_folders(folder: Path, depth: int) -> list[Path]:
-    if _looks_like_dump(folder):
-        return [folder]
-    if depth == 0 or not os.access(folder, os.R_OK | os.X_OK):
+def _dump_folders(folder: Location, depth: int) -> list[Location]:
+    try:
+        if _looks_like_dump(folder):
+            return [folder]
+        children = folder.children() if depth else []
+        inner = [c for c in children if not c.name.startswith(".") and folder.fs.isdir(c.path)]
+    except PermissionError:  # someone else's folder
         return []
-    children = sorted(c for c in folder.iterdir() if not c.name.startswith(".") and c.is_dir())
-    return [found for child in children for found in _dump_folders(child, depth - 1)]
+    return [found for child in inner for found in _dump_folders(child, depth - 1)]

@@ -1,12 +1,9 @@
 """Writes an incident's dump, so that the folder is either whole or not there."""
 
-import errno
 import importlib.metadata
-import itertools
 import json
 import os
 import platform
-import secrets
 import shutil
 import sys
 from collections.abc import Callable, Mapping
@@ -20,7 +17,9 @@ from safetensors.torch import save_file
 from amp_guard.evidence import dump_format as names
 from amp_guard.evidence.dump_format import Header, Writer
 from amp_guard.evidence.dump_json import encode
+from amp_guard.evidence.dump_publishing import draft_folder, free_names, publish
 from amp_guard.evidence.dump_tensors import MIB, select
+from amp_guard.evidence.location import Address, locate
 from amp_guard.measure import hidden
 from amp_guard.vocabulary.options import GuardConfig
 from amp_guard.vocabulary.records import Frame, Incident
@@ -34,60 +33,43 @@ def write_dump(
     incident: Incident,
     tensors: Mapping[str, torch.Tensor],
     *,
-    folder: str | os.PathLike[str],
+    folder: Address,
     options: GuardConfig,
     render: Callable[[Incident], str],
 ) -> None:
-    """Write a new dump under `folder`, and set `incident.dump` to its path.
+    """Write a new dump under `folder`, and set `incident.dump` to its path or URL.
 
     `tensors` is in order of priority. On any failure nothing is left behind, `incident.dump` is
     None, and the error goes on to the caller.
     """
-    parent = Path(os.path.abspath(folder))
+    parent = locate(folder).absolute
     writer = _this_process()
     stem = f"step-{incident.step}-rank-{writer.rank}"
-    # Not mkdtemp, whose folder the user's teammates could not read.
-    partial = parent / f".{stem}-{secrets.token_hex(6)}{names.PARTIAL}"
     try:
-        partial.mkdir(parents=True)
-        _write_text(partial / names.STACK, _stack_text(incident))
-        readable = names.SIZE_LIMITS[names.TENSORS] - _LARGEST_SAFETENSORS_HEADER
-        chosen = select(tensors, min(options.max_dump_mb * MIB, readable))
-        _write_tensors(partial, chosen.arrays)
-        header = Header(
-            format=names.FORMAT,
-            versions=_versions(),
-            device=_device(incident),
-            writer=writer,
-            options=options.to_dict(),
-            saved_tensors=chosen.saved,
-            omitted_tensors=chosen.omitted,
-        )
-        for attempt in itertools.count(1):
-            final = parent / (stem if attempt == 1 else f"{stem}-{attempt}")
-            if os.path.lexists(final):
-                continue
-            incident.dump = str(final)
-            _write_text(partial / names.MESSAGE, render(incident) + "\n")
-            # Last, so that a folder with this file has all the others.
-            _write_text(partial / names.INCIDENT, _incident_text(incident, header))
-            if _claim(partial, final):
-                return
+        with draft_folder(parent, stem) as draft:
+            _write_text(draft / names.STACK, _stack_text(incident))
+            readable = names.SIZE_LIMITS[names.TENSORS] - _LARGEST_SAFETENSORS_HEADER
+            chosen = select(tensors, min(options.max_dump_mb * MIB, readable))
+            _write_tensors(draft / names.TENSORS, chosen.arrays)
+            header = Header(
+                format=names.FORMAT,
+                versions=_versions(),
+                device=_device(incident),
+                writer=writer,
+                options=options.to_dict(),
+                saved_tensors=chosen.saved,
+                omitted_tensors=chosen.omitted,
+            )
+            for final in free_names(parent, stem):
+                incident.dump = str(final)
+                _write_text(draft / names.MESSAGE, render(incident) + "\n")
+                # Last, so that a folder with this file has all the others.
+                _write_text(draft / names.INCIDENT, _incident_text(incident, header))
+                if publish(draft, final):
+                    return
     except BaseException:
         incident.dump = None
-        shutil.rmtree(partial, ignore_errors=True)
         raise
-
-
-def _claim(partial: Path, final: Path) -> bool:
-    """False if another job took the name first: a rename never replaces a folder that has files."""
-    try:
-        os.rename(partial, final)
-    except OSError as error:
-        if error.errno in (errno.EEXIST, errno.ENOTEMPTY):
-            return False
-        raise
-    return True
 
 
 def _write_text(path: Path, text: str) -> None:
@@ -97,11 +79,10 @@ def _write_text(path: Path, text: str) -> None:
         os.fsync(file.fileno())
 
 
-def _write_tensors(partial: Path, arrays: dict[str, torch.Tensor]) -> None:
-    path = partial / names.TENSORS
+def _write_tensors(path: Path, arrays: dict[str, torch.Tensor]) -> None:
     with hidden():
         save_file(arrays, path)
-    shutil.copymode(partial / names.STACK, path)  # safetensors ignores the umask
+    shutil.copymode(path.with_name(names.STACK), path)  # safetensors ignores the umask
     with open(path, "r+b") as file:
         os.fsync(file.fileno())
 

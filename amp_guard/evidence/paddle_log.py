@@ -3,12 +3,12 @@
 import contextlib
 import logging
 import math
-import os
 from typing import TextIO
 
 import numpy as np
 import torch
 
+from amp_guard.evidence.location import locate, reason_for
 from amp_guard.vocabulary.names import FLOAT16_MAX
 from amp_guard.vocabulary.notices import logger, warn_once
 from amp_guard.vocabulary.stats import TensorStats
@@ -62,6 +62,7 @@ class PaddleLog:
         self._folder = folder
         self._rank = rank
         self._files: dict[str, TextIO] = {}
+        self._open_files = contextlib.ExitStack()
 
     def write(
         self, op: str, name: str, dtype: torch.dtype, device: torch.device, stats: TensorStats
@@ -75,17 +76,23 @@ class PaddleLog:
             return
         try:
             self._file(self._folder, device).write(line + "\n")
-        except OSError as error:
-            message = f"cannot write the log in {self._folder} ({error.strerror or error})"
-            warn_once(f"{message}; its lines still go to the amp_guard logger.")
-            self._folder = None
+        except Exception as error:
+            self._give_up(error)
             self.close()
 
     def close(self) -> None:
         """A later `write` opens the files again."""
-        while self._files:
-            with contextlib.suppress(OSError):
-                self._files.popitem()[1].close()
+        self._files.clear()
+        try:
+            self._open_files.close()
+        except Exception as error:
+            self._give_up(error)
+
+    def _give_up(self, error: Exception) -> None:
+        folder, self._folder = self._folder, None
+        if folder is not None:
+            message = f"cannot write the log in {folder} ({reason_for(error)})"
+            warn_once(f"{message}; its lines still go to the amp_guard logger.")
 
     def _wanted(self, dtype: torch.dtype, stats: TensorStats) -> bool:
         if not stats.finite:
@@ -102,8 +109,5 @@ class PaddleLog:
         # Paddle names a file for its device alone, which ranks on a CPU or on two hosts share.
         name += f".rank{self._rank}" if self._rank else ""
         if name not in self._files:
-            os.makedirs(folder, exist_ok=True)
-            # By lines: the last ones before a crash are those that matter.
-            path = os.path.join(folder, name)
-            self._files[name] = open(path, "a", buffering=1, encoding="utf-8")  # noqa: SIM115
+            self._files[name] = self._open_files.enter_context((locate(folder) / name).appending())
         return self._files[name]

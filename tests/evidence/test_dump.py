@@ -207,3 +207,15 @@ def test_keys_from_a_later_release_are_ignored(tmp_path):
     write(tmp_path)
     edit(added_later=[1])(tmp_path / "step-7-rank-0/incident.json")
     assert load_dump(tmp_path / "step-7-rank-0").incident.step == 7
+
+
+@pytest.mark.parametrize(
+    "error", [MemoryError(), RuntimeError(os.strerror(errno.ENOMEM))], ids=repr
+)
+def test_tensors_that_do_not_fit_in_memory_get_one_line(tmp_path, monkeypatch, error):
+    def load(path):
+        raise error
+
+    monkeypatch.setattr("amp_guard.evidence.dump_reader.load_file", load)
+    with pytest.raises(DumpError, match=r"tensors\.safetensors: too large for the memory"):
+        load_dump(write(tmp_path).dump)

@@ -10,6 +10,7 @@ from amp_guard.evidence.compare import tables
 from amp_guard.evidence.compare.pairing import is_cast, pair_entries
 from amp_guard.evidence.compare.reading import Entry, log_files, read_log
 from amp_guard.evidence.compare.rows import Row, row_of
+from amp_guard.evidence.location import Location, locate
 from amp_guard.vocabulary import parsing
 from amp_guard.vocabulary.errors import DumpError, OptionError
 from amp_guard.vocabulary.notices import warn_once
@@ -45,7 +46,7 @@ def compare_logs(a: AnyPath, b: AnyPath, loss_scale: float = 1) -> Comparison:
     if not 0 < scale < math.inf:
         raise OptionError(f"loss_scale={loss_scale!r} is not valid. It takes a number above 0.")
     rows: list[Row] = []
-    for first, second in _file_pairs(Path(a), Path(b)):
+    for first, second in _file_pairs(locate(a), locate(b)):
         reference, low = read_log(first), read_log(second)
         if _is_narrow(reference) and not _is_narrow(low):
             warn_once(f"{first} is the low-precision log of the two; the float32 run goes first.")
@@ -69,7 +70,7 @@ def _rows(worker: str, first: list[Entry], second: list[Entry], scale: float) ->
             yield row
 
 
-def _file_pairs(a: Path, b: Path) -> list[tuple[Path, Path]]:
+def _file_pairs(a: Location, b: Location) -> list[tuple[Location, Location]]:
     first, second = log_files(a), log_files(b)
     if len(first) == len(second) == 1:  # perhaps a CPU run against a GPU run
         return list(zip(first.values(), second.values(), strict=True))

@@ -2,8 +2,8 @@
 
 import re
 from dataclasses import dataclass
-from pathlib import Path
 
+from amp_guard.evidence.location import Location, reading
 from amp_guard.vocabulary.errors import DumpError
 
 _LINE = re.compile(
@@ -31,34 +31,35 @@ class Entry:
     mean: float
 
 
-def log_files(path: Path) -> dict[str, Path]:
+def log_files(path: Location) -> dict[str, Location]:
     """A folder's `worker_*` files, or the one file that `path` is, by name."""
-    try:
-        if path.is_file():
+    with reading(path):
+        if (kind := path.kind()) is None:
+            raise DumpError(f"{path}: No such file or directory")
+        if kind == "file":
             return {path.name: path}
-        files = [file for file in sorted(path.iterdir()) if file.name.startswith("worker_")]
-        found = {file.name: file for file in files if file.is_file()}
-    except OSError as error:
-        raise DumpError(f"{path}: {error.strerror or error}") from None
+        files = [file for file in path.children() if file.name.startswith("worker_")]
+        found = {file.name: file for file in files if file.kind() == "file"}
     if not found:
         raise DumpError(f"{path}: no worker_* log in this folder; a run at level 3 writes them")
     return found
 
 
-def read_log(path: Path) -> list[Entry]:
+def read_log(path: Location) -> list[Entry]:
     """Other text is passed over, so that a captured console log can be read too."""
     entries = []
-    try:
-        with path.open(encoding="utf-8", errors="replace") as lines:
-            for number, text in enumerate(lines, 1):
-                if "[PRECISION]" not in text:
-                    continue
-                if (entry := _entry(number, text)) is not None:
-                    entries.append(entry)
-                elif text.endswith("\n"):  # a killed run may leave half a line at the end
-                    raise DumpError(f"{path}: line {number} is not a valid [PRECISION] line")
-    except OSError as error:
-        raise DumpError(f"{path}: {error.strerror or error}") from None
+    with (
+        reading(path),
+        path.on_disk() as file,
+        file.open(encoding="utf-8", errors="replace") as lines,
+    ):
+        for number, text in enumerate(lines, 1):
+            if "[PRECISION]" not in text:
+                continue
+            if (entry := _entry(number, text)) is not None:
+                entries.append(entry)
+            elif text.endswith("\n"):  # a killed run may leave half a line at the end
+                raise DumpError(f"{path}: line {number} is not a valid [PRECISION] line")
     if not entries:
         raise DumpError(f"{path}: no [PRECISION] line in this file; a run at level 3 writes them")
     return entries
