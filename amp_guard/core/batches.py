@@ -1,10 +1,32 @@
-"""The batches that a thread's loop was given, and which of them a step used."""
+"""The batches that a thread's loop was given, and which of them a step used.
 
+A trainer may load batches ahead of the step that uses them. So nothing is assigned as it is
+loaded: after a failure, the step's recorded tensors are compared with the batches that are kept.
+"""
+
+import copy
+from collections import UserDict
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+from torch import Tensor
+
+from amp_guard import measure
 from amp_guard.core.step import Step
+from amp_guard.diagnose.rows_match import is_plain, leading_to, match, outside_tensors
+from amp_guard.hooks import compat, loaders
+from amp_guard.hooks.compat import TensorRef
+from amp_guard.replay.recording import RecordedCall
 from amp_guard.replay.state import RandomState
+from amp_guard.trace.nested import map_tensors, tensors_in
+
+# A worker's tensor takes a file descriptor and shared memory, so few batches are held as they are.
+_HELD_BYTES, _HELD_TENSORS, _ALWAYS_HELD = 2**24, 128, 2
+# Of older ones, small tensors are copied, and large ones last while the loop or recording has them.
+_SMALL_BYTES, _COPIED_BYTES, _MOST_BATCHES = 2**20, 2**26, 1024
+_MOST_PASSES = 4
 
 
 @dataclass(eq=False)
@@ -12,34 +34,214 @@ class MicroBatch:
     data: Any
     """As the loop got it, keys and strings included."""
     indices: list[Any] | None = None
-    """In the dataset, one for each row."""
+    """In the dataset, in the sampler's order."""
     epoch: int | None = None
     batch_index: int | None = None
     random: RandomState | None = None
     """As it was when the loop began to work on this batch."""
+    collate: Callable[..., Any] | None = None
+    """What made one batch of several samples. None if the dataset gives whole batches."""
+    complete: bool = True
+    """If not, None stands in `data` for a large tensor that nothing had kept."""
+    loader: int = 0
+    """Differs between DataLoaders."""
+
+
+@dataclass(eq=False, slots=True)
+class _Loaded:
+    data: Any
+    place: loaders.Place
+    random: RandomState
+    moment: tuple[int, object]
+    """The same for two batches if no model ran between them."""
+    earlier: tuple[RecordedCall, ...]
+    """The step's calls of models before it was loaded."""
+    nbytes: int
+    tensors: int
+    ahead: int
+    """How many batches of its pass may be loaded and not yet used."""
+    run: int
+    """How many of its pass were loaded just before it, with no model in between."""
+    ended: tuple[RecordedCall, ...] | None = None
+    """For the last of a pass: the step's calls of models when the loop asked for another."""
 
 
 class Batches:
     """Owns the batches that may yet turn out to belong to a failed step."""
 
     def __init__(self) -> None:
-        self._loaded: list[MicroBatch] = []
+        self._step: Step | None = None
+        self._steps = 0
+        self._held: list[_Loaded] = []
+        self._older: list[_Loaded] = []
+        self._older_bytes = 0
 
     def next_batch(self, function: Any, args: Any, kwargs: Any) -> Any:
         """The handler of a DataLoader's `__next__`."""
-        return self._note
+        return partial(self._note, args[0], loaders.waiting_tasks(args[0]))
 
-    def _note(self, batch: Any, ok: bool) -> None:
-        if ok:
-            self._loaded = [*self._loaded[-63:], MicroBatch(batch)]
+    def _note(self, iterator: Any, waited: set[int] | None, data: Any, ok: bool) -> None:
+        self._add(data, loaders.place(iterator, waited, ok), ok)
 
-    def of(self, step: Step) -> list[MicroBatch]:
-        """Those that the step used, in order. Empty if it used none that was seen to be loaded."""
-        return list(self._loaded)
+    def replace(self, loaded: Any, batch: MicroBatch) -> None:
+        """The loop gets `batch` in place of what was just `loaded`: None if the loader ran out."""
+        last = self._held[-1].place if self._held else None
+        if last is not None and loaded is not None:
+            self._held.pop()
+        of, collate = (last.of, last.collate) if last else (loaders.Pass(0), batch.collate)
+        place = loaders.Place(of, batch.epoch, batch.batch_index, batch.indices, collate)
+        self._add(batch.data, place, True)
+
+    def _add(self, data: Any, place: loaders.Place, ok: bool) -> None:
+        step, last = self._step, None
+        earlier = tuple(step.recording.models) if step else ()
+        for each in self._held:
+            last = each if each.place.of is place.of else last
+        if not ok:
+            if last is not None:
+                last.ended = earlier
+            return
+        moment = self._steps, step and step.site
+        if last is None:
+            # What was loaded before the guard was entered may still be waiting.
+            run, ahead = 0, min(place.batch_index or 0, 1)
+        else:
+            run = last.run + 1 if _same_moment(last.moment, moment) else 0
+            ahead = max(last.ahead, run)
+        with measure.hidden():
+            tensors = tensors_in(data)
+            nbytes = sum(map(_size, tensors))
+            # The loop may pop a key, or move the values to a device in place.
+            data = copy.copy(data) if isinstance(data, dict | list | UserDict) else data
+            random = RandomState.capture()
+            self._held.append(
+                _Loaded(data, place, random, moment, earlier, nbytes, len(tensors), ahead, run)
+            )
+            if len(self._held) > _ALWAYS_HELD:
+                self._make_room()
+
+    def _make_room(self) -> None:
+        held, older = self._held, self._older
+        while len(held) > _ALWAYS_HELD and (
+            sum([each.nbytes for each in held]) > _HELD_BYTES
+            or sum([each.tensors or 1 for each in held]) > _HELD_TENSORS
+        ):
+            oldest = held.pop(0)
+            oldest.data = map_tensors(_copy_or_refer, oldest.data)
+            oldest.nbytes = sum(map(_size, tensors_in(oldest.data)))
+            older.append(oldest)
+            self._older_bytes += oldest.nbytes
+        while len(older) > _MOST_BATCHES or self._older_bytes > _COPIED_BYTES:
+            self._older_bytes -= older.pop(0).nbytes
 
     def begin_step(self, step: Step) -> None:
-        """The step before has ended, by an update or because no backward followed it."""
-        self._loaded = self._loaded[-1:] if not step.last_update else []
+        """The step before has ended, by an update or because no backward followed it.
+
+        Each pass keeps its last batch, which a second optimizer may use, and those loaded ahead.
+        """
+        self._step, self._steps = step, self._steps + 1
+        if len(self._held) < 2:
+            return
+        room: dict[loaders.Pass, int] = {}
+        for batches in (self._held, self._older):
+            kept = []
+            for each in reversed(batches):
+                first = each.ahead + 1 if len(room) < _MOST_PASSES else 0
+                room[each.place.of] = left = room.get(each.place.of, first) - 1
+                if left >= 0:
+                    kept.append(each)
+            batches[:] = kept[::-1]
+        self._older_bytes = sum([each.nbytes for each in self._older]) if self._older else 0
 
     def clear(self) -> None:
-        self._loaded = []
+        self._step, self._held, self._older, self._older_bytes = None, [], [], 0
+
+    def of(self, step: Step, ends: Iterable[RecordedCall] = ()) -> list[MicroBatch]:
+        """Those that the step used, in order. Empty if it used none that was seen to be loaded.
+
+        With `ends`, only those that went into these calls. In a step that trains nothing, the
+        default is the last call of a model.
+        """
+        recording, loaded = step.recording, [*self._older, *self._held]
+        training = [c for c in recording.calls if c.is_backward or (c.is_model and c.modes.grad)]
+        calls = leading_to(recording, list(ends) or training or recording.models[-1:])
+        if not loaded:
+            return []
+        with measure.hidden():
+            batches = {each: _micro_batch(each) for each in loaded}
+            users = self._users(step, calls, batches)
+        for each, user in users.items():
+            batches[each].random = _random_before(user, each, loaded, recording.models)
+        return [batch for each, batch in batches.items() if each in users]
+
+    def _users(
+        self, step: Step, calls: list[RecordedCall], batches: dict[_Loaded, MicroBatch]
+    ) -> dict[_Loaded, RecordedCall | None]:
+        """The batches that these calls used, each with the first model that it went into."""
+        tensors = {
+            each: list(filter(is_plain, tensors_in(batch.data))) for each, batch in batches.items()
+        }
+        owners = {}
+        for tensor in outside_tensors(calls):
+            found = {each: m for each, own in tensors.items() if (m := match(tensor, own))}
+            certain = [each for each, m in found.items() if not m.is_copy] or list(found)
+            if len(certain) == 1:
+                owners[id(tensor)] = certain[0]
+        users: dict[_Loaded, RecordedCall | None] = {}
+        for call in (call for call in calls if call.is_model):
+            inputs = map(id, outside_tensors(leading_to(step.recording, [call])))
+            used = [owners[key] for key in inputs if key in owners]
+            for each in used or self._current_at(call, list(batches)):
+                users.setdefault(each, call)
+        return dict.fromkeys(owners.values()) | users
+
+    def _current_at(self, call: RecordedCall, loaded: list[_Loaded]) -> list[_Loaded]:
+        """For a model that is given nothing recognisable, such as text tokenized in the loop."""
+        before = [each for each in loaded if call not in each.earlier]
+        return [
+            each
+            for each in before
+            if _same_moment(each.moment, before[-1].moment)
+            and each.moment[0] >= self._steps - 1
+            and not each.ahead
+            and (each.ended is None or call in each.ended)
+        ]
+
+
+def _same_moment(left: tuple[int, object], right: tuple[int, object]) -> bool:
+    return left[0] == right[0] and left[1] is right[1]
+
+
+def _size(tensor: Tensor) -> int:
+    return tensor.numel() * tensor.element_size()
+
+
+def _copy_or_refer(tensor: Tensor) -> Tensor | TensorRef:
+    if _size(tensor) > _SMALL_BYTES:
+        return TensorRef(tensor)
+    return tensor.detach().clone() if is_plain(tensor) and tensor.is_shared() else tensor
+
+
+def _micro_batch(loaded: _Loaded) -> MicroBatch:
+    data, place = loaded.data, loaded.place
+    complete = all(ref() is not None for ref in tensors_in(data, TensorRef))
+    if tensors_in(data, TensorRef):
+        data = map_tensors(compat.revive, data, TensorRef)
+    drawn = place.drawn.tolist() if hasattr(place.drawn, "tolist") else place.drawn
+    indices = None
+    if isinstance(drawn, list) or (place.collate and isinstance(drawn, tuple | range)):
+        indices = [each.tolist() if hasattr(each, "tolist") else each for each in drawn]
+    batch = MicroBatch(data, indices, place.epoch, place.batch_index, loaded.random, place.collate)
+    batch.complete, batch.loader = complete, place.of.loader
+    return batch
+
+
+def _random_before(
+    user: RecordedCall | None, batch: _Loaded, loaded: list[_Loaded], models: list[RecordedCall]
+) -> RandomState | None:
+    """After the last load before its model ran. If another model ran since, as its own began."""
+    if user is None:
+        return batch.random
+    last = [each for each in loaded if user not in each.earlier][-1:] or [batch]
+    follows_load = set(models[: models.index(user)]) <= set(last[0].earlier)
+    return last[0].random if follows_load or not batch.ahead else user.random
