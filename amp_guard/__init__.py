@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from amp_guard._keep_float32_callback import KeepFloat32
     from amp_guard._lightning import NumericsGuard
     from amp_guard._tensors import all_finite, has_inf, has_nan, tensor_stats
+    from amp_guard._transformers import NumericsGuardCallback
     from amp_guard.evidence.dump import load_dump
     from amp_guard.float32.keep import keep_float32
     from amp_guard.vocabulary.errors import NumericsError
@@ -26,6 +27,7 @@ __all__ = [
     "KeepFloat32",
     "NumericsError",
     "NumericsGuard",
+    "NumericsGuardCallback",
     "TensorStats",
     "Watch",
     "all_finite",
@@ -39,7 +41,7 @@ __all__ = [
     "tensor_stats",
 ]
 
-# Loaded on first use: the callbacks need Lightning, and `amp-guard --help` needs not even torch.
+# Loaded on first use: each callback needs its trainer, and `amp-guard --help` needs not even torch.
 _HOMES = {
     "GuardConfig": "vocabulary.options",
     "GuardWarning": "vocabulary.notices",
@@ -47,6 +49,7 @@ _HOMES = {
     "KeepFloat32": "_keep_float32_callback",
     "NumericsError": "vocabulary.errors",
     "NumericsGuard": "_lightning",
+    "NumericsGuardCallback": "_transformers",
     "TensorStats": "vocabulary.stats",
     "Watch": "vocabulary.watchpoints",
     "all_finite": "_tensors",

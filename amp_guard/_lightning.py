@@ -3,74 +3,35 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
+from amp_guard import _loggers
+from amp_guard._callback import GuardCallback
 from amp_guard._lightning_base import Callback
-from amp_guard.core import Guard
-from amp_guard.core.registry import run_of
-from amp_guard.core.run_state import COUNTERS
-from amp_guard.hooks.model_tree import unwrap
-from amp_guard.vocabulary.notices import warn_once
-from amp_guard.vocabulary.options import GuardConfig, make_config
-from amp_guard.vocabulary.records import Hit, Incident
-
-STATE_FORMAT = 1
+from amp_guard.core.position import Position
+from amp_guard.hooks.lightning_results import LoggedValues, metrics_in
+from amp_guard.hooks.model_tree import is_a
+from amp_guard.vocabulary.records import Incident
 
 
-class NumericsGuard(Callback):
+class NumericsGuard(GuardCallback, Callback):
     """Guards whatever the Trainer runs: fit, validate, test and predict.
 
     ```python
     Trainer(precision="16-mixed", callbacks=[amp_guard.NumericsGuard()])
     ```
 
-    `options` are those of `GuardConfig`, and win over `config`.
+    The options are those of `GuardConfig`, and win over `config`. `on_incident` is called with
+    each `Incident`, before any raise.
     """
 
-    def __init__(
-        self, config: GuardConfig | Mapping[str, Any] | None = None, **options: Any
-    ) -> None:
-        self.config = make_config(config, options)
-        self._guard = Guard(self.config)
-        self._restored: dict[str, int] = {}
-        self._logged = -1
-
-    @property
-    def incidents(self) -> list[Incident]:
-        return self._guard.incidents
-
-    @property
-    def hits(self) -> list[Hit]:
-        return self._guard.hits
-
-    def metrics(self) -> dict[str, float]:
-        """Counters, and the last step's loss scale, gradient norm and float16 headroom."""
-        return self._guard.metrics()
+    _means: _EpochMeans | None = None
+    """Only while the guard is open, and only if its options can drop a step."""
 
     @property
     def state_key(self) -> str:
         return "NumericsGuard"
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"format": STATE_FORMAT, **self._guard.run.state_dict()}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if state_dict.get("format") != STATE_FORMAT:
-            return warn_once(
-                f"the checkpoint's guard state has format {state_dict.get('format')!r}, and this "
-                f"version reads {STATE_FORMAT}. Its counters start again from zero."
-            )
-        self._restored = {name: int(state_dict.get(name, 0)) for name in COUNTERS}
-        self._guard.run.load_state_dict(self._restored)
-
-    def __getstate__(self) -> dict[str, Any]:
-        """`ddp_spawn` pickles the callback. What is running cannot go along."""
-        return {"config": self.config, "counters": self.state_dict()}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        NumericsGuard.__init__(self, state["config"])
-        self.load_state_dict(state["counters"])
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         # Every rank is here, which `log_dir` needs: it broadcasts.
@@ -79,36 +40,67 @@ class NumericsGuard(Callback):
         self._guard.base_folder = os.fspath(folder or trainer.default_root_dir)
 
     def _open(self, trainer: Any, pl_module: Any) -> None:
-        guard = self._guard
-        if guard.active is None:
-            guard.model = unwrap(pl_module)
-            guard.run = run_of(guard.model)
-            guard.run.load_state_dict(self._restored)
-            guard.open(judges_leftovers=False)
-        self._restored = {}
-        guard.set_step(trainer.global_step)
+        self._open_guard(pl_module, trainer.global_step, partial(self._send, trainer))
+        self._move_to(trainer, None)
+        if self._means is None and self.config.enabled and self.config.can_drop:
+            self._means = _EpochMeans(metrics_in(pl_module))
 
     on_train_start = on_validation_start = on_test_start = on_predict_start = _open
 
-    def on_train_batch_start(self, trainer: Any, pl_module: Any, *batch: Any, **named: Any) -> None:
-        self._guard.set_step(trainer.global_step)
+    def _move_to(self, trainer: Any, batch_idx: int | None) -> None:
+        stage = "validate" if trainer.sanity_checking else trainer.state.stage.value
+        epoch = trainer.current_epoch if trainer.state.fn == "fit" else None
+        self._guard.move_to(Position(trainer.global_step, stage, epoch, batch_idx))
+
+    def _batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        self._move_to(trainer, batch_idx)
+        if self._means is not None and not trainer.predicting:
+            self._guard.unchecked(self._means.begin_batch, trainer, self._drops(trainer))
+
+    on_train_batch_start = on_validation_batch_start = _batch_start
+    on_test_batch_start = on_predict_batch_start = _batch_start
+
+    def _drops(self, trainer: Any) -> int:
+        return self._guard.run.dropped_steps if trainer.training else self._guard.dropped_batches
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *batch: Any, **named: Any) -> None:
-        step, every = trainer.global_step, self.config.log_every
-        if self._logged < 0 or step < self._logged:
-            self._logged = max(step - 1, 0)
-        if self.config.enabled and step // every > self._logged // every:
-            self._logged = step
-            metrics = {f"amp_guard/{name}": float(v) for name, v in self.metrics().items()}
+        if self._means is not None:
+            self._guard.unchecked(self._means.end_batch, trainer, self._drops(trainer))
+        if self._metrics_are_due(trainer.global_step):
+            metrics = self._logged_metrics()
             for logger in trainer.loggers:
-                logger.log_metrics(metrics, step=step - 1)
+                logger.log_metrics(metrics, step=trainer.global_step - 1)
 
     def _check_outputs(
         self, trainer: Any, pl_module: Any, outputs: Any, *batch: Any, **named: Any
     ) -> None:
         self._guard.check_outputs(outputs)
+        if self._means is not None and not trainer.predicting:
+            self._guard.unchecked(self._means.end_batch, trainer, self._drops(trainer))
 
     on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _check_outputs
+
+    def _epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._means is not None:
+            self._guard.unchecked(self._means.end_epoch, trainer)
+
+    on_train_epoch_end = on_validation_epoch_end = on_test_epoch_end = _epoch_end
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        if trainer.state.fn == "fit":
+            self._guard.move_to(Position(trainer.global_step, "train", trainer.current_epoch, None))
+
+    def _send(self, trainer: Any, incident: Incident) -> None:
+        if not trainer.is_global_zero or (incident.harm == "strict" and incident.count > 1):
+            return
+        metrics = self._logged_metrics()
+        for logger in trainer.loggers:
+            logger.log_metrics(metrics, step=incident.step)
+            if _loggers.is_news(incident):
+                _send_message(logger, incident)
+            logger.save()
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._close(None)
@@ -120,7 +112,48 @@ class NumericsGuard(Callback):
         self._close(exception)
 
     def _close(self, error: BaseException | None) -> None:
-        try:
-            self._guard.close(error)
-        finally:
-            self._guard.model = None
+        self._means = None
+        self._close_guard(error)
+
+
+def _send_message(logger: Any, incident: Incident) -> None:
+    if is_a(logger, "TensorBoardLogger"):
+        _loggers.to_tensorboard(logger.experiment, incident)
+    elif is_a(logger, "WandbLogger"):
+        logger.log_text(_loggers.TAG, step=incident.step, **_loggers.wandb_table(incident))
+    elif is_a(logger, "CSVLogger"):
+        # Text in metrics.csv would break the programs that read it as numbers.
+        _loggers.to_text_file(logger.log_dir, incident)
+
+
+class _EpochMeans:
+    """Keeps what was logged before a step, to go back to if the step is dropped.
+
+    Validation runs inside a training epoch, so each has its own entry, under `trainer.training`.
+    """
+
+    def __init__(self, metrics: list[Any]) -> None:
+        self._metrics = metrics
+        self._before: dict[bool, tuple[LoggedValues, int, int]] = {}
+        """With the step and the count of drops at that time."""
+        self._dropped: dict[bool, LoggedValues] = {}
+        """Hooks that run after ours may yet log values of the step that was dropped."""
+
+    def begin_batch(self, trainer: Any, drops: int) -> None:
+        training, step = trainer.training, trainer.global_step
+        if dropped := self._dropped.pop(training, None):
+            dropped.restore()
+        before = self._before.get(training)
+        if not (training and before and before[1] == step):  # else it is accumulating
+            self._before[training] = LoggedValues(trainer, self._metrics), step, drops
+
+    def end_batch(self, trainer: Any, drops: int) -> None:
+        before = self._before.get(trainer.training)
+        if before is not None and drops > before[2]:
+            self._dropped[trainer.training] = self._before.pop(trainer.training)[0]
+            before[0].restore()
+
+    def end_epoch(self, trainer: Any) -> None:
+        self._before.pop(trainer.training, None)
+        if dropped := self._dropped.pop(trainer.training, None):
+            dropped.restore()

@@ -1,13 +1,14 @@
 """Carries out a decision. Nothing else drops a step, writes a dump, logs an incident or raises."""
 
-from amp_guard.core import dumping, findings
+from amp_guard.core import dumping, findings, policy, telling
 from amp_guard.core.context import Context
 from amp_guard.core.policy import Action, Decision, Reason
+from amp_guard.core.position import Position, stage_without_trainer
 from amp_guard.diagnose.failure import Diagnosis
 from amp_guard.evidence.message import headline, render_message
 from amp_guard.vocabulary.errors import NumericsError
 from amp_guard.vocabulary.notices import logger, warn_once
-from amp_guard.vocabulary.records import Hit
+from amp_guard.vocabulary.records import Hit, Incident
 from amp_guard.watch import describe
 
 
@@ -22,7 +23,10 @@ def apply(decision: Decision, diagnosis: Diagnosis | None, context: Context) -> 
         run.add_repeat()
         step.report(run.latest)
         if action is Action.SKIP:
-            logger.warning("amp_guard: step %d repeats the last fault, and was dropped", run.step)
+            line = "amp_guard: step %d repeats the last fault, and was dropped"
+            logger.warning(line, run.step, extra={"incident": run.latest})
+        elif run.latest is not None and (told := context.blocks.positions) and told.current:
+            _drop_batch(told.current, run.latest.harm, context)
     elif diagnosis is None:
         return
     elif diagnosis.hit is None or action is Action.RAISE:
@@ -37,7 +41,10 @@ def apply(decision: Decision, diagnosis: Diagnosis | None, context: Context) -> 
 def annotate(error: BaseException, diagnosis: Diagnosis, context: Context) -> None:
     """The user's error stays what it is, and gains a note."""
     diagnosis.incident.found_by = "replay"
+    _place(diagnosis.incident, context)
     _record(diagnosis, context, stops=True)
+    telling.log_stop(diagnosis.incident)
+    telling.call_listeners(diagnosis.incident, context.blocks)
     heading = "amp_guard: this is where the last non-finite value before that error was born."
     error.add_note(f"\n{heading}\n{render_message(diagnosis.incident)}")
 
@@ -53,29 +60,55 @@ def log_hits(hits: list[Hit], context: Context) -> None:
 
 
 def _report(diagnosis: Diagnosis, action: Action, context: Context) -> None:
-    incident = diagnosis.incident
-    incident.skipped = action is Action.SKIP
-    _record(diagnosis, context, stops=action is Action.RAISE)
-    if action is Action.RAISE:
-        if not context.updated:
-            context.step.restore()
+    incident, blocks = diagnosis.incident, context.blocks
+    position = _place(incident, context)
+    if incident.harm == "output" and blocks.has_dropped(position):
+        return  # A later output of the same batch, such as its loss.
+    in_a_row = _drop_batch(position, incident.harm, context)
+    stops = action is Action.RAISE and not in_a_row
+    incident.skipped = action is Action.SKIP or in_a_row > 0
+    _record(diagnosis, context, stops=stops, bad_batches=in_a_row)
+    if stops and not context.updated:
+        context.step.restore()
+    (telling.log_stop if stops else telling.log_going_on)(incident)
+    telling.call_listeners(incident, blocks)
+    if stops:
         if context.ranks is not None:
             # A launcher kills the other ranks as soon as one exits: let their dumps finish.
             context.ranks.gather(None)
         raise NumericsError(render_message(incident), incident)
-    if incident.count == 1:
-        logger.warning("amp_guard: %s", render_message(incident))
-    elif incident.skipped:
-        logger.warning("amp_guard: %s; the step was dropped", incident.headline)
 
 
-def _record(diagnosis: Diagnosis, context: Context, *, stops: bool) -> None:
+def _place(incident: Incident, context: Context) -> Position:
+    """A trainer's figures win over those that a DataLoader gave."""
+    positions = context.blocks.positions
+    if told := positions and positions.of(incident):
+        incident.stage, incident.epoch, incident.batch_index = told[1:]
+    else:
+        incident.stage = stage_without_trainer(incident.harm, context.step, context.run)
+    return Position(incident.step, incident.stage, incident.epoch, incident.batch_index)
+
+
+def _drop_batch(position: Position, harm: str, context: Context) -> int:
+    """Returns how many have now been dropped in a row; 0 if this one is not."""
+    blocks = context.blocks
+    before = blocks.bad_batches_before(position)
+    drops = policy.drops_batch(position.stage, harm, before, context.config)
+    return blocks.drop_batch(position) if drops and not blocks.has_dropped(position) else 0
+
+
+def _record(diagnosis: Diagnosis, context: Context, *, stops: bool, bad_batches: int = 0) -> None:
     """Complete the incident, remember it, and dump it if it is new or the run `stops`."""
     run, incident = context.run, diagnosis.incident
     earlier = run.seen.get(diagnosis.signature)
     incident.count = 1 if earlier is None else earlier.count + 1
     incident.headline = headline(incident)
     findings.complete(diagnosis, earlier, context, stops)
+    if bad_batches:
+        limit = context.config.skip_bad_steps
+        incident.state[0] = (
+            f"the run goes on ({bad_batches} of at most {limit} bad batches in a row)"
+        )
     run.add_incident(diagnosis.signature, incident)
     if incident.harm not in ("strict", "output"):
         context.step.report(incident)

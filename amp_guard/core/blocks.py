@@ -1,6 +1,7 @@
 """The guards that one thread has entered. The innermost one's options hold, and all are told."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import TypeVar
@@ -9,6 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from amp_guard.core.distributed import Ranks, own_rank
+from amp_guard.core.position import Position, Positions
 from amp_guard.core.run_state import RunState
 from amp_guard.core.tensor_log import TensorLog
 from amp_guard.vocabulary.options import GuardConfig
@@ -29,7 +31,15 @@ class GuardData:
     model: nn.Module | None
     optimizers: list[Optimizer]
     run: RunState
+    on_incident: Callable[[Incident], object] | None = None
     base_folder: str | None = None
+    send_to_loggers: Callable[[Incident], None] | None = None
+    positions: Positions = field(default_factory=Positions)
+    """These three come from a trainer's callback."""
+    dropped_batches: int = 0
+    """Of validation, test and predict."""
+    last_bad_batch: tuple[Position, int] | None = None
+    """The last of those, and how many there were in a row."""
     incidents: list[Incident] = field(default_factory=list)
     """In order. Of more than 100, the first and the last 50."""
     hits: list[Hit] = field(default_factory=list)
@@ -62,6 +72,31 @@ class Blocks(list[Block]):
     def folder(self) -> str:
         base = next(filter(None, (block.guard.base_folder for block in reversed(self))), "")
         return self[-1].guard.config.dump_dir or os.path.join(base, DEFAULT_FOLDER)
+
+    @property
+    def positions(self) -> Positions | None:
+        """Of the innermost guard that a trainer drives."""
+        told = (block.guard.positions for block in reversed(self))
+        return next((positions for positions in told if positions.current), None)
+
+    def bad_batches_before(self, position: Position) -> int:
+        """How many came in a row just before this one. Without an index, since the last update."""
+        last, count = self[-1].guard.last_bad_batch or (position, 0)
+        if position.batch_index is not None:
+            position = position._replace(batch_index=position.batch_index - 1)
+        return count if position == last else 0
+
+    def has_dropped(self, position: Position) -> bool:
+        last = self[-1].guard.last_bad_batch
+        return position.batch_index is not None and last is not None and last[0] == position
+
+    def drop_batch(self, position: Position) -> int:
+        """Returns how many that makes in a row."""
+        count = self.bad_batches_before(position) + 1
+        for guard in {block.guard for block in self}:
+            guard.dropped_batches += 1
+            guard.last_bad_batch = position, count
+        return count
 
     def log(self) -> TensorLog | None:
         block, config = self[-1], self[-1].guard.config

@@ -2,22 +2,30 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import TracebackType
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 from torch import nn
 from torch.optim import Optimizer
 
 from amp_guard.core.blocks import Block, GuardData
 from amp_guard.core.monitor import Monitor
+from amp_guard.core.position import Position, Positions
 from amp_guard.core.registry import run_of
 from amp_guard.core.run_state import RunState
 from amp_guard.hooks import patches
 from amp_guard.hooks.model_tree import unwrap
+from amp_guard.vocabulary.errors import OptionError
 from amp_guard.vocabulary.options import GuardConfig
+from amp_guard.vocabulary.records import Incident
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
 class _CurrentMonitor(threading.local):
@@ -35,12 +43,32 @@ class Guard(GuardData):
         config: GuardConfig,
         model: nn.Module | None = None,
         optimizers: Sequence[Optimizer] = (),
+        on_incident: Callable[[Incident], object] | None = None,
     ) -> None:
+        if on_incident is not None and not callable(on_incident):
+            raise OptionError(
+                f"on_incident={on_incident!r} is not valid. It takes a function of one Incident."
+            )
         model = None if model is None else unwrap(model)
         owner = model if model is not None else next(iter(optimizers), None)
-        super().__init__(
-            config, model, list(optimizers), RunState() if owner is None else run_of(owner)
-        )
+        run = RunState() if owner is None else run_of(owner)
+        super().__init__(config, model, list(optimizers), run, on_incident)
+
+    def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
+        """As a decorator: each call of `function` is a `with` block."""
+        lazy = inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction
+        if isinstance(function, type | nn.Module) or any(test(function) for test in lazy):
+            raise TypeError(
+                "check() decorates a plain function, and not a class, a module, a generator or a "
+                "coroutine. Put `with amp_guard.check():` around the loop that runs it."
+            )
+
+        @functools.wraps(function)
+        def guarded(*args: P.args, **kwargs: P.kwargs) -> R:
+            with self:
+                return function(*args, **kwargs)
+
+        return guarded
 
     def metrics(self) -> dict[str, float]:
         """Counters, and the last step's loss scale, gradient norm and float16 headroom."""
@@ -82,6 +110,22 @@ class Guard(GuardData):
             self.run.step = step
             if (monitor := self.active) is not None:
                 monitor.reconfigure()
+
+    def move_to(self, position: Position) -> None:
+        """For a trainer, as a stage or a batch begins."""
+        self.positions.move_to(position)
+        if position.batch_index is None:
+            self.last_bad_batch = None
+        self.set_step(position.step)
+
+    def forget_trainer(self) -> None:
+        self.model = self.send_to_loggers = self.last_bad_batch = None
+        self.positions = Positions()
+
+    def unchecked(self, function: Callable[..., None], *args: Any) -> None:
+        """Run a callback's own torch code, which is not recorded or traced, and ends nothing."""
+        if (monitor := self.active) is not None:
+            monitor._shielded(function, *args)  # noqa: SLF001
 
     def check_outputs(self, outputs: Any) -> None:
         if (monitor := self.active) is not None:

@@ -72,6 +72,14 @@ def decide(fault: Fault, situation: Situation, run: RunState, config: GuardConfi
     return Decision(Action.DIAGNOSE)
 
 
+def drops_batch(stage: str, harm: str, bad_before: int, config: GuardConfig) -> bool:
+    """Whether the run outlives a bad output of validation, test or predict, which harms no weight.
+
+    `bad_before` counts the bad batches that came just before this one.
+    """
+    return stage != "train" and harm == "output" and bad_before < config.skip_bad_steps
+
+
 def _is_repeat(fault: Fault, run: RunState, skips: bool) -> bool:
     if run.latest is None:
         return False

@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from amp_guard.vocabulary import parsing
 from amp_guard.vocabulary.errors import OptionError
@@ -21,39 +21,40 @@ _PADDLE_LEVELS = ("check_nan_inf_and_abort", "check_nan_inf", "check_all_for_ove
 _HYDRA_KEYS = ("_target_", "_convert_", "_recursive_", "_partial_", "_args_")
 
 
-@dataclass(frozen=True)
-class GuardConfig:
-    """Every option of `check()` and `NumericsGuard`, checked on construction."""
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """Every option, with the types that it may be given in. The entry points take these."""
 
     enabled: bool = True
     """False installs nothing."""
-    level: int = 0
+    level: int | str = 0
     """0 `abort`: dump and raise. 1 `warn`: dump, log, go on. 2 `overflow`: also log wider tensors
     that would not fit float16. 3 `all`: log every tensor looked at."""
     depth: str = "step"
     """`step` and `module` find the op by replay; `op` traces every op as it runs."""
     strict: bool = False
     """Every non-finite op output is an incident, harmful or not. Implies `depth="op"`."""
-    skipped_ops: Sequence[str] = ()
+    skipped_ops: Sequence[str] | str = ()
     """Globs. What is born in these is only counted, unless it would ruin the run."""
-    skipped_modules: Sequence[str] = ()
+    skipped_modules: Sequence[str | int] | str = ()
     """The same, for modules and everything inside them."""
-    checked_ops: Sequence[str] = ()
+    checked_ops: Sequence[str] | str = ()
     """If given, every other op counts as skipped."""
-    steps: tuple[int, int] | None = None
+    steps: Sequence[int] | None = None
     """Check only steps in `[start, stop)`."""
     skip_bad_steps: int = 0
     """How many harmful steps in a row are dropped before `level` applies."""
     min_scale: float = 1.0
     """Gradients that still overflow at this loss scale are an incident."""
-    watch: Sequence[Watch] = ()
+    watch: Sequence[Mapping[str, Any] | str | Watch] = ()
     """Watchpoints. One on `outputs` implies at least `depth="module"`."""
     sync_ranks: bool = True
     """Ranks agree before each update. False sends nothing."""
     log_every: int = 50
     """Steps between metrics sent to the Trainer's logger."""
-    dump_dir: str | None = None
-    """None is `amp_guard_dumps/` under the Trainer's log folder, else the working folder."""
+    dump_dir: str | os.PathLike[str] | None = None
+    """A path or an fsspec URL. None is `amp_guard_dumps/` under the Trainer's log folder, else
+    under the working folder."""
     max_dumps: int = 5
     """Dumps a run; 0 writes none."""
     max_dump_mb: float = 256
@@ -62,10 +63,29 @@ class GuardConfig:
     """Frames kept of each stack."""
     save_state: bool | None = None
     """Weights and optimizer state go into a dump: always, never, or if they fit `max_dump_mb`."""
-    from_dump: str | None = None
+    from_dump: str | os.PathLike[str] | None = None
     """The run's first step becomes this dump's step, traced at op depth. The run then stops."""
     debugger: bool = False
     """With `from_dump`: `breakpoint()` in the frame of the blamed line."""
+
+
+@dataclass(frozen=True)
+class GuardConfig(Options):
+    """Every option of `check()` and the callbacks, checked on construction."""
+
+    if TYPE_CHECKING:
+        # What is left of the wider types once they are parsed.
+        level: int = 0
+        skipped_ops: Sequence[str] = ()
+        skipped_modules: Sequence[str] = ()
+        checked_ops: Sequence[str] = ()
+        steps: tuple[int, int] | None = None
+        watch: Sequence[Watch] = ()
+        dump_dir: str | None = None
+        from_dump: str | None = None
+    else:
+        # Named again here, the fields can also be given by position.
+        __annotations__ = Options.__annotations__
 
     def __post_init__(self) -> None:
         for key, parse in _PARSERS.items():
@@ -79,6 +99,10 @@ class GuardConfig:
     def probes_modules(self) -> bool:
         """Whether each module's output is looked at."""
         return self.depth == "module" or any([watch.target == "outputs" for watch in self.watch])  # noqa: C419
+
+    @property
+    def can_drop(self) -> bool:
+        return self.skip_bad_steps > 0 or any(watch.action == "skip" for watch in self.watch)
 
     def covers(self, step: int) -> bool:
         return self.steps is None or self.steps[0] <= step < self.steps[1]
@@ -114,6 +138,10 @@ def make_config(config: object, options: Mapping[str, Any]) -> GuardConfig:
             # Hydra sets the bare string when it cannot find a config group.
             hint = " If this came from `+guard=...`, Hydra did not find amp_guard's presets."
         raise OptionError(f"config must be a GuardConfig or a mapping, not {config!r}.{hint}")
+    if given and options.keys() >= _PARSERS.keys():
+        # LightningCLI passes every keyword, those that nobody set too.
+        chosen, defaults = make_config(None, options).to_dict(), GuardConfig().to_dict()
+        options = {key: options[key] for key in _PARSERS if chosen[key] != defaults[key]}
     merged = {key: value for key, value in {**given, **options}.items() if key not in _HYDRA_KEYS}
     for key in merged:
         if key not in _PARSERS:

@@ -166,6 +166,17 @@ class Incident:
     """These two are known where a trainer or a `DataLoader` tells."""
     samples: list[Sample] = field(default_factory=list)
     """Those at fault. Empty where none stands out."""
+    command: str | None = None
+    """Runs the step again, where its dump holds what that takes."""
+
+    def __repr__(self) -> str:
+        said = self.headline or f"{self.cause} at step {self.step:,} ({self.phase})"
+        return f"<Incident: {' '.join(said.split())}>"
+
+    def _repr_html_(self) -> str:
+        from amp_guard.evidence.notebook import render_cell
+
+        return render_cell(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """An earlier release's pickle lacks the fields that were added since."""

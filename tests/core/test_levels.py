@@ -25,11 +25,11 @@ def test_disabled_installs_nothing():
     assert guard.incidents == []
 
 
-def test_a_repeating_fault_is_logged_once_and_then_counted(depth, caplog):
+def test_a_repeating_fault_has_its_message_once_and_then_one_line(depth, caplog):
     with amp_guard.check(level="warn", depth=depth) as guard:
         train(net(), batches(8, dict.fromkeys((1, 3, 5), FORWARD)), scaler=scaler())
     assert [(found.step, found.count) for found in guard.incidents] == [(1, 1), (3, 2), (5, 3)]
-    assert len(caplog.messages) == 1
+    assert ["\n" in message for message in caplog.messages] == [True, False, False]
     assert dumps() == ["step-1-rank-0"]
 
 

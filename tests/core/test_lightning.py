@@ -121,7 +121,7 @@ def test_a_replay_logs_nothing(compiled):
         torch.compile(model, backend="eager") if compiled else model,
         loader(batches(bad={2: BACKWARD})),
     )
-    assert run.callback_metrics["seen"] == 6
+    assert run.callback_metrics["seen"] == 5  # The dropped step is left out.
     assert [(found.op, found.module) for found in guard.incidents] == [("sqrt", "net.root")]
 
 

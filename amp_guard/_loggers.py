@@ -1,0 +1,34 @@
+"""Puts an incident's message where a trainer's logger keeps text."""
+
+import os
+import textwrap
+from typing import Any
+
+import fsspec
+
+from amp_guard.evidence.message import render_message
+from amp_guard.vocabulary.records import Incident
+
+TAG = "amp_guard/message"
+TEXT_FILE = "amp_guard.log"
+
+
+def to_tensorboard(writer: Any, incident: Incident) -> None:
+    # TensorBoard reads Markdown, in which indented lines are shown as they are.
+    writer.add_text(TAG, textwrap.indent(render_message(incident), "    "), incident.step)
+    writer.flush()
+
+
+def wandb_table(incident: Incident) -> dict[str, Any]:
+    """The arguments of a `wandb.Table`."""
+    return {"columns": ["step", "message"], "data": [[incident.step, render_message(incident)]]}
+
+
+def to_text_file(folder: str, incident: Incident) -> None:
+    with fsspec.open(os.path.join(folder, TEXT_FILE), "at", encoding="utf-8") as file:
+        file.write(f"{render_message(incident)}\n\n")
+
+
+def is_news(incident: Incident) -> bool:
+    """A fault that repeats has its message sent once, and again if it stops the run."""
+    return incident.count == 1 or incident.dump is not None
