@@ -108,7 +108,12 @@ def patched_places():
         torch.autograd: ["backward"],
         torch.optim.Optimizer: ["zero_grad", "state_dict", "load_state_dict"],
         torch.utils: ["weakref"],
-        torch.utils.data.dataloader._BaseDataLoaderIter: ["__next__"],
+        torch.utils.data.dataloader._BaseDataLoaderIter: [
+            "__next__",
+            "__init__",
+            "_reset",
+            "_next_index",
+        ],
         nn.utils: _CLIPPING,
     }
     # Clipping is patched inside its `no_grad` decorator.

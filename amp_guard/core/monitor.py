@@ -44,6 +44,7 @@ class Monitor:
     def __init__(self, first: GuardData) -> None:
         self.blocks, self._recording = Blocks(), Recording()
         self._context = Context(first.config, self.blocks, first.run, Step(self._recording))
+        self._context.batches.begin_step(self._context.step)
         self._judge = judge = Judge(self._context)
         self._backward = backward = BackwardHandlers(self._context, judge)
         self._update: Update | None = None
@@ -80,6 +81,14 @@ class Monitor:
         }
         self._router = Router(self._modes, handlers, is_root)
         patches.attach(self._router)
+
+    @property
+    def context(self) -> Context:
+        return self._context
+
+    def flush(self) -> None:
+        """Judge the last update now, where its scan is still waiting to be read."""
+        self._shielded(self._judge.flush)
 
     def _shielded(self, function: Any, *args: Any) -> None:
         self._router.shielded(function, *args)

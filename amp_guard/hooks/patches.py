@@ -21,7 +21,7 @@ from torch.amp import GradScaler
 from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 
-from amp_guard.hooks import compat, zero
+from amp_guard.hooks import compat, loaders, zero
 from amp_guard.hooks.hiding import hide_from_dynamo, uncompiled
 from amp_guard.vocabulary.notices import warn_once
 
@@ -300,6 +300,7 @@ _patches = [
     _Patch(GradScaler, "__init__", _noticing_subclasses),
     *(_Patch(kind, "forward", _reporting(_FUNCTION, bound=True)) for kind in _FAST_PATH_MODULES),
     *(_Patch(kind, "__next__", _reporting(Event.NEXT_BATCH)) for kind in compat.loader_iterators()),
+    *(_Patch(*each) for each in loaders.patched_methods()),
     *(_Patch(*place, lambda _: compat.WeakrefWithoutOurs()) for place in compat.swap_check()),
     *(
         _Patch(owner, name, _reporting(Event.CHECKPOINT))
@@ -391,6 +392,7 @@ def detach() -> None:
         if _users == 0:
             for patch in _patches:
                 patch.remove()
+            loaders.forget()
             for table in compat.global_hooks():
                 table.pop(_HOOK_KEY, None)
 
