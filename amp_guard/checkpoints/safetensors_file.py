@@ -1,12 +1,14 @@
 """Lists the tensors of a safetensors file."""
 
 import json
+import math
+import sys
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
 
-from amp_guard.checkpoints.stored import Stored
+from amp_guard.checkpoints.stored import Record, Stored, View
 from amp_guard.vocabulary.errors import DumpError
 
 _DTYPES = {
@@ -43,8 +45,11 @@ def list_safetensors(path: Path) -> list[Stored]:
         length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
         header = json.loads(file.read(length))
     header.pop("__metadata__", None)
-    start = _LENGTH_BYTES + length
-    return [
-        Stored(name, _DTYPES.get(e["dtype"]), tuple(e["shape"]), start + e["data_offsets"][0])
-        for name, e in sorted(header.items(), key=lambda item: item[1]["data_offsets"])
-    ]
+    found = []
+    for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+        (begin, end), shape = entry["data_offsets"], tuple(entry["shape"])
+        offset = _LENGTH_BYTES + length + begin
+        record = Record(path, offset, end - begin, swapped=sys.byteorder != "little")
+        view = View(record, 0, (math.prod(shape),), (1,))
+        found.append(Stored(name, _DTYPES.get(entry["dtype"]), shape, (view,)))
+    return found

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from torch import Tensor
 
-from amp_guard.checkpoints.files import list_tensors
+from amp_guard.checkpoints.files import list_tensors, may_be_foreign
 from amp_guard.checkpoints.stored import PieceReader, Stored
-from amp_guard.hooks.tensor_parts import Unreadable, leaves_of
-from amp_guard.measure import IN_RANGE, hidden, peak, scan_range, scan_stats
+from amp_guard.checkpoints.torch_file import ForeignFile
+from amp_guard.measure import IN_RANGE, peak, scan_range, scan_stats
 from amp_guard.vocabulary.errors import DumpError
 from amp_guard.vocabulary.names import FLOAT16_MAX, dtype_name
 from amp_guard_kernels.formats import CODES, FLOAT_CODES
@@ -34,7 +34,8 @@ class BadEntry:
 
 @dataclass
 class CheckpointScan:
-    files: list[str]
+    files: list[str] = field(default_factory=list)
+    """Those that were read."""
     tensors: int = 0
     """How many were seen, integer ones included."""
     ignored: int = 0
@@ -47,6 +48,10 @@ class CheckpointScan:
     """The tensor with the highest peak."""
     unchecked: dict[str, str] = field(default_factory=dict)
     """Why each of these tensors could not be read."""
+    unreadable: list[str] = field(default_factory=list)
+    """A line for each file that could not be read, with the cause."""
+    foreign: list[str] = field(default_factory=list)
+    """The same for files that are no checkpoints, and whose names do not say that they are."""
 
 
 def scan_checkpoint(
@@ -54,41 +59,50 @@ def scan_checkpoint(
     ignore: Sequence[str] = (),
     advance: Callable[[int], None] = lambda size: None,
 ) -> CheckpointScan:
-    """Scan the tensors whose names match no `ignore` glob. `advance` is told of the bytes read."""
-    result = CheckpointScan([str(path) for path in files])
+    """Scan the tensors whose names match no `ignore` glob. `advance` is told of the bytes read.
+
+    Of several files, one that cannot be read is listed in the result and stops no other.
+    """
+    result, reader = CheckpointScan(), PieceReader()
     for path in files:
-        with PieceReader(path) as reader:
-            for stored in list_tensors(path):
-                if any(fnmatchcase(stored.name, pattern) for pattern in ignore):
-                    result.ignored += 1
-                    continue
-                result.tensors += 1
-                if reason := _why_unreadable(stored):
-                    result.unchecked[stored.name] = reason
-                elif stored.dtype in FLOAT_CODES:
-                    finding = BadEntry(
-                        stored.name, str(path), dtype_name(stored.dtype), stored.shape
-                    )
-                    for piece in reader.pieces(stored):
-                        _count(piece, finding)
-                        advance(0 if piece is stored.place else piece.nbytes)
-                    _add(result, finding, stored.numel)
+        try:
+            listed = list_tensors(path)
+            wanted = [s for s in listed if not any(fnmatchcase(s.name, glob) for glob in ignore)]
+            for stored in wanted:
+                _scan_tensor(stored, path, reader, result, advance)
+        except DumpError as error:
+            if len(files) == 1:
+                raise
+            foreign = isinstance(error, ForeignFile) and may_be_foreign(path)
+            (result.foreign if foreign else result.unreadable).append(str(error))
+        else:
+            shards = {view.record.path for stored in listed for view in stored.views} - {path}
+            result.files += map(str, [path, *sorted(shards)])
+            result.ignored += len(listed) - len(wanted)
     if not result.tensors:
+        if refusals := result.unreadable or (not result.files and result.foreign):
+            raise DumpError(refusals[0])
         why = "every tensor in it is ignored" if result.ignored else "holds no tensors"
-        raise DumpError(f"{', '.join(result.files) or 'the checkpoint'}: {why}")
+        raise DumpError(f"{', '.join(result.files[:3]) or 'the checkpoint'}: {why}")
     return result
 
 
-def _why_unreadable(stored: Stored) -> str | None:
-    if stored.dtype not in CODES:
-        return "a quantized or packed tensor"
-    if isinstance(stored.place, Tensor):
-        try:
-            with hidden():
-                leaves_of(stored.place)
-        except Unreadable as error:
-            return str(error)
-    return None
+def _scan_tensor(
+    stored: Stored,
+    path: Path,
+    reader: PieceReader,
+    result: CheckpointScan,
+    advance: Callable[[int], None],
+) -> None:
+    if stored.unreadable or stored.dtype not in CODES:
+        result.unchecked[stored.name] = stored.unreadable or "a quantized or packed tensor"
+    elif stored.dtype in FLOAT_CODES:
+        finding = BadEntry(stored.name, str(path), dtype_name(stored.dtype), stored.shape)
+        for piece in reader.pieces(stored):
+            _count(piece, finding)
+            advance(piece.nbytes)
+        _add(result, finding, sum(view.numel for view in stored.views))
+    result.tensors += 1
 
 
 def _count(piece: Tensor, finding: BadEntry) -> None:

@@ -1,23 +1,28 @@
 """`amp-guard scan`."""
 
 import argparse
-import io
+import collections
+import enum
+import functools
 import json
 import pickle
+import random
 import subprocess
 import sys
 import zipfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
 
-from amp_guard.checkpoints import torch_file
+from amp_guard.checkpoints import stored, torch_file
 from amp_guard.checkpoints.stored import PIECE_BYTES
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
+NAN = torch.tensor([torch.nan, 2.0])
 EXPECTED = {"broken": (1, 2, 0, 3.0), "wide": (0, 0, 2, 2.0**20), "long": (1, 1, 1, 7e4)}
 
 
@@ -50,28 +55,16 @@ WRITERS = {
     "safetensors": save_file,
     "torch": torch.save,
     "legacy": lambda t, path: torch.save(t, path, _use_new_zipfile_serialization=False),
+    "protocol 5": lambda t, path: torch.save(t, path, pickle_protocol=5),
+    "legacy 4": lambda t, path: torch.save(t, path, pickle, 4, False),
     "repacked": lambda t, path: repacked(t, path, zipfile.ZIP_STORED),
     "compressed": lambda t, path: repacked(t, path, zipfile.ZIP_DEFLATED),
 }
 
 
-def torch_refuses(kind):
-    """Newer releases no longer load the format from before 1.6 with `weights_only`."""
-    if kind != "legacy":
-        return False
-    WRITERS[kind]({}, file := io.BytesIO())
-    try:
-        torch.load(io.BytesIO(file.getvalue()), weights_only=True)
-    except pickle.UnpicklingError:
-        return True
-    return False
-
-
 @pytest.mark.parametrize("kind", WRITERS)
 def test_each_format_gives_exact_counts(cli, tmp_path, kind):
     WRITERS[kind](weights(), tmp_path / "model")
-    if torch_refuses(kind):
-        return cli("scan", "model").assert_refused("model", "before PyTorch 1.6")
     outcome = cli("scan", "model", "--json")
     assert (outcome.code, outcome.json["tensors"], counts(outcome)) == (1, 6, EXPECTED)
 
@@ -163,14 +156,13 @@ def test_a_lightning_checkpoint_is_read_with_its_optimizer_state_and_settings(cl
 
 
 @pytest.mark.parametrize("kind", ["torch", "legacy"])
-def test_code_in_a_pickle_is_refused_and_not_run(cli, tmp_path, kind):
+def test_code_in_a_pickle_is_stepped_over_and_not_run(cli, tmp_path, kind):
     class Payload:
         def __reduce__(self):
             return exec, ("open('ran', 'w').close()",)
 
-    WRITERS[kind]({"weight": torch.ones(1), "extra": Payload()}, tmp_path / "m.pt")
-    cause = "before PyTorch 1.6" if torch_refuses(kind) else "exec"
-    cli("scan", "m.pt").assert_refused("m.pt", "weights_only", cause)
+    WRITERS[kind]({"extra": Payload(), "weight": NAN}, tmp_path / "m.pt")
+    assert list(counts(cli("scan", "m.pt", "--json"))) == ["weight"]
     assert not (tmp_path / "ran").exists()
 
 
@@ -207,19 +199,138 @@ def test_nothing_to_scan_is_not_called_clean(cli, tmp_path):
     cli("scan", "a.pt", "--ignore", "*").assert_refused("a.pt", "every tensor in it is ignored")
 
 
-def test_a_file_that_cannot_be_streamed_has_a_size_limit(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr(torch_file, "MAX_WHOLE_BYTES", 2**20)
-    WRITERS["compressed"](weights(), tmp_path / "m.pt")
-    cli("scan", "m.pt").assert_refused("m.pt", "too large", "the limit is 1 MiB")
+def test_a_file_too_large_for_memory_gets_one_line(cli, tmp_path, monkeypatch):
+    def exhaust(*args):
+        raise MemoryError
+
+    torch.save(weights(), tmp_path / "m.pt")
+    monkeypatch.setattr(torch_file, "read_pickle", exhaust)
+    cli("scan", "m.pt").assert_refused("m.pt", "too large for the memory")
+    monkeypatch.setattr(torch_file, "MAX_PICKLE_BYTES", 10)
+    cli("scan", "m.pt").assert_refused("m.pt", "too large", "in its pickle")
+
+
+Pair = collections.namedtuple("Pair", "first second")
+Mode = enum.Enum("Mode", "FAST SLOW", module=__name__)
+
+
+class Slotted:
+    __slots__ = ("average",)
+
+
+class Settings(dict):
+    pass
+
+
+class Marked(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize("kind", ["torch", "legacy", "protocol 5"])
+def test_any_object_is_stepped_over_and_the_tensors_in_it_are_found(cli, tmp_path, kind):
+    from omegaconf import OmegaConf
+
+    model = torch.nn.Sequential(torch.nn.Linear(2, 1), torch.nn.BatchNorm1d(2))
+    model[0].weight.data[0, 0] = model[1].running_var[1] = torch.inf
+    slotted = Slotted()
+    slotted.average = NAN
+    beside = [
+        argparse.Namespace(best=float("inf"), mode=Mode.FAST, kinds={int, torch.float16}),
+        OmegaConf.create({"a": [1, {"b": "${a}"}]}),
+        functools.partial(torch.optim.Adam, lr=0.1),
+        np.random.get_state(),
+        np.random.default_rng(0),
+        [np.float32("nan"), np.array([np.nan]), np.array([None, "a"], dtype=object)],
+        [random.getstate(), range(3), Path("a"), bytearray(3), 1j, torch.device("cuda", 7)],
+        collections.defaultdict(list, {Mode.SLOW: [], (1, 2): frozenset([3])}),
+    ]
+    inside = {
+        "model": model,
+        "pair": Pair(1, NAN),
+        "slotted": slotted,
+        "settings": Settings(ema=NAN),
+        "queue": collections.deque([0, NAN]),
+        "marked": NAN.as_subclass(Marked),
+    }
+    WRITERS[kind]({"beside": beside, **inside}, tmp_path / "m.pt")
+    outcome = cli("scan", "m.pt", "--json")
+    assert (outcome.json["unchecked"], *counts(outcome)) == (
+        {},
+        *("model.0.weight", "model.1.running_var", "pair.1", "slotted.average"),
+        *("settings.ema", "queue.1", "marked"),
+    )
+
+
+def test_a_module_that_a_pickle_names_is_not_imported(cli, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "their_code.py").write_text("class Config: pass")
+    torch.save([__import__("their_code").Config(), NAN], "m.pt")
+    del sys.modules["their_code"]
+    assert list(counts(cli("scan", "m.pt", "--json"))) == ["1"]
+    assert "their_code" not in sys.modules
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_torchscript_and_every_dtype_and_layout_are_read(cli, tmp_path):
+    layer = torch.nn.Linear(2, 1)
+    layer.bias.data[0] = torch.nan
+    traced = torch.jit.trace(torch.nn.Sequential(layer), torch.ones(2), check_trace=False)
+    traced.save("script.pt")
+    assert list(counts(cli("scan", "script.pt", "--json"))) == ["0.bias"]
+
+    dtypes = [torch.float64, torch.bfloat16, torch.float8_e5m2, torch.complex64]
+    state = {str(dtype): NAN.to(dtype) for dtype in dtypes}
+    state["csr"] = NAN[None].to_sparse_csr()
+    state["nested"] = torch.nested.nested_tensor([NAN, NAN[1:]])
+    torch.save({**state, "meta": NAN.to("meta"), "vast": NAN.expand(2**40, 2)}, "m.pt")
+    outcome = cli("scan", "m.pt", "--json")
+    assert counts(outcome) == dict.fromkeys(state, (1, 0, 0, 2.0))
+    assert list(outcome.json["unchecked"]) == ["meta", "vast"]
+
+
+@pytest.mark.parametrize("kind", ["torch", "compressed"])
+def test_views_are_counted_exactly_across_pieces(cli, tmp_path, monkeypatch, kind):
+    monkeypatch.setattr(stored, "PIECE_BYTES", 64)
+    base = torch.arange(7 * 9 * 23.0).reshape(7, 9, 23)
+    base[base % 5 == 0] = torch.nan
+    views = [
+        base,
+        base[1::2, :, 3],
+        base[:, 2:, ::3].permute(2, 0, 1),
+        base[3, :, :20],
+        base[0, 0, 5],
+    ]
+    views += [base.unfold(2, 19, 2), base[2, None, :, 1:].expand(3, 9, 22), base[:, :1, 4:9]]
+    WRITERS[kind](views, tmp_path / "m.pt")
+    assert counts(cli("scan", "m.pt", "--json")) == {
+        str(index): (view.isnan().sum().item(), 0, 0, view.nan_to_num().max().item())
+        for index, view in enumerate(views)
+    }
+
+
+def test_a_file_from_a_big_endian_machine_is_read(cli, tmp_path):
+    torch.save({"w": torch.from_numpy(NAN.numpy().byteswap())}, "little.pt")
+    with zipfile.ZipFile("little.pt") as old, zipfile.ZipFile("big.pt", "w") as new:
+        for name in old.namelist():
+            new.writestr(name, b"big" if name.endswith("byteorder") else old.read(name))
+    assert counts(cli("scan", "big.pt", "--json")) == {"w": (1, 0, 0, 2.0)}
+
+
+@pytest.mark.parametrize("kind", ["torch", "legacy"])
+def test_a_changed_byte_never_gives_a_traceback(cli, tmp_path, kind):
+    WRITERS[kind]({"w": NAN, "args": argparse.Namespace(a=1)}, path := tmp_path / "m.pt")
+    whole, chance = path.read_bytes(), random.Random(0)
+    for _ in range(60):
+        changed = bytearray(whole)
+        changed[chance.randrange(min(len(whole), 500))] = chance.randrange(256)
+        path.write_bytes(changed)
+        if (outcome := cli("scan", path)).code == 2:
+            outcome.assert_refused(path)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
 def test_memory_does_not_grow_with_the_file(tmp_path):
-    kinds = ["safetensors"]
-    torch.save(torch.ones(1), probe := tmp_path / "probe")
-    storage = torch.load(probe, map_location="meta").untyped_storage()
-    if getattr(storage, "_checkpoint_offset", None) is not None:
-        kinds.append("torch")
+    kinds = ["safetensors", "torch", "legacy"]
     for kind in kinds:
         WRITERS[kind]({"w": torch.ones(4)}, tmp_path / f"small-{kind}")
         WRITERS[kind]({str(i): torch.ones(2**23) for i in range(4)}, tmp_path / f"large-{kind}")
