@@ -46,7 +46,9 @@ def list_zip(file: IO[bytes], path: Path, start: int = 0, name: str = "") -> lis
         if min(info.header_offset for info in infos.values()):
             raise DumpError(f"{path}: several files joined into one")
         top = pickles[0].removesuffix("data.pkl")
-        order = archive.read(top + "byteorder") if top + "byteorder" in infos else b"little"
+        order = b"little"
+        if info := infos.get(f"{top}byteorder"):
+            order = _contents(archive, file, info).read(min(info.file_size, len(order)))
         swapped = order != sys.byteorder.encode()
         found = []
         # TorchScript keeps the tensors that its code names in a second pickle.
@@ -65,7 +67,7 @@ def list_zip(file: IO[bytes], path: Path, start: int = 0, name: str = "") -> lis
 
 def _contents(archive: zipfile.ZipFile, file: IO[bytes], info: zipfile.ZipInfo) -> IO[bytes]:
     if info.compress_type != zipfile.ZIP_STORED:
-        return io.BytesIO(archive.read(info))
+        return archive.open(info)
     # Not through `archive`, which wants a checksum that torch can be told to leave out.
     file.seek(_offset(file, info))
     return file

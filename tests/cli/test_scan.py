@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import torch.utils.serialization
 from safetensors.torch import save_file
 
 from amp_guard.checkpoints import stored, torch_file
@@ -51,7 +52,13 @@ def repacked(tensors, path, compression):
             new.writestr(name, old.read(name))
 
 
+def without_checksums(tensors, path):
+    with torch.utils.serialization.config.patch("save.compute_crc32", False):
+        torch.save(tensors, path)
+
+
 WRITERS = {
+    "no checksums": without_checksums,
     "safetensors": save_file,
     "torch": torch.save,
     "legacy": lambda t, path: torch.save(t, path, _use_new_zipfile_serialization=False),
