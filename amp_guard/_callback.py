@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 from torch import nn
@@ -18,6 +18,7 @@ from amp_guard.vocabulary.records import Hit, Incident
 from amp_guard.vocabulary.signatures import method_takes
 
 STATE_FORMAT = 1
+_NO_STEPS = (2**52, 2**52 + 1)
 
 
 @dataclass(frozen=True)
@@ -70,8 +71,12 @@ class GuardCallback:
         GuardCallback.__init__(self, state["config"], on_incident=state.get("on_incident"))
         self.load_state_dict(state["counters"])
 
-    def _open_guard(self, model: nn.Module, step: int, send: Callable[[Incident], None]) -> None:
+    def _open_guard(
+        self, model: nn.Module, step: int, send: Callable[[Incident], None], *, checks: bool = True
+    ) -> None:
+        """Without `checks`, it only follows the DataLoaders until it is opened again."""
         guard = self._guard
+        guard.set_config(self.config if checks else replace(self.config, steps=_NO_STEPS))
         if guard.active is None and self.config.enabled:
             guard.model, guard.send_to_loggers = unwrap(model), send
             guard.run = run_of(guard.model)

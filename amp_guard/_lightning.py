@@ -39,6 +39,12 @@ class NumericsGuard(GuardCallback, Callback):
         folder = trainer.log_dir if shared else trainer.default_root_dir
         self._guard.base_folder = os.fspath(folder or trainer.default_root_dir)
 
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        # `fit` hands its DataLoader's workers their first indices before `on_train_start`. Nothing
+        # is checked yet: the model's summary runs it on an example that may be uninitialised.
+        send = partial(self._send, trainer)
+        self._open_guard(pl_module, trainer.global_step, send, checks=False)
+
     def _open(self, trainer: Any, pl_module: Any) -> None:
         self._open_guard(pl_module, trainer.global_step, partial(self._send, trainer))
         self._move_to(trainer, None)
@@ -97,10 +103,11 @@ class NumericsGuard(GuardCallback, Callback):
             return
         metrics = self._logged_metrics()
         for logger in trainer.loggers:
-            logger.log_metrics(metrics, step=incident.step)
-            if _loggers.is_news(incident):
-                _send_message(logger, incident)
-            logger.save()
+            with _loggers.sending(logger):
+                logger.log_metrics(metrics, step=incident.step)
+                if _loggers.is_news(incident):
+                    _send_message(logger, incident)
+                logger.save()
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._close(None)

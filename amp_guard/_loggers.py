@@ -1,16 +1,28 @@
 """Puts an incident's message where a trainer's logger keeps text."""
 
+import contextlib
 import os
 import textwrap
+from collections.abc import Iterator
 from typing import Any
 
 import fsspec
 
 from amp_guard.evidence.message import render_message
+from amp_guard.vocabulary.notices import own_failure
 from amp_guard.vocabulary.records import Incident
 
 TAG = "amp_guard/message"
 TEXT_FILE = "amp_guard.log"
+
+
+@contextlib.contextmanager
+def sending(logger: object) -> Iterator[None]:
+    """A logger that refuses what we send ends nothing, and the others still get it."""
+    try:
+        yield
+    except Exception as error:
+        own_failure(f"{type(logger).__name__} did not take the guard's log", error)
 
 
 def to_tensorboard(writer: Any, incident: Incident) -> None:

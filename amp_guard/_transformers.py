@@ -27,6 +27,14 @@ from amp_guard.vocabulary.records import Incident
 # callback that came by `add_callback`, which first hears of its Trainer once `train` is running.
 _STAGES = {"train": "train", "_run_epoch": "train", "evaluate": "validate", "predict": "predict"}
 _CONSOLES = ("PrinterCallback", "ProgressCallback", "NotebookProgressCallback")
+_HOOK_KEYWORDS = (
+    "model",
+    "processing_class",
+    "optimizer",
+    "lr_scheduler",
+    "train_dataloader",
+    "eval_dataloader",
+)
 # Not the class's name: under that, a resume would replace the callback with one built anew.
 _STATE_KEY = "amp_guard"
 
@@ -158,18 +166,12 @@ class NumericsGuardCallback(GuardCallback, TrainerCallback):
     def _log(self, trainer: Any, metrics: dict[str, float]) -> None:
         """Not by `trainer.log`, which prints, cancels the step's own log and resets TRL's means."""
         handler = trainer.callback_handler
-        names = "model", "processing_class", "optimizer", "lr_scheduler"
-        named = {name: getattr(handler, name) for name in (*names, "train_dataloader")}
+        given = trainer.args, trainer.state, trainer.control
+        named = {name: getattr(handler, name) for name in _HOOK_KEYWORDS}
         for callback in handler.callbacks:
             if callback is not self and not is_a(callback, *_CONSOLES):
-                callback.on_log(
-                    trainer.args,
-                    trainer.state,
-                    trainer.control,
-                    logs=dict(metrics),
-                    eval_dataloader=handler.eval_dataloader,
-                    **named,
-                )
+                with _loggers.sending(callback):
+                    callback.on_log(*given, logs=dict(metrics), **named)
 
     def _send(self, trainer: Any, incident: Incident) -> None:
         if incident.harm == "strict" and incident.count > 1:
@@ -180,7 +182,8 @@ class NumericsGuardCallback(GuardCallback, TrainerCallback):
         self._log(trainer, metrics)
         if state.is_world_process_zero and _loggers.is_news(incident):
             for callback in trainer.callback_handler.callbacks:
-                _send_message(callback, incident)
+                with _loggers.sending(callback):
+                    _send_message(callback, incident)
 
 
 def _send_message(callback: Any, incident: Incident) -> None:

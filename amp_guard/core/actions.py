@@ -2,8 +2,10 @@
 
 from amp_guard.core import dumping, findings, policy, telling
 from amp_guard.core.context import Context
+from amp_guard.core.distributed import own_rank
 from amp_guard.core.policy import Action, Decision, Reason
-from amp_guard.core.position import Position, stage_without_trainer
+from amp_guard.core.position import Position
+from amp_guard.core.stage import stage_without_trainer
 from amp_guard.diagnose.failure import Diagnosis
 from amp_guard.evidence.message import headline, render_message
 from amp_guard.vocabulary.errors import NumericsError
@@ -62,9 +64,13 @@ def log_hits(hits: list[Hit], context: Context) -> None:
 def _report(diagnosis: Diagnosis, action: Action, context: Context) -> None:
     incident, blocks = diagnosis.incident, context.blocks
     position = _place(incident, context)
-    if incident.harm == "output" and blocks.has_dropped(position):
+    if context.ranks is None and incident.harm == "output" and blocks.has_dropped(position):
         return  # A later output of the same batch, such as its loss.
-    in_a_row = _drop_batch(position, incident.harm, context)
+    in_a_row = _drop_batch(position, incident.harm, context) if incident.rank == own_rank() else 0
+    if context.ranks is not None and incident.harm == "output":
+        # Only the rank that made the output may have been validating.
+        views = context.ranks.gather((incident.rank == own_rank(), incident.stage, in_a_row))
+        _, incident.stage, in_a_row = max(views)
     stops = action is Action.RAISE and not in_a_row
     incident.skipped = action is Action.SKIP or in_a_row > 0
     _record(diagnosis, context, stops=stops, bad_batches=in_a_row)

@@ -111,6 +111,12 @@ class Guard(GuardData):
             if (monitor := self.active) is not None:
                 monitor.reconfigure()
 
+    def set_config(self, config: GuardConfig) -> None:
+        if self.config is not config:
+            self.config = config
+            if (monitor := self.active) is not None:
+                monitor.reconfigure()
+
     def move_to(self, position: Position) -> None:
         """For a trainer, as a stage or a batch begins."""
         self.positions.move_to(position)

@@ -1,11 +1,7 @@
-"""Which stage, epoch and batch an incident is in."""
+"""The stage, epoch and batch that a trainer is in."""
 
 from typing import NamedTuple
 
-from torch import nn
-
-from amp_guard.core.run_state import RunState
-from amp_guard.core.step import Step
 from amp_guard.vocabulary.records import Incident
 
 
@@ -36,25 +32,15 @@ class Positions:
             self._earlier, self._window = window, (position, position)
 
     def of(self, incident: Incident) -> Position | None:
-        """With accumulation, the batch of the first sample at fault, or else the latest batch."""
+        """With accumulation, the micro-batch at fault where that is known, else the latest."""
         current = self.current
         if current is None or (current.stage != "train" and incident.step >= current.step):
             return current
         for first, last in filter(None, (self._window, self._earlier)):
             if first.step <= incident.step:
-                if not incident.samples or first.batch_index is None:
-                    return last
-                index = first.batch_index + incident.samples[0].micro_batch
-                return last._replace(batch_index=min(index, last.batch_index or 0))
+                window = range(first.batch_index or 0, (last.batch_index or 0) + 1)
+                index = incident.batch_index
+                if incident.samples:
+                    index = window.start + incident.samples[0].micro_batch
+                return last._replace(batch_index=index) if index in window else last
         return current
-
-
-def stage_without_trainer(harm: str, step: Step, run: RunState) -> str:
-    """A model that was last called in eval mode, with no backward in sight, is not training."""
-    if harm not in ("output", "strict", "error") or step.backwards or any(step.models.values()):
-        return "train"
-    calls = [call for call in step.recording.models if isinstance(call.function, nn.Module)]
-    training = calls[-1].training if calls else all(model.training for model in step.models)
-    if training:
-        return "train"
-    return "validate" if any(model in run.models for model in step.models) else "predict"

@@ -46,7 +46,7 @@ def call_listeners(incident: Incident, blocks: Blocks) -> None:
                 try:
                     send(incident)
                 except Exception as error:
-                    own_failure("an incident could not be sent to the trainer's loggers", error)
+                    own_failure("an incident was not sent to the trainer's loggers", error)
             for hook in (each for at, each in enumerate(hooks) if each not in hooks[:at]):
                 try:
                     hook(incident)

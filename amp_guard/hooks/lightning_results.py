@@ -42,8 +42,8 @@ class LoggedValues:
                 else:
                     self._latest.pop(name, None)
         while self._states:
-            metric, metric._update_count, state = self._states.pop()
-            metric._computed = None
+            metric, updates, state = self._states.pop()
+            metric._update_count, metric._computed = updates, None
             for name, value in state.items():
                 if isinstance(value, Tensor):
                     setattr(metric, name, value)
