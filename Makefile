@@ -5,7 +5,7 @@ STACKS_VENV := $(VENV)-stacks
 INSTALLED := $(VENV)/.installed
 DEMO_INSTALLED := $(VENV)/.installed-demo
 # An editable install holds a copy of the Hydra presets.
-INSTALL_INPUTS := pyproject.toml requirements-dev.txt configs/search_path.py $(wildcard configs/*/*.yaml)
+INSTALL_INPUTS := pyproject.toml requirements-dev.txt configs/search_path.py $(wildcard configs/*.yaml configs/*/*.yaml)
 
 .PHONY: demo test test-stacks lint wheel
 

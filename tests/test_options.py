@@ -1,5 +1,6 @@
 import dataclasses
 import functools
+import inspect
 from pathlib import Path
 
 import hydra
@@ -74,7 +75,7 @@ def test_keywords_win_over_a_config():
 
 def test_the_default_preset_lists_every_option_at_its_default():
     preset = yaml.safe_load((PRESETS / "default.yaml").read_text())
-    assert {key for key in preset if key[0] != "_"} == {
+    assert {key for key in preset if key[0] != "_"} - {"defaults"} == {
         f.name for f in dataclasses.fields(GuardConfig)
     }
     assert config(config=preset) == GuardConfig()
@@ -95,3 +96,17 @@ def test_hydra_overrides_serve_the_callback_and_check():
 def test_presets(preset, key, value, place):
     node = functools.reduce(getattr, place.split("."), compose(f"+guard@{place}={preset}"))
     assert getattr(hydra.utils.instantiate(node).config, key) == value
+
+
+@pytest.mark.parametrize("door", ["check", "NumericsGuard", "NumericsGuardCallback"])
+def test_every_option_is_a_keyword_parameter(door):
+    parameters = inspect.signature(getattr(amp_guard, door)).parameters
+    assert all(each.kind is not each.VAR_KEYWORD for each in parameters.values())
+    assert {"config", "on_incident"} <= parameters.keys()
+    for field in dataclasses.fields(GuardConfig):
+        found = parameters[field.name]
+        assert (found.kind, found.default) == (found.KEYWORD_ONLY, field.default)
+
+
+def test_a_config_takes_its_fields_by_position_too():
+    assert GuardConfig(True, "warn") == GuardConfig(level=1)

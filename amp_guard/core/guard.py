@@ -33,6 +33,8 @@ class _CurrentMonitor(threading.local):
 
 
 _current = _CurrentMonitor()
+on_next_guard: list[Callable[[], None]] = []
+"""Each is called once, when a guard is next built."""
 
 
 class Guard(GuardData):
@@ -53,6 +55,8 @@ class Guard(GuardData):
         owner = model if model is not None else next(iter(optimizers), None)
         run = RunState() if owner is None else run_of(owner)
         super().__init__(config, model, list(optimizers), run, on_incident)
+        while on_next_guard:
+            on_next_guard.pop()()
 
     def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
         """As a decorator: each call of `function` is a `with` block."""

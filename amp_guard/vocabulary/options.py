@@ -18,7 +18,7 @@ from amp_guard.vocabulary.watchpoints import Watch, parse_watches
 LEVELS = ("abort", "warn", "overflow", "all")
 DEPTHS = ("step", "module", "op")
 _PADDLE_LEVELS = ("check_nan_inf_and_abort", "check_nan_inf", "check_all_for_overflow", "check_all")
-_HYDRA_KEYS = ("_target_", "_convert_", "_recursive_", "_partial_", "_args_")
+_HYDRA_KEYS = ("_target_", "_convert_", "_recursive_", "_partial_", "_args_", "defaults")
 
 
 @dataclass(frozen=True, kw_only=True)

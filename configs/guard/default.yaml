@@ -1,4 +1,8 @@
 # Every option is listed, so that `guard.level=1` needs no `+`. See docs/options.md.
+defaults:
+  - /amp_guard_notice
+  - _self_
+
 _target_: amp_guard.NumericsGuard
 _convert_: all
 enabled: true

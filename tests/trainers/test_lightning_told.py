@@ -14,9 +14,10 @@ from lightning.pytorch.callbacks import EarlyStopping
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 
 import amp_guard
-from amp_guard import NumericsError, NumericsGuard, measure
+from amp_guard import NumericsGuard, measure
 from tests.lightning_support import Lit, loader, trainer
 from tests.support import BACKWARD, FORWARD, assert_same, batches
+from tests.trainers.outcomes import failure, place
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 
@@ -49,16 +50,6 @@ class Logging(Lit):
 
     def on_train_batch_end(self, outputs, batch, index):
         self.log("late", outputs["loss"], on_step=False, on_epoch=True)
-
-
-def failure(call, *args, **named):
-    with pytest.raises(NumericsError) as info:
-        call(*args, **named)
-    return info.value.incident
-
-
-def place(incident):
-    return incident.stage, incident.step, incident.epoch, incident.batch_index
 
 
 def fit_and_log(data, validation, *callbacks, **options):

@@ -4,27 +4,13 @@ from pathlib import Path
 
 import pytest
 import torch
-import torch.nn.functional as F
 import transformers
-from torch import nn
 
 import amp_guard
-from amp_guard import NumericsError, NumericsGuardCallback
-from tests.support import BACKWARD, FORWARD, assert_same, batches, line_of, net, torch_state
-
-
-class WithLoss(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.net = net(dropout=0.1)
-
-    def forward(self, x, labels):
-        return {"loss": F.mse_loss(self.net(x), labels)}
-
-
-class InOrder(transformers.Trainer):
-    def _get_train_sampler(self, *dataset):
-        return torch.utils.data.SequentialSampler(self.train_dataset)
+from amp_guard import NumericsGuardCallback
+from tests.support import BACKWARD, FORWARD, assert_same, batches, line_of, torch_state
+from tests.trainers.outcomes import failure, place
+from tests.transformers_support import rows, trainer
 
 
 class Heard(transformers.TrainerCallback):
@@ -33,43 +19,6 @@ class Heard(transformers.TrainerCallback):
 
     def on_log(self, args, state, control, logs, **named):
         self.logs.append({"step": state.global_step, **logs})
-
-
-def rows(data):
-    return [{"x": x, "labels": y} for x, y in data]
-
-
-def trainer(data, *callbacks, validation=None, **options):
-    defaults = {
-        "per_device_train_batch_size": 1,
-        "per_device_eval_batch_size": 1,
-        "gradient_accumulation_steps": 2,
-        "num_train_epochs": 1,
-        "eval_strategy": "epoch" if validation else "no",
-        "use_cpu": True,
-        "save_strategy": "no",
-        "report_to": [],
-        "disable_tqdm": True,
-        "remove_unused_columns": False,
-    }
-    return InOrder(
-        WithLoss(),
-        transformers.TrainingArguments("out", **defaults | options),
-        train_dataset=rows(data),
-        eval_dataset=validation and rows(validation),
-        data_collator=lambda items: items[0],
-        callbacks=list(callbacks),
-    )
-
-
-def failure(call, *args, **named):
-    with pytest.raises(NumericsError) as info:
-        call(*args, **named)
-    return info.value.incident
-
-
-def place(incident):
-    return incident.stage, incident.step, incident.epoch, incident.batch_index
 
 
 @pytest.mark.parametrize(("fault", "line"), [(FORWARD, "log"), (BACKWARD, "pole")])
