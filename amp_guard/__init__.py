@@ -1,6 +1,7 @@
 """A numerics guard for PyTorch mixed-precision training."""
 
-import importlib
+import importlib.util
+import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -64,6 +65,8 @@ _HOMES = {
 }
 
 if not TYPE_CHECKING:
+    if "transformers" not in sys.modules and importlib.util.find_spec("transformers") is None:
+        __all__.remove("NumericsGuardCallback")  # Or `from amp_guard import *` would fail.
 
     def __getattr__(name: str) -> Any:
         if name in ("debugging", "testing"):

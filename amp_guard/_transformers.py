@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import os
 from collections.abc import Callable
 from functools import partial, update_wrapper
 from typing import Any
@@ -95,7 +96,10 @@ class NumericsGuardCallback(GuardCallback, TrainerCallback):
 
     def _open(self) -> None:
         trainer = self._trainer
-        self._guard.base_folder = trainer.args.output_dir
+        folder = trainer.args.output_dir
+        # A dump holds batches, and the Trainer uploads all but the names that start with "_".
+        pushes = trainer.args.push_to_hub
+        self._guard.base_folder = os.path.join(folder, "_not_pushed") if pushes else folder
         self._open_guard(trainer.model, trainer.state.global_step, partial(self._send, trainer))
 
     def _move_to(self, stage: str, batch_index: int | None) -> None:

@@ -40,6 +40,9 @@ def compose(*overrides):
         ("min_scale", "1e-3", 0.001),
         ("skip_bad_steps", "3", 3),
         ("dump_dir", Path("a/b"), "a/b"),
+        ("dump_dir", "file:///tmp/a", "file:///tmp/a"),
+        ("dump_dir", "simplecache::memory://a", "simplecache::memory://a"),
+        ("from_dump", "memory://a/step-1-rank-0", "memory://a/step-1-rank-0"),
     ],
 )
 def test_options_as_people_type_them(key, typed, meant):
@@ -58,6 +61,7 @@ def test_options_as_people_type_them(key, typed, meant):
         ({"skip_bad_steps": -1}, "skip_bad_steps"),
         ({"min_scale": "small"}, "min_scale"),
         ({"skipped_ops": [1.5]}, "skipped_ops"),
+        ({"dump_dir": "s4://bucket"}, "dump_dir='s4://bucket'.*not known"),
         ({"config": "default"}, "Hydra did not find"),
     ],
     ids=str,

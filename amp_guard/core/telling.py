@@ -25,8 +25,8 @@ def log_going_on(incident: Incident) -> None:
     if incident.count == 1:
         text = render_message(incident)
     elif incident.skipped:
-        dropped = "step" if incident.stage == "train" else "batch"
-        text = f"{incident.headline}; the {dropped} was dropped"
+        outcome = "the step was dropped" if incident.stage == "train" else "the run goes on"
+        text = f"{incident.headline}; {outcome}"
     elif incident.harm == "strict":
         level = logging.INFO  # A mask makes one on every step.
     logger.log(level, "amp_guard: %s", text, extra={"incident": incident})

@@ -11,7 +11,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from amp_guard.vocabulary import parsing
-from amp_guard.vocabulary.errors import OptionError
+from amp_guard.vocabulary.errors import OptionError, first_line
 from amp_guard.vocabulary.names import module_matches, op_matches
 from amp_guard.vocabulary.watchpoints import Watch, parse_watches
 
@@ -191,8 +191,20 @@ def _folder(key: str, value: object) -> str | None:
     if parsing.is_none(value):
         return None
     if not isinstance(value, str | os.PathLike) or not os.fspath(value):
-        raise OptionError(f"{key}={value!r} is not valid. It takes a folder's path, or null.")
-    return os.path.expanduser(os.fspath(value))
+        raise OptionError(
+            f"{key}={value!r} is not valid. It takes a folder's path or URL, or null."
+        )
+    folder = os.fspath(value)
+    if "://" in folder:
+        import fsspec  # Few runs need it this early.
+
+        # Now, and not when the first dump is lost.
+        for part in folder.split("::"):
+            try:
+                fsspec.get_filesystem_class(part.partition("://")[0])
+            except (ValueError, ImportError) as error:
+                raise OptionError(f"{key}={value!r} cannot be used: {first_line(error)}") from None
+    return os.path.expanduser(folder)
 
 
 _PARSERS: dict[str, Callable[[str, Any], Any]] = {

@@ -115,7 +115,8 @@ class Incident:
     count: int = 1
     """How often this fault has come up."""
     skipped: bool = False
-    """The step was dropped, and the model is as if its batch had never come."""
+    """The step was dropped, and the model is as if its batch had never come. Outside training:
+    `skip_bad_steps` let the run go on past this batch."""
     loss_scale: float | None = None
 
     headline: str = ""

@@ -142,3 +142,9 @@ def test_disabled_it_touches_nothing():
     run.train()
     assert "train" not in vars(run)
     assert not amp_guard.all_finite(run.model.state_dict())
+
+
+def test_dumps_stay_out_of_what_is_pushed_to_the_hub():
+    run = trainer(batches(2, {0: FORWARD}), NumericsGuardCallback())
+    run.args.push_to_hub = True  # Not before: the constructor would make the repository.
+    assert Path(failure(run.train).dump).relative_to(Path("out").absolute()).parts[0][0] == "_"
