@@ -30,6 +30,7 @@ PLAN = {
     **{kind: ("apart", {"kind": kind}) for kind in ("probe", "local_sgd")},
     "from_meta": ("from_meta", {}),
     "validation": ("validation", {}),
+    "outlived_validation": ("outlived_validation", {}),
     "uneven": ("uneven", {}),
     "alone": ("one_rank", {"sync_ranks": False}),
     "lonely": ("one_rank", {"sync_ranks": True}),
@@ -102,6 +103,13 @@ def test_a_fault_in_validation_is_local(job):
         [],
         [[1, "forward", "log"]],
     ]
+
+
+def test_the_ranks_outlive_one_rank_s_bad_validation_batch(job):
+    first, last = job["outlived_validation"]
+    assert not (first["raised"] or last["raised"])
+    assert [(found[1], found[3], found[-1]) for found in last["incidents"]] == [(1, "log", True)]
+    assert (first["weights"], last["metrics"]["dropped_steps"]) == (last["weights"], 0)
 
 
 def test_under_join_each_rank_acts_alone_and_says_so(job):

@@ -147,6 +147,22 @@ def validation():
     return outcome(amp_guard.check(level=1), work)
 
 
+def outlived_validation():
+    """Only the last rank validates, and its bad output is read as the ranks agree on a step."""
+    inner = net()
+    model = wrap("ddp", inner)
+
+    def work():
+        train(model, own_batches(count=2))
+        if dist.get_rank() == dist.get_world_size() - 1:
+            with torch.no_grad():
+                for x, _ in own_batches("forward", count=3):
+                    inner.eval()(x)
+        train(model.train(), own_batches(count=2))
+
+    return outcome(amp_guard.check(skip_bad_steps=1), work) | {"weights": weights(model)}
+
+
 def uneven():
     model = wrap("ddp", net())
 
