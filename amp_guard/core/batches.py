@@ -6,7 +6,7 @@ loaded: after a failure, the step's recorded tensors are compared with the batch
 
 import copy
 from collections import UserDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -75,6 +75,7 @@ class Batches:
         self._held: list[_Loaded] = []
         self._older: list[_Loaded] = []
         self._older_bytes = 0
+        self._harmed: list[RecordedCall] = []
 
     def next_batch(self, function: Any, args: Any, kwargs: Any) -> Any:
         """The handler of a DataLoader's `__next__`."""
@@ -139,7 +140,7 @@ class Batches:
 
         Each pass keeps its last batch, which a second optimizer may use, and those loaded ahead.
         """
-        self._step, self._steps = step, self._steps + 1
+        self._step, self._steps, self._harmed = step, self._steps + 1, []
         if len(self._held) < 2:
             return
         room: dict[loaders.Pass, int] = {}
@@ -154,17 +155,29 @@ class Batches:
         self._older_bytes = sum([each.nbytes for each in self._older]) if self._older else 0
 
     def clear(self) -> None:
-        self._step, self._held, self._older, self._older_bytes = None, [], [], 0
+        self._step, self._older_bytes = None, 0
+        self._held, self._older, self._harmed = [], [], []
 
-    def of(self, step: Step, ends: Iterable[RecordedCall] = ()) -> list[MicroBatch]:
+    def note_harmed(self, calls: list[RecordedCall]) -> None:
+        """These calls made a bad output, which may be of a validation batch inside the step."""
+        self._harmed = calls
+
+    def of(self, step: Step) -> list[MicroBatch]:
         """Those that the step used, in order. Empty if it used none that was seen to be loaded.
 
-        With `ends`, only those that went into these calls. In a step that trains nothing, the
-        default is the last call of a model.
+        In a step that trains nothing, those of its last call of a model.
         """
-        recording, loaded = step.recording, [*self._older, *self._held]
+        recording = step.recording
         training = [c for c in recording.calls if c.is_backward or (c.is_model and c.modes.grad)]
-        calls = leading_to(recording, list(ends) or training or recording.models[-1:])
+        if harmed := [call for call in self._harmed if not call.dropped]:
+            own = {batch.loader for batch in self.used_by(step, harmed)}
+            return [each for each in self.used_by(step, training + harmed) if each.loader in own]
+        return self.used_by(step, training or recording.models[-1:])
+
+    def used_by(self, step: Step, ends: list[RecordedCall]) -> list[MicroBatch]:
+        """Those that went into these calls of the step."""
+        recording, loaded = step.recording, [*self._older, *self._held]
+        calls = leading_to(recording, ends)
         if not loaded:
             return []
         with measure.hidden():

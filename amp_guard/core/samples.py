@@ -1,11 +1,144 @@
 """Says which batch, and which of its rows, an incident goes back to."""
 
+import dataclasses
+import functools
+import inspect
+import os
+from collections.abc import Iterator, Mapping
+from types import CodeType
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.utils.data import default_collate
+
+from amp_guard.core.batches import MicroBatch
 from amp_guard.core.context import Context
-from amp_guard.diagnose.failure import Diagnosis, Failure
+from amp_guard.diagnose.failure import Diagnosis, Failure, FailureKind
+from amp_guard.diagnose.rows import Found, RowFinder, harmed
+from amp_guard.diagnose.rows_layout import Loaded
+from amp_guard.diagnose.rows_match import is_plain
+from amp_guard.hooks import patches
+from amp_guard.replay.recording import Slot
+from amp_guard.trace.nested import tensors_in
+from amp_guard.vocabulary.records import Sample
+
+_MOST_SAMPLES, _MOST_FIELDS, _LONGEST_TEXT = 100, 16, 1000
+_REORDERING = frozenset(
+    {"sort", "sorted", "argsort", "shuffle", "randperm", "permutation", "reverse", "reversed"}
+)
 
 
 def name_samples(diagnosis: Diagnosis, failures: list[Failure], context: Context) -> None:
     """Called on each rank, before the ranks agree, while the step can still be replayed."""
-    if batches := context.batches.of(context.step):
-        incident = diagnosis.incident
-        incident.epoch, incident.batch_index = batches[-1].epoch, batches[-1].batch_index
+    incident, step = diagnosis.incident, context.step
+    if incident.step != context.run.step:
+        return  # It was judged late, and its batches are gone.
+    slots = [each for each in harmed(diagnosis, failures) if isinstance(each, Slot)]
+    ends = [slot.call for slot in slots if diagnosis.kind is FailureKind.OUTPUT]
+    context.batches.note_harmed(ends)
+    batches, found = context.batches.of(step), []
+    failed = batches
+    if incident.op is not None and incident.phase in ("input", "forward", "backward"):
+        with patches.unobserved():
+            loaded = list(map(_loaded, batches))
+            finder = RowFinder(diagnosis, failures, step.replay_input(), loaded)
+            found = finder.find()
+            samples = [_sample(each, batches) for each in found[:_MOST_SAMPLES]]
+        incident.samples = list({(s.micro_batch, s.row): s for s in samples}.values())
+        incident.notes += dict.fromkeys(finder.notes)
+        if len(found) > _MOST_SAMPLES:
+            incident.notes.append(f"{len(found):,} samples are at fault; the first are listed")
+        if finder.failed and batches:
+            failed = context.batches.used_by(step, finder.failed[0]) or batches
+    if found and found[0].batch is not None:
+        failed = [batches[found[0].batch]]
+    if failed:
+        incident.epoch, incident.batch_index = failed[-1].epoch, failed[-1].batch_index
+
+
+def _loaded(batch: MicroBatch) -> Loaded:
+    texts = (len(value) for _, value in _columns(batch.data) if _holds_text(value))
+    size = len(batch.indices) if batch.indices else next(texts, None)
+    tensors = list(filter(is_plain, tensors_in(batch.data)))
+    return Loaded(tensors, size, batch.collate is default_collate)
+
+
+def _sample(found: Found, batches: list[MicroBatch]) -> Sample:
+    if found.batch is None:
+        return Sample(found.row, found.micro_batch)
+    batch, index = batches[found.batch], None
+    fields: dict[str, Any] = {}
+    if batch.indices and len(batch.indices) == found.size and not _may_reorder(batch.collate):
+        index = batch.indices[found.row]
+        if type(index) is not int:
+            fields["key"], index = str(index)[:_LONGEST_TEXT], None
+    for name, column in _columns(batch.data):
+        if len(column) == found.size and (value := _scalar(column[found.row])) is not None:
+            fields[name] = value
+    # Strings come first, because a message has room for only a few fields.
+    fields = dict(
+        sorted(fields.items(), key=lambda item: not isinstance(item[1], str))[:_MOST_FIELDS]
+    )
+    return Sample(found.row, found.batch, index, fields)
+
+
+def _columns(data: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+    """The batch's sequences that may have a string or scalar for each row, with dotted names."""
+    if isinstance(data, Tensor | np.ndarray):
+        if (
+            (isinstance(data, np.ndarray) or is_plain(data))
+            and set(data.shape[1:]) <= {1}
+            and data.ndim
+        ):
+            yield name or "0", data
+        return
+    items: Any = getattr(data, "__dict__", {}) if dataclasses.is_dataclass(data) else {}
+    if isinstance(data, Mapping):
+        items = data
+    elif hasattr(data, "_asdict"):
+        items = data._asdict()
+    elif isinstance(data, list | tuple):
+        if name and data and all(isinstance(item, Mapping) for item in data):
+            # A collate function has kept each sample's own dictionary.
+            items = {key: [item.get(key) for item in data] for key in data[0]}
+        elif not any(
+            isinstance(item, list | tuple | Mapping) or getattr(item, "ndim", 0) for item in data
+        ):
+            yield name or "0", data
+        else:
+            items = dict(enumerate(data))
+    for key, item in items.items():
+        yield from _columns(item, f"{name}.{key}" if name else str(key))
+
+
+def _holds_text(column: Any) -> bool:
+    return len(column) > 0 and isinstance(column[0], str)
+
+
+def _scalar(value: Any) -> str | int | float | bool | None:
+    if isinstance(value, Tensor | np.ndarray | np.generic):
+        value = value.item()
+    if isinstance(value, os.PathLike | bytes):
+        value = os.fsdecode(value)
+    if isinstance(value, str):
+        return str(value[:_LONGEST_TEXT])
+    return value if type(value) in (int, float, bool) else None
+
+
+def _may_reorder(collate: Any, depth: int = 2) -> bool:
+    """Sorting by length is common in a collate function, and then rows are not in the sampler's
+    order. Only its code can tell: loading the samples again would run the user's dataset."""
+    while isinstance(collate, functools.partial):
+        collate = collate.func
+    if not inspect.isroutine(collate):
+        collate = type(collate).__call__ if callable(collate) else None
+    if not isinstance(code := getattr(collate, "__code__", None), CodeType):
+        return False
+    codes, names = [code], set[str]()
+    for code in codes:
+        names.update(code.co_names)
+        codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+    called = (collate.__globals__.get(name) for name in names if depth)
+    own = (f for f in called if inspect.isfunction(f) and f.__module__ == collate.__module__)
+    return not names.isdisjoint(_REORDERING) or any(_may_reorder(f, depth - 1) for f in own)

@@ -6,14 +6,16 @@ import os
 import shlex
 import textwrap
 
+from amp_guard.evidence import places
 from amp_guard.vocabulary.names import short_dtype
 from amp_guard.vocabulary.numbers import figure, listed
-from amp_guard.vocabulary.records import Hop, Incident, TensorInfo
+from amp_guard.vocabulary.records import Hop, Incident, Sample, TensorInfo
 
 _WIDTH = 100
 _LABEL = 9
 _MOST_OPERANDS = 8
 _MOST_HARMED = 3
+_MOST_SAMPLES, _MOST_FIELDS, _LONGEST_FIELD = 5, 6, 160
 _TITLES = {
     "divide_by_zero": "division by zero",
     "invalid": "invalid operation",
@@ -32,12 +34,14 @@ def headline(incident: Incident) -> str:
     else:
         title = _TITLES.get(incident.cause, f"non-finite {incident.harm}")
     where = f" in {incident.module}" if incident.module else ""
+    where += f" during {stage}" if (stage := places.stage(incident)) else ""
     return f"{title}{where} at step {incident.step:,} ({incident.phase}, rank {incident.rank})"
 
 
 def render_message(incident: Incident) -> str:
     facts = [
         *_labelled("cause", incident.explanation),
+        *_samples(incident),
         *_labelled("trend", _trend(incident)),
         *_labelled("spread", _spread(incident)),
         *_harmed(incident),
@@ -46,6 +50,8 @@ def render_message(incident: Incident) -> str:
     ]
     report = [f"  amp-guard report {shlex.quote(_shorter(incident.dump))}"] if incident.dump else []
     next_steps = [*_labelled("help", incident.advice), *_labelled("report", report, indent=False)]
+    again = [f"  {incident.command}"] if incident.command else []
+    next_steps += _labelled("again", again, indent=False)
     operands = [*incident.inputs[:_MOST_OPERANDS], *incident.outputs[:_MOST_OPERANDS]]
     blocks = [_source(incident), _table(operands), facts, next_steps]
     body = ["\n".join(f"  {line}".rstrip() for line in block) for block in blocks if block]
@@ -97,6 +103,26 @@ def _values(info: TensorInfo) -> str:
     if stats is not None and stats.numel == 0:
         parts.append("empty")
     return "   ".join([*parts, *([f"({info.note})"] if info.note else [])])
+
+
+def _samples(incident: Incident) -> list[str]:
+    samples = incident.samples
+    if not samples:
+        return _labelled("batch", [places.batch(incident)])
+    lines = [f"  {_sample(incident, sample)}" for sample in samples[:_MOST_SAMPLES]]
+    if len(samples) > _MOST_SAMPLES:
+        lines.append(f"  and {len(samples) - _MOST_SAMPLES:,} more")
+    return _labelled("sample" if len(samples) == 1 else "samples", lines, indent=False)
+
+
+def _sample(incident: Incident, sample: Sample) -> str:
+    facts = [] if sample.index is None else [f"dataset index {sample.index}"]
+    for text in places.fields(sample)[:_MOST_FIELDS]:
+        half = _LONGEST_FIELD // 2
+        facts.append(text if len(text) <= _LONGEST_FIELD else f"{text[:half]}...{text[-half:]}")
+    place = places.row(incident, sample)
+    number = "" if "micro-batch" in place else f" (micro-batch {sample.micro_batch})"
+    return f"{place}: {', '.join(facts)}".removesuffix(": ") + number * bool(sample.micro_batch)
 
 
 def _trend(incident: Incident) -> list[str]:

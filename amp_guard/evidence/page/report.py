@@ -7,6 +7,7 @@ import re
 import textwrap
 from collections.abc import Sequence
 
+from amp_guard.evidence import places
 from amp_guard.evidence.dump_reader import Dump
 from amp_guard.evidence.dump_writer import stacks_of
 from amp_guard.evidence.page import histogram, timeline
@@ -41,6 +42,7 @@ def render_report(dump: Dump) -> str:
         harm=_HARMS.get(incident.harm, incident.harm),
         brief=incident.frame and _unindented(incident.frame),
         advice=_paragraphs(incident.advice),
+        places=places,
         legs=legs(incident),
         op_cards=cards(dump, incident.inputs) + cards(dump, incident.outputs),
         harmed_cards=cards(dump, incident.harmed),

@@ -1,0 +1,241 @@
+"""Finds the rows of a step's batches that an incident goes back to."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from amp_guard.diagnose import rows_layout
+from amp_guard.diagnose.failure import Diagnosis, Failure, FailureKind
+from amp_guard.diagnose.rows_layout import Loaded, Rows
+from amp_guard.diagnose.rows_match import is_plain, leading_to, match
+from amp_guard.diagnose.rows_search import Row, Search
+from amp_guard.diagnose.rows_trial import (
+    MOST_REPLAYS,
+    MOST_SECONDS,
+    Budget,
+    Inconclusive,
+    OverBudget,
+    Trial,
+    arguments_of,
+)
+from amp_guard.hooks import compat
+from amp_guard.hooks.model_tree import walk
+from amp_guard.replay.player import ReplayInput, Wanted
+from amp_guard.replay.recording import RecordedCall, Slot
+from amp_guard.vocabulary.records import TensorInfo
+
+_OF_VALUES = (FailureKind.LOSS, FailureKind.OUTPUT, FailureKind.LEFTOVER)
+_NEAR_THE_LIMIT = 4
+_OVER_BUDGET = (
+    f"the search for samples stopped at its limit of {MOST_REPLAYS} replays or {MOST_SECONDS} s"
+)
+
+
+class Found(NamedTuple):
+    micro_batch: int
+    """Counts the step's backward passes."""
+    batch: int | None
+    """Which loaded batch the row is in. None for a row of the model's arguments."""
+    row: int
+    size: int
+
+
+class RowFinder:
+    def __init__(
+        self,
+        diagnosis: Diagnosis,
+        failures: list[Failure],
+        source: ReplayInput,
+        batches: Sequence[Loaded],
+    ) -> None:
+        self._diagnosis, self._source, self._batches = diagnosis, source, batches
+        self._wanted = harmed(diagnosis, failures)
+        self._budget = Budget()
+        self._is_input = diagnosis.incident.phase == "input"
+        self._time_is_first = any(
+            vars(part).get("batch_first") is False
+            for model in source.models
+            for part in walk(model)
+        )
+        self._outputs = _bad_tensors(diagnosis, diagnosis.incident.outputs)
+        self._inputs = _bad_tensors(diagnosis, diagnosis.incident.inputs)
+        taints = (bad.taint for failure in failures for bad in failure.bad_tensors)
+        self._arrived = {t.birth.source.key for t in taints if t and t.birth.source}
+        """The storages in which bad values came from outside."""
+        self.notes: list[str] = []
+        self.failed: list[list[RecordedCall]] = []
+        """The calls of each micro-batch that failed on its own."""
+
+    def find(self) -> list[Found]:
+        found: list[Found] = []
+        single: list[Found] = []
+        parts = self._micro_batches()
+        for number, calls in enumerate(parts):
+            try:
+                rows = self._by_replay(calls)
+            except Inconclusive as error:
+                rows = self._by_values(calls)
+                if isinstance(error, OverBudget) and not rows:
+                    self.notes.append(_OVER_BUDGET)
+            for each, row in rows:
+                (found if each.size > 1 else single).append(
+                    Found(number, each.batch, row, each.size)
+                )
+        # A batch of one stands out only if it arrived bad, or if another micro-batch was finite.
+        return found + (single if self._is_input or len(self.failed) < len(parts) else [])
+
+    def _micro_batches(self) -> list[list[RecordedCall]]:
+        recording = self._source.recording
+        ends = [[call] for call in recording.calls if call.is_backward]
+        if self._diagnosis.kind in (FailureKind.OUTPUT, FailureKind.LEFTOVER):
+            ends = [[each.call for each in self._wanted if isinstance(each, Slot)]]
+        elif not ends or self._diagnosis.kind in (FailureKind.ERROR, FailureKind.STRICT):
+            last = recording.calls.index(recording.models[-1]) if recording.models else 0
+            ends.append(recording.calls[last:])
+        return [leading_to(recording, each) for each in ends]
+
+    def _by_replay(self, calls: list[RecordedCall]) -> list[Row]:
+        kind = self._diagnosis.kind
+        # Under `strict`, the step is still running.
+        if not self._diagnosis.may_replay or kind is FailureKind.STRICT:
+            raise Inconclusive
+        wanted = [w for w in self._wanted if not isinstance(w, Slot) or w.call in calls]
+        if not calls or not (wanted or kind is FailureKind.ERROR):
+            return []
+        trial = Trial(self._source, calls, wanted, kind not in _OF_VALUES, self._budget)
+        data = [
+            a for each in rows_layout.data_arguments(calls) for a in each if isinstance(a, Slot)
+        ]
+        outputs = [Slot(call, 0) for call in calls if call.is_model]
+        self.failed.append(calls)
+        fails, values = trial.reproduce([*data, *outputs])
+        if not fails:
+            self.failed.pop()
+            return []
+        answers, is_refuted = [], False
+        for dim in (0, 1):
+            if dim and not (is_refuted or self._time_is_first):
+                break
+            for layout in self._layouts(calls, values, outputs, dim):
+                if all(rows.size == 1 for rows in layout):
+                    if layout[0].is_certain or dim == self._time_is_first:
+                        return [(rows, 0) for rows in layout]
+                    break
+                layout = [rows for rows in layout if rows.size > 1]
+                search = Search(trial, layout)
+                if found := self._search(search, layout):
+                    if all(rows.is_certain for rows in layout):
+                        return found
+                    if self._are_samples(search, layout[0], calls, outputs):
+                        answers.append(found)
+                    else:
+                        is_refuted = True
+                    break
+        if len({tuple(row for _, row in each) for each in answers}) == 1:
+            return answers[0]
+        return [] if answers else self._by_values(calls, values)
+
+    def _search(self, search: Search, layout: list[Rows]) -> list[Row]:
+        found = search.run(self._suspects(layout[0]))
+        if search.is_partial:
+            if self._is_input or not found:
+                raise OverBudget
+            self.notes.append(f"{_OVER_BUDGET}, so more may be at fault")
+        return found and self._standing_out(found)
+
+    def _are_samples(
+        self, search: Search, rows: Rows, calls: list[RecordedCall], outputs: list[Slot]
+    ) -> bool:
+        if rows.may_be_table:
+            # A bad weight of one class spoils a column, and so every row.
+            spoilt = (_bad_rows(_by_row(tensor, rows.size, 0)) for tensor in self._outputs)
+            if any(len(bad) == rows.size for bad in spoilt) and not rows.sources[0].dim:
+                return False
+            # The loss shows whether a target goes with the rows.
+            losses = arguments_of(calls[-1]) if calls[-1].is_backward else []
+            outputs = outputs + [loss for loss in losses if isinstance(loss, Slot)]
+        return search.rows_are_samples(outputs)
+
+    def _layouts(
+        self, calls: list[RecordedCall], values: dict[int, Tensor], outputs: list[Slot], dim: int
+    ) -> Iterator[list[Rows]]:
+        """`values` are of the arguments that recorded calls made, and of `outputs`."""
+        layout = rows_layout.loaded_rows(calls, self._batches, dim)
+        if layout is None:
+            results = [values[id(slot)] for slot in outputs if id(slot) in values] or self._outputs
+            values = values | rows_layout.outside_values(calls)
+            rows = rows_layout.argument_rows(calls, values, results, dim)
+            sizes = {batch.size for batch in self._batches} - {None}
+            if rows is not None and (not sizes or rows.size in sizes):
+                yield [rows]
+        elif layout:
+            yield layout
+            if len(layout) == 1 and (rows := rows_layout.with_masks(layout[0], calls)):
+                yield [rows]
+
+    def _suspects(self, rows: Rows) -> list[Row]:
+        """Where the blamed op's bad values lie, if its tensors have the batch's rows."""
+        for tensor in self._inputs if self._is_input else self._outputs:
+            bad = _bad_rows(_by_row(tensor, rows.size, rows.sources[0].dim))
+            if 0 < len(bad) < rows.size:
+                return [(rows, row) for row in bad]
+        return []
+
+    def _standing_out(self, found: list[Row]) -> list[Row]:
+        """If the other rows almost overflow too, the fault is the model's."""
+        rows = found[0][0]
+        if self._diagnosis.incident.cause == "overflow" and self._suspects(rows) == found:
+            by_row = _by_row(self._outputs[0], rows.size, rows.sources[0].dim)
+            if by_row is not None and by_row.is_floating_point():
+                peaks = by_row.double().abs().amax(1)
+                usual = float(peaks[peaks.isfinite()].median())
+                if usual * _NEAR_THE_LIMIT > torch.finfo(by_row.dtype).max:
+                    self.notes.append("no sample stands out: the other rows are near the limit too")
+                    return []
+        return found
+
+    def _by_values(
+        self, calls: list[RecordedCall], values: dict[int, Tensor] | None = None
+    ) -> list[Row]:
+        """The rows in which the blamed input arrived with bad values."""
+        if not self._is_input:
+            return []
+        values = values or {id(slot): t for t, slot in self._source.recording.alive()}
+        for rows in next(self._layouts(calls, values, [], 0), []):
+            for key, _, whole, dim in rows.sources:
+                doubtful = dim or self._time_is_first or key in rows.may_be_table
+                if doubtful and not rows.is_certain:
+                    continue
+                is_blamed = compat.storage_key(whole) in self._arrived or any(
+                    match(tensor, [whole]) for tensor in self._inputs
+                )
+                if is_blamed and (bad := _bad_rows(_by_row(whole, rows.size, dim))):
+                    return [(rows, row) for row in bad] if len(bad) < max(rows.size, 2) else []
+        return []
+
+
+def harmed(diagnosis: Diagnosis, failures: list[Failure]) -> list[Wanted]:
+    """How a replay finds the tensors that the incident is about."""
+    bad = (each for f in failures if f.kind is diagnosis.kind for each in f.bad_tensors)
+    return [each.wanted for each in bad if each.wanted is not None and not each.deliberate]
+
+
+def _bad_tensors(diagnosis: Diagnosis, operands: list[TensorInfo]) -> list[Tensor]:
+    bad = (diagnosis.tensors.get(o.name) for o in operands if o.stats and not o.stats.finite)
+    return [tensor for tensor in bad if tensor is not None and is_plain(tensor)]
+
+
+def _by_row(tensor: Tensor, size: int, dim: int) -> Tensor | None:
+    """As a matrix with `size` rows. A longer first dimension may be batch times time."""
+    if dim < tensor.dim() and tensor.shape[dim] == size:
+        return tensor.detach().movedim(dim, 0).reshape(size, -1)
+    return tensor.detach().reshape(size, -1) if len(tensor) % size == 0 else None
+
+
+def _bad_rows(by_row: Tensor | None) -> list[int]:
+    if by_row is None:
+        return []
+    values = by_row.float() if by_row.element_size() == 1 else by_row
+    return (~values.isfinite()).any(1).nonzero().flatten().tolist()

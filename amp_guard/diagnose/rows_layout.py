@@ -1,0 +1,190 @@
+"""Which of a micro-batch's tensors hold one row for each sample, and along which dimension."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from amp_guard.diagnose.rows_match import is_plain, match
+from amp_guard.diagnose.rows_trial import Argument, arguments_of
+from amp_guard.hooks import compat
+from amp_guard.replay.recording import RecordedCall, Recording, Slot, WeakInput
+
+
+class Loaded(NamedTuple):
+    """A DataLoader's batch."""
+
+    tensors: list[Tensor]
+    size: int | None
+    """How many samples it has, if that is known without its tensors."""
+    is_stacked: bool
+    """By `default_collate`, which puts the samples along the first dimension."""
+
+
+class Source(NamedTuple):
+    """An argument of the recorded calls."""
+
+    key: int
+    tensor: Tensor
+    whole: Tensor
+    """Has the rows. `tensor` is this one or a view of it."""
+    dim: int
+
+
+@dataclass(eq=False)
+class Rows:
+    """One batch's rows, as the recorded calls read them."""
+
+    batch: int | None
+    """Which loaded batch. None for rows of the model's arguments."""
+    size: int
+    sources: list[Source]
+    is_certain: bool
+    """Otherwise a replay has to show that these rows are samples."""
+    may_be_table: frozenset[int] = frozenset()
+    """The keys of sources whose length may only happen to be the batch's."""
+
+    def reordered(self, order: Sequence[int], recording: Recording) -> dict[int, Tensor]:
+        """New arguments of the same shapes, in which row `n` holds what row `order[n]` held."""
+        wholes, made = {}, {}
+        for key, tensor, whole, dim in self.sources:
+            if id(whole) not in wholes:
+                old = recording.saved.get(id(whole))
+                values = (whole if old is None else old.values).detach()
+                wholes[id(whole)] = values.index_select(
+                    dim, torch.tensor(order, device=whole.device)
+                ).contiguous()
+            new = wholes[id(whole)]
+            if tensor is not whole:
+                offset = tensor.storage_offset() - whole.storage_offset()
+                new = new.as_strided(tensor.shape, tensor.stride(), offset)
+            made[key] = new.detach().requires_grad_() if tensor.requires_grad else new
+        return made
+
+
+def outside_values(calls: list[RecordedCall]) -> dict[int, Tensor]:
+    """The arguments that no recorded call made, by their keys."""
+    found = {}
+    for argument in (each for call in calls for each in arguments_of(call)):
+        tensor = argument.get() if isinstance(argument, WeakInput) else argument
+        if isinstance(tensor, Tensor) and is_plain(tensor) and tensor.is_leaf:
+            found[id(argument)] = tensor
+    return found
+
+
+def loaded_rows(
+    calls: list[RecordedCall], batches: Sequence[Loaded], dim: int
+) -> list[Rows] | None:
+    """Of each batch that the calls read. None if they read nothing that is recognised as one's."""
+    found: dict[int, list[Source]] = {}
+    for key, tensor in outside_values(calls).items():
+        matches = [(n, m) for n, batch in enumerate(batches) if (m := match(tensor, batch.tensors))]
+        matches = [each for each in matches if not each[1].is_copy] or matches
+        if len(matches) == 1:
+            found.setdefault(matches[0][0], []).append(Source(key, tensor, matches[0][1].whole, 0))
+    if not found:
+        return None
+    made = (_of_batch(number, batches[number], found[number], dim) for number in sorted(found))
+    return [rows for rows in made if rows is not None]
+
+
+def _of_batch(number: int, batch: Loaded, matched: list[Source], dim: int) -> Rows | None:
+    first = matched[0].whole
+    if batch.is_stacked:
+        return None if dim else Rows(number, len(first), matched, is_certain=True)
+    if (size := batch.size or _length(first, dim)) is None:
+        return None
+    if not (sources := _along(matched, size, dim)):
+        return None
+    if batch.size is None:
+        return Rows(number, size, sources, all(map(_is_matrix_of_features, sources)))
+    is_certain = all(each.dim == 0 and _length(each.whole, 1) != size for each in sources)
+    return Rows(number, size, sources, is_certain)
+
+
+def with_masks(rows: Rows, calls: list[RecordedCall]) -> Rows | None:
+    """Adds the masks and labels that the loop derived from the batch, unrecorded.
+
+    None if there are none, or if the loop has a permutation, with which it may have shuffled them.
+    """
+    known = {source.key for source in rows.sources}
+    derived = [
+        Source(key, tensor, tensor, 0)
+        for key, tensor in outside_values(calls).items()
+        if key not in known and len(tensor) == rows.size and _is_exact(tensor)
+    ]
+    in_order = list(range(rows.size))
+    lists = (each.tensor.tolist() for each in derived if each.tensor.dim() == 1)
+    if not derived or any(each != in_order == sorted(each) for each in lists):
+        return None
+    return Rows(rows.batch, rows.size, rows.sources + derived, rows.is_certain)
+
+
+def data_arguments(calls: list[RecordedCall]) -> tuple[list[Argument], list[Argument]]:
+    """What the models are given, and what else meets their results. No model has made either."""
+    after_models: set[RecordedCall] = set()
+    given: list[Argument] = []
+    others: list[Argument] = []
+    for call in calls:
+        if call.is_model or not after_models.isdisjoint(call.parents):
+            arguments = arguments_of(call)
+            data = (a for a in arguments if not (isinstance(a, Slot) and a.call in after_models))
+            (given if call.is_model else others).extend(data)
+            after_models.add(call)
+    return given, others
+
+
+def argument_rows(
+    calls: list[RecordedCall], values: Mapping[int, Tensor], outputs: list[Tensor], dim: int
+) -> Rows | None:
+    """Rows of the model's arguments and of the targets, for a batch that no DataLoader gave."""
+    given, others = (
+        [
+            Source(id(each), tensor, tensor, 0)
+            for each in arguments
+            if (tensor := values.get(id(each))) is not None and is_plain(tensor)
+        ]
+        for arguments in data_arguments(calls)
+    )
+    if not given or (size := _length(given[0].tensor, dim)) is None:
+        return None
+    if _is_flattened(given[0].tensor):
+        return None
+    keys = {source.key for source in given}
+    others = [each for each in others if each.key not in keys and not each.tensor.requires_grad]
+    sources = _along(given + others, size, dim)
+    shapes = [each.tensor.shape for each in sources] + [output.shape for output in outputs]
+    is_ambiguous = any(shape.count(size) > 1 for shape in shapes)
+    tables = frozenset(each.key for each in sources[1:] if is_ambiguous)
+    is_certain = not is_ambiguous and _is_matrix_of_features(sources[0])
+    return Rows(None, size, sources, is_certain, tables)
+
+
+def _along(sources: list[Source], size: int, dim: int) -> list[Source]:
+    """Those with `size` rows: along `dim` if they can be, or else along the other of the two."""
+    found = []
+    for source in sources:
+        dims = [each for each in (dim, 1 - dim) if _length(source.whole, each) == size]
+        found += [source._replace(dim=each) for each in dims[:1]]
+    return found
+
+
+def _length(tensor: Tensor, dim: int) -> int | None:
+    return tensor.shape[dim] if dim < tensor.dim() else None
+
+
+def _is_exact(tensor: Tensor) -> bool:
+    return not (tensor.is_floating_point() or tensor.is_complex())
+
+
+def _is_matrix_of_features(source: Source) -> bool:
+    """Any other may be a sequence with time first."""
+    return source.dim == 0 and source.whole.dim() <= (1 if _is_exact(source.whole) else 2)
+
+
+def _is_flattened(tensor: Tensor) -> bool:
+    base = compat.base(tensor)
+    merged = base.dim() > 1 and base.numel() == tensor.numel() and len(base) < len(tensor)
+    return merged and tensor.is_contiguous()

@@ -1,0 +1,118 @@
+"""Finds the rows that make a micro-batch fail, by putting copies of good rows in others' places.
+
+Shapes and positions stay as they were, and so do the dropout masks. Rows are at fault if the
+micro-batch is finite without them, and fails with any one of them.
+"""
+
+import itertools
+from collections.abc import Collection
+
+import torch
+from torch import Tensor
+
+from amp_guard.diagnose.rows_layout import Rows
+from amp_guard.diagnose.rows_trial import OverBudget, Trial
+from amp_guard.replay.recording import Slot
+
+Row = tuple[Rows, int]
+
+
+class Search:
+    def __init__(self, trial: Trial, layout: list[Rows]) -> None:
+        self._trial, self._layout = trial, layout
+        self._all = [(rows, row) for rows in layout for row in range(rows.size)]
+        self._good: dict[Rows, list[int]] = {}
+        self.is_partial = False
+        """The budget ran out before every suspect had been tried."""
+
+    def run(self, suspects: list[Row]) -> list[Row]:
+        """`suspects` are tried first. They spare most of the replays if they are right."""
+        if suspects and self._is_cured_without(suspects):
+            found = self._confirmed(suspects)
+            if found == suspects or self.is_partial:
+                return found
+            return found if found and self._is_cured_without(found) else []
+        donors = self._donors()
+        found = self._halving(self._all, donors) if donors else []
+        if not found or not self._is_cured_without(found):
+            return []
+        # A sum that only just overflows is cured by leaving out any large row.
+        others = {
+            rows: [r for r in good if r not in donors[rows]][-1:]
+            for rows, good in self._good.items()
+        }
+        if all(others.values()) and not self._fails(found[:1], others):
+            return []
+        confirmed = self._confirmed(found) if len(found) > 1 else found
+        return found if confirmed == found or self.is_partial else []
+
+    def rows_are_samples(self, watched: list[Slot]) -> bool:
+        """Moving whole samples about changes no result but its order. Moving time steps does."""
+        results = []
+        for shift in (0, 1):
+            replaced: dict[int, Tensor] = {}
+            for rows, good in self._good.items():
+                order = [good[row % len(good)] for row in range(rows.size)]
+                replaced |= rows.reordered(
+                    order[shift:] + order[:shift], self._trial.source.recording
+                )
+            results.append(self._trial.evaluate(replaced, watched))
+        is_reduced = any(call.modes.autocast for call in self._trial.calls)
+        return len(results[0]) == len(results[1]) > 0 and all(
+            _have_same_values(left, right, is_reduced) for left, right in zip(*results, strict=True)
+        )
+
+    def _fails(self, kept: Collection[Row], fillers: dict[Rows, list[int]]) -> bool:
+        replaced: dict[int, Tensor] = {}
+        kept = set(kept)
+        for rows in self._layout:
+            filler = itertools.cycle(fillers[rows])
+            order = [row if (rows, row) in kept else next(filler) for row in range(rows.size)]
+            replaced |= rows.reordered(order, self._trial.source.recording)
+        return self._trial.fails(replaced)
+
+    def _is_cured_without(self, suspects: list[Row]) -> bool:
+        rest = set(self._all).difference(suspects)
+        self._good = {
+            rows: [row for row in range(rows.size) if (rows, row) in rest] for rows in self._layout
+        }
+        return all(self._good.values()) and not self._fails(rest, self._good)
+
+    def _confirmed(self, suspects: list[Row]) -> list[Row]:
+        rest, found = set(self._all).difference(suspects), []
+        try:
+            for suspect in suspects:
+                if self._fails(rest | {suspect}, self._good):
+                    found.append(suspect)
+        except OverBudget:
+            self.is_partial = True
+        return found
+
+    def _donors(self) -> dict[Rows, list[int]]:
+        """For each batch, a row whose copies alone are finite."""
+        tried = []
+        for share in (0, 1, 0.5, 0.25):
+            donors = {rows: [round(share * (rows.size - 1))] for rows in self._layout}
+            if donors not in tried and not self._fails((), donors):
+                return donors
+            tried.append(donors)
+        return {}
+
+    def _halving(self, rows: list[Row], donors: dict[Rows, list[int]]) -> list[Row]:
+        """These are taken to fail together. The answer is confirmed afterwards."""
+        if len(rows) == 1:
+            return rows
+        left, right = rows[: len(rows) // 2], rows[len(rows) // 2 :]
+        found = self._halving(left, donors) if self._fails(left, donors) else []
+        if (found or len(right) == 1) and not self._fails(right, donors):
+            return found
+        return found + self._halving(right, donors)
+
+
+def _have_same_values(left: Tensor, right: Tensor, is_reduced: bool) -> bool:
+    if left.shape != right.shape or not left.numel():
+        return left.shape == right.shape
+    tolerance = 1e-2 if is_reduced or left.element_size() < 4 else 1e-5
+    left, right = (each.detach().flatten().float().sort().values for each in (left, right))
+    largest = float(left.nan_to_num(0, 0, 0).abs().max())
+    return torch.allclose(left, right, rtol=0, atol=tolerance * largest)
