@@ -20,7 +20,6 @@ from amp_guard.diagnose.rows_layout import Loaded
 from amp_guard.diagnose.rows_match import is_plain
 from amp_guard.hooks import patches
 from amp_guard.replay.recording import Slot
-from amp_guard.trace.nested import tensors_in
 from amp_guard.vocabulary.records import Sample
 
 _MOST_SAMPLES, _MOST_FIELDS, _LONGEST_TEXT = 100, 16, 1000
@@ -60,8 +59,7 @@ def name_samples(diagnosis: Diagnosis, failures: list[Failure], context: Context
 def _loaded(batch: MicroBatch) -> Loaded:
     texts = (len(value) for _, value in _columns(batch.data) if _holds_text(value))
     size = len(batch.indices) if batch.indices else next(texts, None)
-    tensors = list(filter(is_plain, tensors_in(batch.data)))
-    return Loaded(tensors, size, batch.collate is default_collate)
+    return Loaded.of(batch.data, size, batch.collate is default_collate)
 
 
 def _sample(found: Found, batches: list[MicroBatch]) -> Sample:

@@ -27,7 +27,7 @@ from amp_guard.replay.recording import RecordedCall, Slot
 from amp_guard.vocabulary.records import TensorInfo
 
 _OF_VALUES = (FailureKind.LOSS, FailureKind.OUTPUT, FailureKind.LEFTOVER)
-_NEAR_THE_LIMIT = 4
+_NEAR_THE_LIMIT = 0.25
 _OVER_BUDGET = (
     f"the search for samples stopped at its limit of {MOST_REPLAYS} replays or {MOST_SECONDS} s"
 )
@@ -151,12 +151,13 @@ class RowFinder:
         if rows.may_be_table:
             # A bad weight of one class spoils a column, and so every row.
             spoilt = (_bad_rows(_by_row(tensor, rows.size, 0)) for tensor in self._outputs)
-            if any(len(bad) == rows.size for bad in spoilt) and not rows.sources[0].dim:
+            if any(len(bad) == rows.size for bad in spoilt) and not rows.dim:
                 return False
             # The loss shows whether a target goes with the rows.
             losses = arguments_of(calls[-1]) if calls[-1].is_backward else []
             outputs = outputs + [loss for loss in losses if isinstance(loss, Slot)]
-        return search.rows_are_samples(outputs)
+            return search.rows_commute(outputs)
+        return search.rows_commute(outputs) or search.rows_are_independent(outputs)
 
     def _layouts(
         self, calls: list[RecordedCall], values: dict[int, Tensor], outputs: list[Slot], dim: int
@@ -178,23 +179,25 @@ class RowFinder:
     def _suspects(self, rows: Rows) -> list[Row]:
         """Where the blamed op's bad values lie, if its tensors have the batch's rows."""
         for tensor in self._inputs if self._is_input else self._outputs:
-            bad = _bad_rows(_by_row(tensor, rows.size, rows.sources[0].dim))
+            bad = _bad_rows(_by_row(tensor, rows.size, rows.dim))
             if 0 < len(bad) < rows.size:
                 return [(rows, row) for row in bad]
         return []
 
     def _standing_out(self, found: list[Row]) -> list[Row]:
-        """If the other rows almost overflow too, the fault is the model's."""
-        rows = found[0][0]
-        if self._diagnosis.incident.cause == "overflow" and self._suspects(rows) == found:
-            by_row = _by_row(self._outputs[0], rows.size, rows.sources[0].dim)
-            if by_row is not None and by_row.is_floating_point():
-                peaks = by_row.double().abs().amax(1)
-                usual = float(peaks[peaks.isfinite()].median())
-                if usual * _NEAR_THE_LIMIT > torch.finfo(by_row.dtype).max:
-                    self.notes.append("no sample stands out: the other rows are near the limit too")
-                    return []
-        return found
+        """If most rows overflow, or almost do, the fault is the model's or the whole batch's."""
+        rows, usual = found[0][0], 0.0
+        if self._diagnosis.incident.cause not in ("overflow", "scale_collapse"):
+            return found
+        for output in self._outputs[:1] if self._suspects(rows) else ():
+            by_row = _by_row(output, rows.size, rows.dim)
+            if by_row is not None and by_row.is_floating_point() and by_row.element_size() > 1:
+                peaks = by_row.abs().amax(1)
+                usual = float(peaks[peaks.isfinite()].median()) / torch.finfo(output.dtype).max
+        if usual < _NEAR_THE_LIMIT and 2 * sum(each is rows for each, _ in found) <= rows.size:
+            return found
+        self.notes.append("no sample stands out: most rows overflow or are near the limit")
+        return []
 
     def _by_values(
         self, calls: list[RecordedCall], values: dict[int, Tensor] | None = None

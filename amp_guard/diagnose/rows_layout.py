@@ -1,16 +1,17 @@
 """Which of a micro-batch's tensors hold one row for each sample, and along which dimension."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from amp_guard.diagnose.rows_match import is_plain, match
-from amp_guard.diagnose.rows_trial import Argument, arguments_of
+from amp_guard.diagnose.rows_trial import Argument, arguments_of, from_models
 from amp_guard.hooks import compat
 from amp_guard.replay.recording import RecordedCall, Recording, Slot, WeakInput
+from amp_guard.trace.nested import tensors_in
 
 
 class Loaded(NamedTuple):
@@ -21,6 +22,30 @@ class Loaded(NamedTuple):
     """How many samples it has, if that is known without its tensors."""
     is_stacked: bool
     """By `default_collate`, which puts the samples along the first dimension."""
+    lists: list[list[Tensor]]
+    """Each has one tensor for each sample, as images of several sizes do. Not in `tensors`."""
+
+    @classmethod
+    def of(cls, data: Any, size: int | None, is_stacked: bool) -> "Loaded":
+        lists = [] if is_stacked or not size or size < 2 else _lists_in(data, size, is_top=True)
+        listed = {id(tensor) for each in lists for tensor in each}
+        tensors = [t for t in tensors_in(data) if is_plain(t) and id(t) not in listed]
+        return cls(tensors, size, is_stacked, lists)
+
+
+def _lists_in(data: Any, size: int, *, is_top: bool = False) -> list[list[Tensor]]:
+    if isinstance(data, Mapping):
+        data = list(data.values())
+    elif not isinstance(data, list | tuple):
+        return []
+    elif len(data) == size:
+        samples = [tensors_in(item) for item in data]
+        kinds = {tuple((t.dim(), t.dtype) for t in sample) for sample in samples}
+        # Inputs and targets may be as many as the samples.
+        are_stacked = is_top and (isinstance(data, tuple) or size == 2)
+        if len(kinds) == 1 and not (are_stacked and all(size in t.shape[:2] for t in samples[0])):
+            return [list(each) for each in zip(*samples, strict=True) if all(map(is_plain, each))]
+    return [found for item in data for found in _lists_in(item, size)]
 
 
 class Source(NamedTuple):
@@ -31,6 +56,15 @@ class Source(NamedTuple):
     whole: Tensor
     """Has the rows. `tensor` is this one or a view of it."""
     dim: int
+
+
+class Item(NamedTuple):
+    """An argument that is one sample's tensor."""
+
+    key: int
+    tensor: Tensor
+    row: int
+    among: list[Tensor]
 
 
 @dataclass(eq=False)
@@ -45,6 +79,11 @@ class Rows:
     """Otherwise a replay has to show that these rows are samples."""
     may_be_table: frozenset[int] = frozenset()
     """The keys of sources whose length may only happen to be the batch's."""
+    items: list[Item] = field(default_factory=list)
+
+    @property
+    def dim(self) -> int:
+        return self.sources[0].dim if self.sources else 0
 
     def reordered(self, order: Sequence[int], recording: Recording) -> dict[int, Tensor]:
         """New arguments of the same shapes, in which row `n` holds what row `order[n]` held."""
@@ -61,6 +100,8 @@ class Rows:
                 offset = tensor.storage_offset() - whole.storage_offset()
                 new = new.as_strided(tensor.shape, tensor.stride(), offset)
             made[key] = new.detach().requires_grad_() if tensor.requires_grad else new
+        for key, tensor, row, among in self.items:
+            made[key] = among[order[row]].detach().to(tensor.device, tensor.dtype, copy=True)
         return made
 
 
@@ -79,15 +120,33 @@ def loaded_rows(
 ) -> list[Rows] | None:
     """Of each batch that the calls read. None if they read nothing that is recognised as one's."""
     found: dict[int, list[Source]] = {}
-    for key, tensor in outside_values(calls).items():
+    values = outside_values(calls)
+    for key, tensor in values.items():
         matches = [(n, m) for n, batch in enumerate(batches) if (m := match(tensor, batch.tensors))]
         matches = [each for each in matches if not each[1].is_copy] or matches
         if len(matches) == 1:
             found.setdefault(matches[0][0], []).append(Source(key, tensor, matches[0][1].whole, 0))
-    if not found:
+    items = [_items(values, batch) for batch in batches]
+    if not found and not any(items):
         return None
-    made = (_of_batch(number, batches[number], found[number], dim) for number in sorted(found))
-    return [rows for rows in made if rows is not None]
+    layout = []
+    for number, batch in enumerate(batches):
+        rows = _of_batch(number, batch, found[number], dim) if number in found else None
+        if items[number] and not dim:
+            rows = rows or Rows(number, len(batch.lists[0]), [], is_certain=True)
+            rows.items = items[number]
+        layout += [rows] if rows else []
+    return layout
+
+
+def _items(values: Mapping[int, Tensor], batch: Loaded) -> list[Item]:
+    return [
+        Item(key, tensor, row, among)
+        for among in batch.lists
+        for row, loaded in enumerate(among)
+        for key, tensor in values.items()
+        if tensor.shape == loaded.shape and match(tensor, [loaded])
+    ]
 
 
 def _of_batch(number: int, batch: Loaded, matched: list[Source], dim: int) -> Rows | None:
@@ -109,7 +168,7 @@ def with_masks(rows: Rows, calls: list[RecordedCall]) -> Rows | None:
 
     None if there are none, or if the loop has a permutation, with which it may have shuffled them.
     """
-    known = {source.key for source in rows.sources}
+    known = {source.key for source in rows.sources} | {item.key for item in rows.items}
     derived = [
         Source(key, tensor, tensor, 0)
         for key, tensor in outside_values(calls).items()
@@ -119,20 +178,17 @@ def with_masks(rows: Rows, calls: list[RecordedCall]) -> Rows | None:
     lists = (each.tensor.tolist() for each in derived if each.tensor.dim() == 1)
     if not derived or any(each != in_order == sorted(each) for each in lists):
         return None
-    return Rows(rows.batch, rows.size, rows.sources + derived, rows.is_certain)
+    return replace(rows, sources=rows.sources + derived)
 
 
 def data_arguments(calls: list[RecordedCall]) -> tuple[list[Argument], list[Argument]]:
     """What the models are given, and what else meets their results. No model has made either."""
-    after_models: set[RecordedCall] = set()
+    readers = from_models(calls)
     given: list[Argument] = []
     others: list[Argument] = []
-    for call in calls:
-        if call.is_model or not after_models.isdisjoint(call.parents):
-            arguments = arguments_of(call)
-            data = (a for a in arguments if not (isinstance(a, Slot) and a.call in after_models))
-            (given if call.is_model else others).extend(data)
-            after_models.add(call)
+    for call in readers:
+        data = (a for a in arguments_of(call) if not (isinstance(a, Slot) and a.call in readers))
+        (given if call.is_model else others).extend(data)
     return given, others
 
 
@@ -154,6 +210,10 @@ def argument_rows(
         return None
     keys = {source.key for source in given}
     others = [each for each in others if each.key not in keys and not each.tensor.requires_grad]
+    first, *rest = (each.tensor for each in given + others)
+    if first.dim() > 2 and size not in map(len, rest):
+        # Labels or lengths that go with the second dimension show that time is first.
+        size = next((len(t) for t in rest if _is_exact(t) and len(t) == first.shape[1]), size)
     sources = _along(given + others, size, dim)
     shapes = [each.tensor.shape for each in sources] + [output.shape for output in outputs]
     is_ambiguous = any(shape.count(size) > 1 for shape in shapes)

@@ -10,6 +10,9 @@ from amp_guard.hooks import compat
 from amp_guard.replay.recording import RecordedCall, Recording, WeakInput
 from amp_guard.trace.nested import tensors_in
 
+# These change how a tensor takes part in backward, and write no value.
+_MARKS = frozenset({"requires_grad_", "requires_grad=", "register_hook"})
+
 
 class Match(NamedTuple):
     loaded: Tensor
@@ -36,7 +39,8 @@ def leading_to(recording: Recording, ends: Iterable[RecordedCall]) -> list[Recor
     read: set[object] = set(ends)
     found = []
     for call in reversed(recording.calls):
-        if call in read or not read.isdisjoint(call.writes):
+        changed = (*call.parents, *call.storages) if call.name in _MARKS else call.writes
+        if call in read or not read.isdisjoint(changed):
             found.append(call)
             read.update(call.parents, call.storages)
     return found[::-1]

@@ -5,7 +5,7 @@ micro-batch is finite without them, and fails with any one of them.
 """
 
 import itertools
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 import torch
 from torch import Tensor
@@ -46,21 +46,42 @@ class Search:
         confirmed = self._confirmed(found) if len(found) > 1 else found
         return found if confirmed == found or self.is_partial else []
 
-    def rows_are_samples(self, watched: list[Slot]) -> bool:
-        """Moving whole samples about changes no result but its order. Moving time steps does."""
-        results = []
-        for shift in (0, 1):
-            replaced: dict[int, Tensor] = {}
-            for rows, good in self._good.items():
-                order = [good[row % len(good)] for row in range(rows.size)]
-                replaced |= rows.reordered(
-                    order[shift:] + order[:shift], self._trial.source.recording
-                )
-            results.append(self._trial.evaluate(replaced, watched))
-        is_reduced = any(call.modes.autocast for call in self._trial.calls)
-        return len(results[0]) == len(results[1]) > 0 and all(
-            _have_same_values(left, right, is_reduced) for left, right in zip(*results, strict=True)
+    def rows_commute(self, watched: list[Slot]) -> bool:
+        """Moving whole samples about changes only the results' order. Moving time steps does more."""
+        plain, moved = self._evaluate(watched, list), self._evaluate(watched, _rotated)
+        return len(plain) == len(moved) > 0 and all(
+            self._agree(_sorted(left), _sorted(right))
+            for left, right in zip(plain, moved, strict=True)
         )
+
+    def rows_are_independent(self, watched: list[Slot]) -> bool:
+        """Another first sample changes only the first result. This holds under added noise too."""
+        plain, changed = self._evaluate(watched, list), self._evaluate(watched, _first_replaced)
+        size = self._layout[0].size
+        return len(plain) == len(changed) > 0 and all(
+            left.shape[:1] == (size,)
+            and self._agree(left[1:], right[1:])
+            and not self._agree(left[:1], right[:1])
+            for left, right in zip(plain, changed, strict=True)
+        )
+
+    def _evaluate(
+        self, watched: list[Slot], arrange: Callable[[list[int]], list[int]]
+    ) -> list[Tensor]:
+        """With good rows only."""
+        replaced: dict[int, Tensor] = {}
+        for rows, good in self._good.items():
+            order = arrange([good[row % len(good)] for row in range(rows.size)])
+            replaced |= rows.reordered(order, self._trial.source.recording)
+        return [each.detach() for each in self._trial.evaluate(replaced, watched)]
+
+    def _agree(self, left: Tensor, right: Tensor) -> bool:
+        if left.shape != right.shape or not left.numel():
+            return left.shape == right.shape
+        is_reduced = left.element_size() < 4 or any(c.modes.autocast for c in self._trial.calls)
+        left, right = left.float(), right.float()
+        allowed = (1e-2 if is_reduced else 1e-5) * float(left.nan_to_num(0, 0, 0).abs().max())
+        return torch.allclose(left, right, rtol=0, atol=allowed)
 
     def _fails(self, kept: Collection[Row], fillers: dict[Rows, list[int]]) -> bool:
         replaced: dict[int, Tensor] = {}
@@ -109,10 +130,13 @@ class Search:
         return found + self._halving(right, donors)
 
 
-def _have_same_values(left: Tensor, right: Tensor, is_reduced: bool) -> bool:
-    if left.shape != right.shape or not left.numel():
-        return left.shape == right.shape
-    tolerance = 1e-2 if is_reduced or left.element_size() < 4 else 1e-5
-    left, right = (each.detach().flatten().float().sort().values for each in (left, right))
-    largest = float(left.nan_to_num(0, 0, 0).abs().max())
-    return torch.allclose(left, right, rtol=0, atol=tolerance * largest)
+def _rotated(order: list[int]) -> list[int]:
+    return order[1:] + order[:1]
+
+
+def _first_replaced(order: list[int]) -> list[int]:
+    return order[1:2] + order[1:]
+
+
+def _sorted(tensor: Tensor) -> Tensor:
+    return tensor.flatten().sort().values

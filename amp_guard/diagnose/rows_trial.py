@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -42,6 +43,15 @@ def arguments_of(call: RecordedCall) -> list[Argument]:
     return tensors_in(call.arguments, _ARGUMENTS)
 
 
+def from_models(calls: list[RecordedCall]) -> dict[RecordedCall, None]:
+    """The calls of models, and those that their results go into, in order."""
+    found: dict[RecordedCall, None] = {}
+    for call in calls:
+        if call.is_model or not found.keys().isdisjoint(call.parents):
+            found[call] = None
+    return found
+
+
 @dataclass(eq=False)
 class Trial:
     """The calls that led to one backward pass or output. Arguments are known by their `id`."""
@@ -73,10 +83,15 @@ class Trial:
     ) -> tuple[bool, dict[int, Tensor]]:
         twins = {call: copy.copy(call) for call in self.calls}
 
-        def moved(each: Any) -> Any:
-            if isinstance(each, Slot) and each.call in twins:
-                each = replaced.get(id(each), Slot(twins[each.call], each.index))
-            return replaced.get(id(each), each)
+        readers = from_models(self.calls)
+
+        def moved(each: Any, is_reader: bool = True) -> Any:
+            """A result that is replaced has already had the edits that came before the models."""
+            if not isinstance(each, Slot):
+                return replaced.get(id(each), each)
+            if is_reader and id(each) in replaced:
+                return replaced[id(each)]
+            return Slot(twins.get(each.call, each.call), each.index)
 
         recording, unread = Recording(), {id(slot): slot for slot in watched}
         values: dict[int, Tensor] = {}
@@ -89,8 +104,10 @@ class Trial:
                     recording.calls.append(reader)
 
         for call, twin in twins.items():
-            read(map(id, arguments_of(call)), call)
-            twin.arguments = map_tensors(moved, call.arguments, _ARGUMENTS)
+            read(map(id, arguments_of(call)) if call in readers else (), call)
+            twin.arguments = map_tensors(
+                partial(moved, is_reader=call in readers), call.arguments, _ARGUMENTS
+            )
             twin.parents = [twins[parent] for parent in call.parents if parent in twins]
             twin.training = call.training and not evaluating
             recording.calls.append(twin)

@@ -28,6 +28,7 @@ from amp_guard.evidence.page.report import render_report
 from amp_guard.vocabulary.records import Sample
 from tests.batches.clips import Clips, fit
 from tests.batches.test_batches import ForTrainer, Keyed, Stream, one_ahead
+from tests.corpus.grading import fail, load
 from tests.lightning_support import trainer
 from tests.support import BACKWARD, FORWARD, assert_same, batches, caught, net, train
 
@@ -339,6 +340,44 @@ def test_a_row_that_a_derived_mask_leaves_empty():
         return ((model(tokens) * mask).sum(1) / mask.sum(1)).mean()
 
     assert indices(incident_of(learn, model, DataLoader(TensorDataset(ids), 4, True), loss)) == [7]
+
+
+def test_a_batch_that_is_a_list_of_samples():
+    model, clips = net(), [torch.randn(4, 4) for _ in range(8)]
+    clips[5][2] = FORWARD
+    loader = DataLoader(clips, 4, collate_fn=list)
+    incident = incident_of(learn, model, loader, lambda batch: model(torch.cat(batch)).mean())
+    assert (rows(incident), indices(incident)) == ([1], [5])
+
+
+class Noisy(nn.Linear):
+    def forward(self, x):
+        hidden = super().forward(x)
+        return hidden + hidden.exp() * torch.randn_like(hidden)
+
+
+def test_a_model_that_adds_noise_to_a_batch_made_in_the_loop():
+    model = Noisy(5, 5)
+
+    def loss(row):
+        x = torch.randn(4, 6, 5)
+        x[row] *= 1000
+        return model(x).mean()
+
+    assert rows(incident_of(learn, model, [3], loss)) == [3]
+
+
+@pytest.mark.parametrize(
+    ("name", "row"),
+    [
+        ("ctc_target_longer_than_input", 1),
+        ("second_derivative_pole", 0),
+        ("batchnorm_stats_poisoned", 0),
+        ("mha_fully_padded_sequence", 2),
+    ],
+)
+def test_the_row_that_a_case_of_the_corpus_spoils(name, row):
+    assert rows(fail(load(name))[1]) == [row]
 
 
 def test_a_row_that_torch_refuses():
