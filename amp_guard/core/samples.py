@@ -48,7 +48,7 @@ def name_samples(diagnosis: Diagnosis, failures: list[Failure], context: Context
         incident.notes += dict.fromkeys(finder.notes)
         if len(found) > _MOST_SAMPLES:
             incident.notes.append(f"{len(found):,} samples are at fault; the first are listed")
-        if finder.failed and batches:
+        if len(finder.failed) == 1 and batches:
             failed = context.batches.used_by(step, finder.failed[0]) or batches
     if found and found[0].batch is not None:
         failed = [batches[found[0].batch]]

@@ -19,6 +19,7 @@ from amp_guard.diagnose.rows_trial import (
     OverBudget,
     Trial,
     arguments_of,
+    from_models,
 )
 from amp_guard.hooks import compat
 from amp_guard.hooks.model_tree import walk
@@ -27,6 +28,7 @@ from amp_guard.replay.recording import RecordedCall, Slot
 from amp_guard.vocabulary.records import TensorInfo
 
 _OF_VALUES = (FailureKind.LOSS, FailureKind.OUTPUT, FailureKind.LEFTOVER)
+_UNFINISHED = (FailureKind.ERROR, FailureKind.STRICT)
 _NEAR_THE_LIMIT = 0.25
 _OVER_BUDGET = (
     f"the search for samples stopped at its limit of {MOST_REPLAYS} replays or {MOST_SECONDS} s"
@@ -66,7 +68,7 @@ class RowFinder:
         """The storages in which bad values came from outside."""
         self.notes: list[str] = []
         self.failed: list[list[RecordedCall]] = []
-        """The calls of each micro-batch that failed on its own."""
+        """The calls of each micro-batch that is not known to be finite."""
 
     def find(self) -> list[Found]:
         found: list[Found] = []
@@ -91,25 +93,25 @@ class RowFinder:
         ends = [[call] for call in recording.calls if call.is_backward]
         if self._diagnosis.kind in (FailureKind.OUTPUT, FailureKind.LEFTOVER):
             ends = [[each.call for each in self._wanted if isinstance(each, Slot)]]
-        elif not ends or self._diagnosis.kind in (FailureKind.ERROR, FailureKind.STRICT):
+        elif not ends or self._diagnosis.kind in _UNFINISHED:
             last = recording.calls.index(recording.models[-1]) if recording.models else 0
             ends.append(recording.calls[last:])
         return [leading_to(recording, each) for each in ends]
 
     def _by_replay(self, calls: list[RecordedCall]) -> list[Row]:
         kind = self._diagnosis.kind
+        wanted = [w for w in self._wanted if not isinstance(w, Slot) or w.call in calls]
+        if not calls or not (wanted or kind in _UNFINISHED):
+            return []
+        self.failed.append(calls)
         # Under `strict`, the step is still running.
         if not self._diagnosis.may_replay or kind is FailureKind.STRICT:
             raise Inconclusive
-        wanted = [w for w in self._wanted if not isinstance(w, Slot) or w.call in calls]
-        if not calls or not (wanted or kind is FailureKind.ERROR):
-            return []
         trial = Trial(self._source, calls, wanted, kind not in _OF_VALUES, self._budget)
         data = [
             a for each in rows_layout.data_arguments(calls) for a in each if isinstance(a, Slot)
         ]
         outputs = [Slot(call, 0) for call in calls if call.is_model]
-        self.failed.append(calls)
         fails, values = trial.reproduce([*data, *outputs])
         if not fails:
             self.failed.pop()
@@ -164,16 +166,20 @@ class RowFinder:
     ) -> Iterator[list[Rows]]:
         """`values` are of the arguments that recorded calls made, and of `outputs`."""
         layout = rows_layout.loaded_rows(calls, self._batches, dim)
+        results = [values[id(slot)] for slot in outputs if id(slot) in values] or self._outputs
+        values = values | rows_layout.outside_values(calls)
+        prepared = rows_layout.argument_rows(calls, values, results, dim)
         if layout is None:
-            results = [values[id(slot)] for slot in outputs if id(slot) in values] or self._outputs
-            values = values | rows_layout.outside_values(calls)
-            rows = rows_layout.argument_rows(calls, values, results, dim)
             sizes = {batch.size for batch in self._batches} - {None}
-            if rows is not None and (not sizes or rows.size in sizes):
-                yield [rows]
+            if prepared is not None and (not sizes or prepared.size in sizes):
+                yield [prepared]
         elif layout:
             yield layout
             if len(layout) == 1 and (rows := rows_layout.with_masks(layout[0], calls)):
+                yield [rows]
+            # A loop that writes to one row spoils whichever sample is put there.
+            writes = any(call.writes for call in set(calls).difference(from_models(calls)))
+            if writes and prepared and (rows := rows_layout.as_loaded(prepared, layout[0])):
                 yield [rows]
 
     def _suspects(self, rows: Rows) -> list[Row]:

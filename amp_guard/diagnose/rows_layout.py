@@ -80,6 +80,8 @@ class Rows:
     may_be_table: frozenset[int] = frozenset()
     """The keys of sources whose length may only happen to be the batch's."""
     items: list[Item] = field(default_factory=list)
+    at_models: bool = False
+    """The sources are as the loop has prepared them, and not as they were loaded."""
 
     @property
     def dim(self) -> int:
@@ -90,7 +92,7 @@ class Rows:
         wholes, made = {}, {}
         for key, tensor, whole, dim in self.sources:
             if id(whole) not in wholes:
-                old = recording.saved.get(id(whole))
+                old = None if self.at_models else recording.saved.get(id(whole))
                 values = (whole if old is None else old.values).detach()
                 wholes[id(whole)] = values.index_select(
                     dim, torch.tensor(order, device=whole.device)
@@ -219,7 +221,18 @@ def argument_rows(
     is_ambiguous = any(shape.count(size) > 1 for shape in shapes)
     tables = frozenset(each.key for each in sources[1:] if is_ambiguous)
     is_certain = not is_ambiguous and _is_matrix_of_features(sources[0])
-    return Rows(None, size, sources, is_certain, tables)
+    return Rows(None, size, sources, is_certain, tables, at_models=True)
+
+
+def as_loaded(prepared: Rows, loaded: Rows) -> Rows | None:
+    """The model's rows as the batch's, if the loop has left at least half of them as they were."""
+    given = prepared.sources[0]
+    for source in loaded.sources:
+        if (source.whole.shape, source.dim) == (given.whole.shape, given.dim):
+            same = source.whole.to(given.whole) == given.whole
+            if 2 * same.movedim(given.dim, 0).reshape(loaded.size, -1).all(1).sum() >= loaded.size:
+                return replace(prepared, batch=loaded.batch, is_certain=loaded.is_certain)
+    return None
 
 
 def _along(sources: list[Source], size: int, dim: int) -> list[Source]:

@@ -6,6 +6,7 @@ micro-batch is finite without them, and fails with any one of them.
 
 import itertools
 from collections.abc import Callable, Collection
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -19,7 +20,7 @@ Row = tuple[Rows, int]
 
 class Search:
     def __init__(self, trial: Trial, layout: list[Rows]) -> None:
-        self._trial, self._layout = trial, layout
+        self._trial, self._layout = replace(trial, at_models=layout[0].at_models), layout
         self._all = [(rows, row) for rows in layout for row in range(rows.size)]
         self._good: dict[Rows, list[int]] = {}
         self.is_partial = False
@@ -47,7 +48,7 @@ class Search:
         return found if confirmed == found or self.is_partial else []
 
     def rows_commute(self, watched: list[Slot]) -> bool:
-        """Moving whole samples about changes only the results' order. Moving time steps does more."""
+        """Moving samples about changes only the results' order. Moving time steps does more."""
         plain, moved = self._evaluate(watched, list), self._evaluate(watched, _rotated)
         return len(plain) == len(moved) > 0 and all(
             self._agree(_sorted(left), _sorted(right))

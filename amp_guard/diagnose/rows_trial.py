@@ -62,6 +62,8 @@ class Trial:
     """What was harmed. With none, any non-finite value that is not deliberate counts."""
     backward: bool
     budget: Budget
+    at_models: bool = False
+    """Arguments are replaced only from the models on, after the loop has prepared them."""
 
     def reproduce(self, watched: Iterable[Slot]) -> tuple[bool, dict[int, Tensor]]:
         """Whether it fails as it is, and the values of `watched`. This costs no budget."""
@@ -85,13 +87,10 @@ class Trial:
 
         readers = from_models(self.calls)
 
-        def moved(each: Any, is_reader: bool = True) -> Any:
-            """A result that is replaced has already had the edits that came before the models."""
-            if not isinstance(each, Slot):
-                return replaced.get(id(each), each)
-            if is_reader and id(each) in replaced:
+        def moved(each: Any, may_replace: bool = True) -> Any:
+            if may_replace and id(each) in replaced:
                 return replaced[id(each)]
-            return Slot(twins.get(each.call, each.call), each.index)
+            return Slot(twins.get(each.call, each.call), each.index) if type(each) is Slot else each
 
         recording, unread = Recording(), {id(slot): slot for slot in watched}
         values: dict[int, Tensor] = {}
@@ -106,7 +105,9 @@ class Trial:
         for call, twin in twins.items():
             read(map(id, arguments_of(call)) if call in readers else (), call)
             twin.arguments = map_tensors(
-                partial(moved, is_reader=call in readers), call.arguments, _ARGUMENTS
+                partial(moved, may_replace=call in readers or not self.at_models),
+                call.arguments,
+                _ARGUMENTS,
             )
             twin.parents = [twins[parent] for parent in call.parents if parent in twins]
             twin.training = call.training and not evaluating

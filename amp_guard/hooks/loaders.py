@@ -107,6 +107,8 @@ def place(iterator: Any, waited: set[int] | None, ok: bool) -> Place:
     tasks: Any = [None] if waited is None else waited.difference(iterator._task_info)
     drawn = [current.drawn.pop(task, None) for task in tasks]
     known = len(drawn) == 1 and not isinstance(iterator._dataset, IterableDataset)
+    # Another library's iterator may have workers, and keep track of them in a way of its own.
+    known = known and (waited is not None or not iterator._num_workers)
     collate = iterator._collate_fn if iterator._auto_collation else None
     number = count - 1 if count else None
     return Place(current, current.epoch, number, drawn[0] if known else None, collate)

@@ -211,6 +211,16 @@ def test_a_loop_that_reworks_its_batch(prepare, value):
     assert (rows(incident), indices(incident)) == ([5], [29])
 
 
+@pytest.mark.parametrize("copies", [False, True])
+def test_a_row_that_the_loop_itself_spoils(copies):
+    def prepare(batch):
+        x = batch["x"].clone() if copies else batch["x"]
+        x[batch["number"] == 29] = FORWARD
+        return {**batch, "x": x}
+
+    assert indices(incident_of(fit, net(), DataLoader(Clips({}), 6, True), prepare=prepare)) == [29]
+
+
 def by_length(samples):
     return default_collate(sorted(samples, key=lambda sample: -sample["number"]))
 
