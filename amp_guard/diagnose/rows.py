@@ -122,6 +122,8 @@ class RowFinder:
                 break
             for layout in self._layouts(calls, values, outputs, dim):
                 if all(rows.size == 1 for rows in layout):
+                    if self._is_input:
+                        return self._by_values(calls, values)
                     if layout[0].is_certain or dim == self._time_is_first:
                         return [(rows, 0) for rows in layout]
                     break

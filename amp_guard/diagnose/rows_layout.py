@@ -174,7 +174,10 @@ def with_masks(rows: Rows, calls: list[RecordedCall]) -> Rows | None:
     derived = [
         Source(key, tensor, tensor, 0)
         for key, tensor in outside_values(calls).items()
-        if key not in known and len(tensor) == rows.size and _is_exact(tensor)
+        if key not in known
+        and len(tensor) == rows.size
+        and _is_exact(tensor)
+        and not _is_offsets(tensor)
     ]
     in_order = list(range(rows.size))
     lists = (each.tensor.tolist() for each in derived if each.tensor.dim() == 1)
@@ -238,7 +241,7 @@ def as_loaded(prepared: Rows, loaded: Rows) -> Rows | None:
 def _along(sources: list[Source], size: int, dim: int) -> list[Source]:
     """Those with `size` rows: along `dim` if they can be, or else along the other of the two."""
     found = []
-    for source in sources:
+    for source in (each for each in sources if not _is_offsets(each.whole)):
         dims = [each for each in (dim, 1 - dim) if _length(source.whole, each) == size]
         found += [source._replace(dim=each) for each in dims[:1]]
     return found
@@ -250,6 +253,12 @@ def _length(tensor: Tensor, dim: int) -> int | None:
 
 def _is_exact(tensor: Tensor) -> bool:
     return not (tensor.is_floating_point() or tensor.is_complex())
+
+
+def _is_offsets(tensor: Tensor) -> bool:
+    """Into samples that lie end to end. Out of order, they can make a kernel read out of bounds."""
+    numbers = tensor.tolist() if tensor.dim() == 1 and _is_exact(tensor) else []
+    return numbers[:1] == [0] and numbers == sorted(numbers) and numbers[-1] >= len(numbers)
 
 
 def _is_matrix_of_features(source: Source) -> bool:

@@ -390,6 +390,23 @@ def test_the_row_that_a_case_of_the_corpus_spoils(name, row):
     assert rows(fail(load(name))[1]) == [row]
 
 
+def test_offsets_into_joined_samples_are_never_reordered():
+    model, seen = nn.EmbeddingBag(9, 2, mode="sum"), []
+    model.weight.data[0] = -1000
+    model.register_forward_pre_hook(lambda _, args: seen.append(args[1].tolist()))
+    texts = torch.tensor([[1, 2], [3, 0], [4, 5], [6, 7]])
+    loader = DataLoader(
+        texts, 4, collate_fn=lambda texts: (torch.cat(texts), torch.arange(0, 8, 2))
+    )
+    incident = incident_of(learn, model, loader, lambda batch: (model(*batch) + 99).log().sum())
+    assert incident.samples == []
+    assert all(offsets == [0, 2, 4, 6] for offsets in seen)
+
+
+def test_a_batch_of_one_that_arrived_bad():
+    assert indices(incident_of(fit, net(), DataLoader(Clips({29: math.nan}), 1))) == [29]
+
+
 def test_a_row_that_torch_refuses():
     model = net()
     with pytest.raises(ValueError) as error, amp_guard.check():
