@@ -2,10 +2,12 @@
 
 from amp_guard.core.context import Context
 from amp_guard.core.distributed import own_rank
+from amp_guard.core.step_capture import capture_step
+from amp_guard.evidence.dump_step import StepDraft
 from amp_guard.diagnose.failure import Diagnosis
 from amp_guard.evidence.dump import write_dump
 from amp_guard.evidence.message import render_message
-from amp_guard.vocabulary.notices import warn_once
+from amp_guard.vocabulary.notices import own_failure, warn_once
 
 
 def dump(diagnosis: Diagnosis, context: Context) -> None:
@@ -16,10 +18,23 @@ def dump(diagnosis: Diagnosis, context: Context) -> None:
         return
     try:
         write_dump(
-            incident, diagnosis.tensors, folder=folder, options=config, render=render_message
+            incident,
+            diagnosis.tensors,
+            folder=folder,
+            options=config,
+            render=render_message,
+            step=_step(diagnosis, context),
         )
         context.run.count_dump()
     except Exception as error:
         reason = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
         incident.notes.append(f"no dump could be written in {folder} ({reason})")
         warn_once(f"cannot write a dump in {folder} ({reason}).", key="dump")
+
+
+def _step(diagnosis: Diagnosis, context: Context) -> StepDraft | None:
+    try:
+        return capture_step(diagnosis, context)
+    except Exception as error:
+        own_failure("the step's batches and state could not be put in its dump", error)
+        return None

@@ -12,10 +12,21 @@ INCIDENT = "incident.json"
 TENSORS = "tensors.safetensors"
 STACK = "stack.txt"
 MESSAGE = "message.txt"
+STEP = "step.json"
+BATCHES = "batches.safetensors"
+STATE = "state.safetensors"
 PARTIAL = ".partial"
 """Ends the hidden name of a folder that is being written, or of a file that marks one as such."""
 
-SIZE_LIMITS = {INCIDENT: 64 * MIB, TENSORS: 16 * 1024 * MIB, STACK: 16 * MIB, MESSAGE: 16 * MIB}
+SIZE_LIMITS = {
+    INCIDENT: 64 * MIB,
+    TENSORS: 16 * 1024 * MIB,
+    STACK: 16 * MIB,
+    MESSAGE: 16 * MIB,
+    STEP: 256 * MIB,
+    BATCHES: 2**20 * MIB,
+    STATE: 2**20 * MIB,
+}
 
 
 @dataclass(frozen=True)

@@ -1,20 +1,23 @@
 """Reads a dump folder. It may come from anyone, so nothing in it is trusted or executed."""
 
-import contextlib
+import functools
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
 from safetensors.torch import load_file
-from torch import Tensor
+from torch import Tensor, nn
+from torch.amp import GradScaler
+from torch.optim import Optimizer
 
 from amp_guard.evidence import dump_format as names
+from amp_guard.evidence.dump_files import read_tensors, read_text
+from amp_guard.evidence.dump_restore import StoredStep, restore
 from amp_guard.evidence.dump_format import Header, Writer
 from amp_guard.evidence.dump_json import Malformed, decode
-from amp_guard.evidence.dump_tensors import Saved, restore
 from amp_guard.evidence.location import Address, Location, locate, reading
 from amp_guard.vocabulary.errors import DumpError, first_line, require_size
 from amp_guard.vocabulary.records import Incident
@@ -39,6 +42,44 @@ class Dump:
     """The folder: a `Path` on the local disk, and a URL anywhere else."""
     writer: Writer
     format: int
+    stored_step: StoredStep = field(repr=False)
+
+    @functools.cached_property
+    def batches(self) -> list[Any]:
+        """The step's micro-batches as the loop got them, on the CPU. Empty if none was saved."""
+        return self._read_batches()
+
+    def restore(
+        self,
+        model: nn.Module | Sequence[nn.Module],
+        optimizer: Optimizer | Sequence[Optimizer] | None = None,
+        scaler: GradScaler | None = None,
+        *,
+        strict: bool = True,
+    ) -> list[Any]:
+        """Put back weights, buffers, optimizer state, loss scale and RNG from before the step.
+
+        Returns a new copy of `batches`. Raises `DumpError`, and changes nothing, if the model or
+        optimizer does not match or, with `strict`, if the dump lacks a part of the step.
+        """
+        models = _each("model", model, nn.Module)
+        optimizers = [] if optimizer is None else _each("optimizer", optimizer, Optimizer)
+        if scaler is not None:
+            _each("scaler", [scaler], GradScaler)
+        batches = self._read_batches()
+        restore(self.stored_step, models, optimizers, scaler, strict)
+        return batches
+
+    def _read_batches(self) -> list[Any]:
+        return [self.stored_step.value(batch.data) for batch in self.stored_step.saved.batches]
+
+
+def _each(name: str, given: Any, kind: type) -> list[Any]:
+    items = list(given) if isinstance(given, list | tuple) else [given]
+    for item in items:
+        if not isinstance(item, kind):
+            raise TypeError(f"{name} must be a torch {kind.__name__}, not {type(item).__name__}.")
+    return items
 
 
 def load_dump(path: Address) -> Dump:
@@ -59,6 +100,7 @@ def load_dump(path: Address) -> Dump:
         path=folder.address,
         writer=header.writer,
         format=header.format,
+        stored_step=StoredStep(folder.absolute),
     )
 
 
@@ -117,42 +159,3 @@ def read_incident(folder: Location) -> tuple[Incident, Header]:
         raise DumpError(f"{path}: damaged, as {error}") from None
     incident.dump = str(folder.absolute)
     return incident, header
-
-
-@contextlib.contextmanager
-def opened(file: Location) -> Iterator[Path]:
-    """One of a dump's files, on the local disk. Any failure in the block is a `DumpError`."""
-    with reading(file):
-        info = file.fs.info(file.path)
-        if info["type"] != "file":
-            raise DumpError(f"{file}: not a regular file")
-        require_size(file, info["size"] or 0, names.SIZE_LIMITS[file.name])
-        with file.on_disk() as path:
-            yield path
-
-
-def read_text(file: Location) -> str:
-    with opened(file) as path:
-        try:
-            return path.read_bytes().decode("utf-8")
-        except UnicodeDecodeError:
-            raise DumpError(f"{file}: cut short, or not UTF-8 text") from None
-
-
-def read_tensors(file: Location, described: Mapping[str, Saved]) -> dict[str, Tensor]:
-    with opened(file) as path:
-        try:
-            arrays = load_file(path)
-        except (SafetensorError, ValueError) as error:
-            reason = first_line(error)
-            raise DumpError(f"{file}: cut short, or not safetensors ({reason})") from None
-    tensors = {}
-    for name, saved in described.items():
-        try:
-            tensors[name] = restore(name, saved, arrays)
-        except (KeyError, RuntimeError, TypeError, ValueError) as error:
-            reason = f"no {error}" if isinstance(error, KeyError) else first_line(error)
-            raise DumpError(
-                f"{file}: {name!r} is not as {names.INCIDENT} describes it ({reason})"
-            ) from None
-    return tensors

@@ -1,7 +1,7 @@
 """Which tensors go in a dump, and how those that safetensors cannot hold are stored."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -32,11 +32,20 @@ class Saved:
 
 @dataclass
 class Selection:
-    arrays: dict[str, Tensor]
+    arrays: dict[str, Tensor] = field(default_factory=dict)
     """What safetensors writes: contiguous, on the CPU, and sharing no memory."""
-    saved: dict[str, Saved]
-    omitted: dict[str, str]
+    saved: dict[str, Saved] = field(default_factory=dict)
+    omitted: dict[str, str] = field(default_factory=dict)
     """Why each of the other tensors is not there."""
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self.arrays.values())
+
+    def add(self, other: "Selection") -> None:
+        self.arrays |= other.arrays
+        self.saved |= other.saved
+        self.omitted |= other.omitted
 
 
 class _NoRoom(Exception):
@@ -47,7 +56,7 @@ def select(tensors: Mapping[str, Tensor], cap: float) -> Selection:
     """Copy the tensors, in order, that fit in `cap` bytes. One that fails loses only itself."""
     if cap == 0:
         return Selection({}, {}, dict.fromkeys(tensors, "max_dump_mb is 0"))
-    chosen = Selection({}, {}, {})
+    chosen = Selection()
     room = cap
     for name, tensor in tensors.items():
         try:
@@ -61,7 +70,7 @@ def select(tensors: Mapping[str, Tensor], cap: float) -> Selection:
                 room -= sum(array.nbytes for array in arrays.values())
         except _NoRoom as error:
             chosen.omitted[name] = (
-                f"it takes {_size(error.args[0])}, and max_dump_mb left {_size(room)}"
+                f"it takes {size_text(error.args[0])}, and max_dump_mb left {size_text(room)}"
             )
         except Unreadable as error:
             chosen.omitted[name] = f"it is {error}"
@@ -72,6 +81,15 @@ def select(tensors: Mapping[str, Tensor], cap: float) -> Selection:
             chosen.arrays |= arrays
             chosen.saved[name] = saved
     return chosen
+
+
+def stored_bytes(tensor: Tensor) -> int:
+    """What `select` would take for it. 0 for one that it cannot read."""
+    try:
+        with hidden():
+            return sum(map(_stored_bytes, leaves_of(tensor)))
+    except Unreadable:
+        return 0
 
 
 def restore(name: str, saved: Saved, arrays: Mapping[str, Tensor]) -> Tensor:
@@ -142,5 +160,5 @@ def _to_arrays(name: str, copy: Tensor) -> tuple[dict[str, Tensor], str]:
     return {name: copy.contiguous()}, "values"
 
 
-def _size(count: float) -> str:
+def size_text(count: float) -> str:
     return f"{count / MIB:,.1f} MiB" if count >= MIB else f"{count:,.0f} bytes"

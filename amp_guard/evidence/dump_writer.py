@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import json
+import math
 import os
 import platform
 import shutil
@@ -12,6 +13,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from amp_guard.evidence import dump_format as names
@@ -20,6 +22,9 @@ from amp_guard.evidence.dump_json import encode
 from amp_guard.evidence.dump_publishing import draft_folder, free_names, publish
 from amp_guard.evidence.dump_tensors import MIB, select
 from amp_guard.evidence.location import Address, locate
+from amp_guard.evidence.dump_command import command_for
+from amp_guard.evidence.dump_step import WEIGHTS, SavedStep, StepDraft
+from amp_guard.vocabulary.errors import first_line
 from amp_guard.measure import hidden
 from amp_guard.vocabulary.options import GuardConfig
 from amp_guard.vocabulary.records import Frame, Incident
@@ -36,6 +41,7 @@ def write_dump(
     folder: Address,
     options: GuardConfig,
     render: Callable[[Incident], str],
+    step: StepDraft | None = None,
 ) -> None:
     """Write a new dump under `folder`, and set `incident.dump` to its path or URL.
 
@@ -49,7 +55,16 @@ def write_dump(
         with draft_folder(parent, stem) as draft:
             _write_text(draft / names.STACK, _stack_text(incident))
             readable = names.SIZE_LIMITS[names.TENSORS] - _LARGEST_SAFETENSORS_HEADER
-            chosen = select(tensors, min(options.max_dump_mb * MIB, readable))
+            room = min(options.max_dump_mb * MIB, readable)
+            # The harmed gradients are as large as the weights, and of less use.
+            last = set(incident.harmed_names[1:])
+            chosen = select({name: t for name, t in tensors.items() if name not in last}, room)
+            room -= chosen.nbytes
+            if step is not None:
+                size = _write_step(draft, step, math.inf if options.save_state else room)
+                room -= 0 if options.save_state else size
+                _note_what_is_missing(incident, step.saved)
+            chosen.add(select({name: t for name, t in tensors.items() if name in last}, room))
             _write_tensors(draft / names.TENSORS, chosen.arrays)
             header = Header(
                 format=names.FORMAT,
@@ -62,14 +77,37 @@ def write_dump(
             )
             for final in free_names(parent, stem):
                 incident.dump = str(final)
+                if step is not None and step.saved.has_loaded_batches:
+                    incident.command = command_for(incident.dump)
                 _write_text(draft / names.MESSAGE, render(incident) + "\n")
                 # Last, so that a folder with this file has all the others.
                 _write_text(draft / names.INCIDENT, _incident_text(incident, header))
                 if publish(draft, final):
                     return
     except BaseException:
-        incident.dump = None
+        incident.dump = incident.command = None
         raise
+
+
+def _write_step(draft: Path, step: StepDraft, room: float) -> int:
+    """Returns the bytes of its tensors. A disk that is too full for them loses nothing else."""
+    batches, state = step.select(room)
+    try:
+        for name, chosen in (names.BATCHES, batches), (names.STATE, state):
+            if chosen.arrays:
+                _write_tensors(draft / name, chosen.arrays)
+    except (OSError, SafetensorError) as error:
+        for name in names.BATCHES, names.STATE:
+            (draft / name).unlink(missing_ok=True)
+        step.saved.omitted = dict.fromkeys(step.groups, f"writing failed ({first_line(error)})")
+        batches, state = step.select(room)
+    _write_text(draft / names.STEP, json.dumps(encode(step.saved), allow_nan=False) + "\n")
+    return batches.nbytes + state.nbytes
+
+
+def _note_what_is_missing(incident: Incident, saved: SavedStep) -> None:
+    if saved.has_loaded_batches and (reason := saved.omitted.get(WEIGHTS)):
+        incident.notes.append(f"the dump holds no weights from before the step: {reason}")
 
 
 def _write_text(path: Path, text: str) -> None:

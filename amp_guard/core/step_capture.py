@@ -1,0 +1,203 @@
+"""Gathers a failed step's batches, and the state from before it, for its dump."""
+
+from typing import Any
+
+from torch import Tensor, nn
+from torch.amp import GradScaler
+from torch.optim import Optimizer
+
+from amp_guard.core.context import Context
+from amp_guard.diagnose.failure import Diagnosis, FailureKind
+from amp_guard.diagnose.names import NameIndex
+from amp_guard.evidence import dump_step as parts
+from amp_guard.evidence.dump_restore import inner_optimizer, parameters_of
+from amp_guard.evidence.dump_step import SavedBatch, SavedModel, SavedOptimizer, StepDraft
+from amp_guard.evidence.dump_values import not_saved_in, pack
+from amp_guard.hooks import compat, model_tree, patches, zero
+from amp_guard.hooks.live_objects import live
+from amp_guard.replay import inputs
+from amp_guard.replay.recording import RecordedCall
+from amp_guard.replay.state import RandomState
+from amp_guard.vocabulary.names import dtype_name
+from amp_guard.vocabulary.numbers import listed
+
+_OF_GRADIENTS = (FailureKind.GRADIENT, FailureKind.SCALE)
+
+
+def capture_step(diagnosis: Diagnosis, context: Context) -> StepDraft:
+    """It copies no tensor: the dump's writer does, if they fit."""
+    draft = StepDraft()
+    draft.saved.omitted = _what_is_gone(diagnosis, context)
+    draft.saved.gaps = _gaps(diagnosis, context)
+    with patches.unobserved():
+        _add_conditions(draft, diagnosis, context)
+        if parts.BATCHES not in draft.saved.omitted:
+            _add_batches(draft, context)
+        _add_optimizers(draft, context, _add_models(draft, context))
+    return draft
+
+
+def _what_is_gone(diagnosis: Diagnosis, context: Context) -> dict[str, str]:
+    config, step = context.config, context.step
+    everything = parts.BATCHES, parts.BUFFERS, parts.WEIGHTS, parts.OPTIMIZER
+    if config.max_dump_mb == 0 and not config.save_state:
+        return dict.fromkeys(everything, "max_dump_mb was 0")
+    is_late = diagnosis.kind is FailureKind.UPDATE and not context.updated
+    if is_late or diagnosis.incident.step != context.run.step:
+        return dict.fromkeys(everything, "the fault was found after its step had ended")
+    # With no backward of its own, the step is a second optimizer's on the same gradients.
+    follows = diagnosis.kind in _OF_GRADIENTS and not step.backwards
+    if context.updated or follows or step.updated_unseen:
+        reason = "the update had been made when the fault was found"
+    elif config.save_state is False:
+        reason = "save_state was false"
+    elif zero.partitions_parameters(step.models):
+        reason = "DeepSpeed ZeRO-3 keeps the weights outside the model"
+    else:
+        return {}
+    return dict.fromkeys((parts.WEIGHTS, parts.OPTIMIZER), reason)
+
+
+def _gaps(diagnosis: Diagnosis, context: Context) -> list[str]:
+    incident, gaps = diagnosis.incident, []
+    if not context.step.restorable:
+        gaps.append("some buffers were saved as the step left them")
+    if incident.phase == "optimizer" and diagnosis.kind in _OF_GRADIENTS:
+        gaps.append("the dump does not hold the gradients that earlier steps left")
+    if diagnosis.kind is FailureKind.STATE and incident.module is None:
+        gaps.append("the fault was in the loop's own code, which may come after the update")
+    return gaps
+
+
+def _add_conditions(draft: StepDraft, diagnosis: Diagnosis, context: Context) -> None:
+    saved, step, calls = draft.saved, context.step, context.step.recording.models
+    saved.backwards = step.backwards
+    saved.evaluates = not (step.backwards or (calls and calls[-1].modes.grad)) and (
+        diagnosis.kind not in _OF_GRADIENTS
+    )
+    dtypes = (dtype for call in calls for _, dtype in call.modes.autocast)
+    saved.autocast = next(map(dtype_name, dtypes), None)
+    saved.compiled = any(call.is_compiled_function for call in calls) or any(
+        map(model_tree.is_compiled, step.roots())
+    )
+    if step.scale is not None:
+        saved.loss_scale = step.read_scale()
+        for scaler in live(GradScaler):
+            if scaler.is_enabled() and compat.loss_scale(scaler) is step.scale:
+                saved.growth_tracker = scaler.state_dict()["_growth_tracker"]
+
+
+def _add_batches(draft: StepDraft, context: Context) -> None:
+    saved, tensors, recording = draft.saved, draft.groups[parts.BATCHES], context.step.recording
+    passes = inputs.passes(recording)
+
+    def packed(state: RandomState | None, name: str) -> Any:
+        return state and pack(parts.random_values(state), f"random/{name}", tensors)
+
+    def first_random(calls: list[RecordedCall]) -> RandomState | None:
+        return next((call.random for call in calls if call.is_model and call.modes.grad), None)
+
+    loaded = context.batches.of(context.step)
+    loaders = list(dict.fromkeys(batch.loader for batch in loaded))
+    for number, batch in enumerate(loaded):
+        name = f"batch {number}"
+        saved.batches.append(
+            SavedBatch(
+                pack(batch.data, name, tensors),
+                loaders.index(batch.loader),
+                pack(batch.indices, f"indices/{name}", tensors),
+                batch.epoch,
+                batch.batch_index,
+                packed(batch.random, name),
+            )
+        )
+    for number, calls in enumerate(passes):
+        name = f"batch {number}"
+        if loaded:
+            saved.forward_random.append(packed(first_random(calls), f"forward {number}"))
+        else:
+            data = pack(inputs.inputs_of(recording, calls), name, tensors)
+            random = next(call.random for call in calls if call.is_model)
+            saved.batches.append(SavedBatch(data, random=packed(random, name)))
+    tensors.update({name: inputs.as_given(recording, t) for name, t in tensors.items()})
+    if not saved.batches:
+        saved.omitted[parts.BATCHES] = "no DataLoader made one, and no call of a model was recorded"
+    if kinds := not_saved_in([batch.data for batch in saved.batches]):
+        saved.gaps.append(f"the dump's batches lack their objects of type {listed(sorted(kinds))}")
+
+
+def _add_models(draft: StepDraft, context: Context) -> dict[int, str]:
+    """Returns the name in the dump of each parameter, by its id."""
+    step, run, names = context.step, context.run, {}
+    # Those in training first, in the order in which a new run will meet them.
+    seen = [*run.models, *step.models, *filter(None, [context.blocks.model])]
+    # Of two copies of one buffer, the earlier wins.
+    plans = reversed(step.plans.values())
+    old = {(id(table), key): values for plan in plans for table, key, values in plan.old_values()}
+    for number, model in enumerate(NameIndex(None, seen).models):
+        modules = model_tree.names_of(model)
+        called = [module for module in seen if module in modules]
+        trained = any(module in modules for module in run.models)
+        saved = SavedModel(type(model).__name__, {}, [], trained, called[0].training)
+        saved.called = list(dict.fromkeys(modules[module] for module in called))
+        members = [(member, True) for member in parts.parameters_in(model)]
+        members += [(member, False) for member in parts.buffers_in(model)]
+        for (name, tensor, table, key), is_parameter in members:
+            if is_parameter:
+                saved.parameters[name] = parts.shape_of(tensor)
+                names[id(tensor)] = f"model {number}/{name}"
+            if tensor is None or nn.parameter.is_lazy(tensor):
+                continue
+            if is_parameter:
+                group = parts.WEIGHTS if tensor.requires_grad else parts.FROZEN
+            else:
+                group = parts.BUFFERS
+                saved.buffers.append(name)
+            if compat.is_dtensor(tensor):
+                saved.shards[name] = parts.sharding_of(tensor)
+            draft.groups[group][f"model {number}/{name}"] = old.get((id(table), key), tensor)
+        draft.saved.models.append(saved)
+    return names
+
+
+def _add_optimizers(draft: StepDraft, context: Context, names: dict[int, str]) -> None:
+    tensors = draft.groups[parts.OPTIMIZER]
+    for number, optimizer in enumerate(_optimizers(context, names)):
+        own: list[Tensor] = parameters_of(optimizer)
+        keys = [names.get(id(p), f"optimizer {number}/parameter {n}") for n, p in enumerate(own)]
+        saved = SavedOptimizer(type(optimizer).__name__, keys, list(map(parts.shape_of, own)))
+        for key, parameter in zip(keys, own, strict=True):
+            if id(parameter) not in names:
+                draft.groups[parts.WEIGHTS][key] = parameter
+            state = optimizer.state.get(parameter, {})
+            saved.state.append(pack(state, f"state {number}/{key}", tensors))
+        for index, group in enumerate(optimizer.param_groups):
+            settings = {key: value for key, value in group.items() if _is_setting(key, value)}
+            saved.groups.append(pack(settings, f"state {number}/group {index}", tensors))
+        if kinds := not_saved_in(saved.state):
+            reason = f"it holds objects of type {listed(sorted(kinds))}, which are not data"
+            draft.saved.omitted.setdefault(parts.OPTIMIZER, reason)
+        draft.saved.optimizers.append(saved)
+
+
+def _optimizers(context: Context, names: dict[int, str]) -> list[Optimizer]:
+    """Also one that has yet to step, as in the first step after a resume."""
+    given = [optimizer for block in context.blocks for optimizer in block.guard.optimizers]
+    known = [*given, *context.run.optimizers]
+    found = list(dict.fromkeys(inner_optimizer(o) for o in known if isinstance(o, Optimizer)))
+    unclaimed = names.keys() - {id(p) for optimizer in found for p in parameters_of(optimizer)}
+    for optimizer in live_optimizers() if unclaimed else ():
+        if own := unclaimed.intersection(map(id, parameters_of(optimizer))):
+            found.append(optimizer)
+            unclaimed -= own
+    return found
+
+
+def live_optimizers() -> list[Optimizer]:
+    """Without their wrappers, and without any whose constructor failed."""
+    whole = (each for each in live(Optimizer) if "param_groups" in vars(each))
+    return list(dict.fromkeys(map(inner_optimizer, whole)))
+
+
+def _is_setting(key: str, value: Any) -> bool:
+    return key not in ("params", "param_names") and not not_saved_in(pack(value, key, {}))

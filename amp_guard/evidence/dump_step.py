@@ -1,0 +1,181 @@
+"""What a dump holds of the failed step: its batches, and the state from before it."""
+
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from amp_guard.evidence.dump_tensors import Saved, Selection, select, size_text, stored_bytes
+from amp_guard.hooks.model_tree import Table, buffer_table, names_of, parameter_table
+from amp_guard.replay.state import RandomState
+
+BATCHES, BUFFERS, WEIGHTS = "batches", "buffers", "weights"
+FROZEN, OPTIMIZER = "frozen weights", "optimizer state"
+
+
+@dataclass
+class SavedBatch:
+    """`data`, `indices` and `random` are as `dump_values.pack` writes them."""
+
+    data: Any
+    loader: int | None = None
+    """Which of the step's DataLoaders made it. None for tensors that were taken from the calls."""
+    indices: Any = None
+    epoch: int | None = None
+    batch_index: int | None = None
+    random: Any = None
+    """The generators when the loop began to work on it."""
+
+
+@dataclass
+class SavedModel:
+    """The values of its tensor `NAME` are under `model N/NAME`."""
+
+    type: str
+    parameters: dict[str, tuple[int, ...]]
+    buffers: list[str] = field(default_factory=list)
+    trained: bool = True
+    training: bool = True
+    """Its mode."""
+    called: list[str] = field(default_factory=list)
+    """The names of its modules that the step called as models."""
+    shards: dict[str, str] = field(default_factory=dict)
+    """For each tensor of which only this rank's part is saved, how it was split."""
+
+
+@dataclass
+class SavedOptimizer:
+    type: str
+    parameters: list[str]
+    """The names under which their values are saved. That of one in no model starts `optimizer`."""
+    shapes: list[tuple[int, ...]]
+    groups: list[Any] = field(default_factory=list)
+    state: list[Any] = field(default_factory=list)
+    """For each parameter. This and `groups` are packed."""
+
+
+@dataclass
+class SavedStep:
+    """`step.json`."""
+
+    batches: list[SavedBatch] = field(default_factory=list)
+    models: list[SavedModel] = field(default_factory=list)
+    optimizers: list[SavedOptimizer] = field(default_factory=list)
+    loss_scale: float | None = None
+    growth_tracker: int = 0
+    backwards: int = 0
+    evaluates: bool = False
+    """The step trained nothing, as in validation."""
+    autocast: str | None = None
+    compiled: bool = False
+    forward_random: list[Any] = field(default_factory=list)
+    """The generators at the first call of a model for each backward, packed."""
+    omitted: dict[str, str] = field(default_factory=dict)
+    """Why there are no `batches`, `buffers`, `weights`, `frozen weights` or `optimizer state`."""
+    gaps: list[str] = field(default_factory=list)
+    """What else the step depended on, and the dump lacks."""
+    batch_tensors: dict[str, Saved] = field(default_factory=dict)
+    state_tensors: dict[str, Saved] = field(default_factory=dict)
+
+    @property
+    def has_loaded_batches(self) -> bool:
+        return any(batch.loader is not None for batch in self.batches)
+
+
+@dataclass
+class StepDraft:
+    """A step on its way into a dump."""
+
+    saved: SavedStep = field(default_factory=SavedStep)
+    groups: dict[str, dict[str, Tensor]] = field(
+        default_factory=lambda: {key: {} for key in (BATCHES, BUFFERS, WEIGHTS, FROZEN, OPTIMIZER)}
+    )
+    """Its tensors, in order of priority."""
+
+    def select(self, room: float) -> tuple[Selection, Selection]:
+        """Copy the groups that fit, each whole or not at all. Returns batches and state."""
+        saved, batches, state = self.saved, Selection(), Selection()
+        for name, tensors in self.groups.items():
+            if name in (FROZEN, OPTIMIZER) and WEIGHTS in saved.omitted and tensors:
+                saved.omitted.setdefault(name, saved.omitted[WEIGHTS])
+            if name in saved.omitted or not tensors:
+                continue
+            if (size := sum(map(stored_bytes, tensors.values()))) > room:
+                saved.omitted[name] = (
+                    f"{size_text(size)} did not fit the {size_text(room)} that max_dump_mb left "
+                    "(save_state=true lifts that limit)"
+                )
+            elif (chosen := select(tensors, float("inf"))).omitted:
+                key, reason = next(iter(chosen.omitted.items()))
+                saved.omitted[name] = f"{key} was not saved, as {reason}"
+            else:
+                (batches if name == BATCHES else state).add(chosen)
+                room -= chosen.nbytes
+        if BATCHES in saved.omitted:
+            saved.batches, saved.forward_random = [], []
+        for optimizer in saved.optimizers if OPTIMIZER in saved.omitted else ():
+            optimizer.groups, optimizer.state = [], []
+        saved.batch_tensors, saved.state_tensors = batches.saved, state.saved
+        return batches, state
+
+
+class Member(NamedTuple):
+    """A parameter or buffer of a live model, and where the model keeps it."""
+
+    name: str
+    tensor: Any
+    table: Table
+    key: str
+
+
+def parameters_in(model: nn.Module) -> list[Member]:
+    """Each once, however often it is tied. The names have no prefixes of wrappers such as DDP."""
+    found: dict[int, Member] = {}
+    for member in _members(model, parameter_table):
+        if member.tensor is not None:
+            found.setdefault(id(member.tensor), member)
+    return list(found.values())
+
+
+def buffers_in(model: nn.Module) -> list[Member]:
+    """Also those that are None."""
+    return list(_members(model, buffer_table))
+
+
+def _members(model: nn.Module, table_of: Any) -> Iterator[Member]:
+    for module, prefix in names_of(model).items():
+        for key, tensor in table_of(module).items():
+            yield Member(f"{prefix}.{key}".removeprefix("."), tensor, table_of(module), key)
+
+
+def shape_of(tensor: Tensor) -> tuple[int, ...]:
+    return () if nn.parameter.is_lazy(tensor) else tuple(tensor.shape)
+
+
+def sharding_of(tensor: Any) -> str:
+    mesh = tensor.device_mesh
+    return f"{list(tensor.placements)} at {list(mesh.get_coordinate() or ())} of {list(mesh.shape)}"
+
+
+def random_values(state: RandomState) -> dict[str, Any]:
+    """Of the GPUs' generators, only that of this process's device."""
+    python, numpy = state.host
+    values = {"cpu": state.states[0], "python": python, "numpy": numpy}
+    if torch.cuda.is_initialized():
+        own = torch.cuda.default_generators[torch.cuda.current_device()]
+        pairs = zip(state.generators, state.states, strict=True)
+        values |= {"cuda": each for generator, each in pairs if generator is own}
+    return values
+
+
+def set_random(values: dict[str, Any]) -> None:
+    torch.default_generator.set_state(values["cpu"])
+    random.setstate(values["python"])
+    if values["numpy"]["bit_generator"] == np.random.get_state(legacy=False)["bit_generator"]:
+        np.random.set_state(values["numpy"])
+    if "cuda" in values and torch.cuda.is_available():
+        torch.cuda.set_rng_state(values["cuda"])
