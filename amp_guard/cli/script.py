@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import amp_guard
-from amp_guard.cli.output import FOUND, complain
+from amp_guard.cli.output import FOUND, WRONG_CALL, complain
 from amp_guard.cli.ranks import OtherRanks, wait_for_torchrun_peers
-from amp_guard.vocabulary.errors import OptionError
+from amp_guard.vocabulary.errors import DumpError, OptionError
 from amp_guard.vocabulary.numbers import counted
 from amp_guard.vocabulary.options import GuardConfig
 
@@ -77,6 +77,9 @@ def run_guarded(script: Script, config: GuardConfig, tally: Path | None) -> int:
             _print_traceback(error)
             return _INTERRUPTED
         except Exception as error:
+            if config.from_dump and isinstance(error, DumpError):
+                complain(str(error))
+                return WRONG_CALL
             _print_traceback(error)
             return FOUND
         if tally is not None:

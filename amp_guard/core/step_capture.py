@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
+from torch.utils.data import DataLoader
 
 from amp_guard.core.context import Context
 from amp_guard.diagnose.failure import Diagnosis, FailureKind
@@ -99,6 +100,7 @@ def _add_batches(draft: StepDraft, context: Context) -> None:
 
     loaded = context.batches.of(context.step)
     loaders = list(dict.fromkeys(batch.loader for batch in loaded))
+    datasets = {id(each): vars(each).get("dataset") for each in live(DataLoader)} if loaded else {}
     for number, batch in enumerate(loaded):
         name = f"batch {number}"
         saved.batches.append(
@@ -109,8 +111,11 @@ def _add_batches(draft: StepDraft, context: Context) -> None:
                 batch.epoch,
                 batch.batch_index,
                 packed(batch.random, name),
+                dataset_size(datasets.get(batch.loader)),
             )
         )
+        if not batch.complete:
+            saved.gaps.append(f"a large tensor of {name} had been freed, and is not in the dump")
     for number, calls in enumerate(passes):
         name = f"batch {number}"
         if loaded:
@@ -197,6 +202,13 @@ def live_optimizers() -> list[Optimizer]:
     """Without their wrappers, and without any whose constructor failed."""
     whole = (each for each in live(Optimizer) if "param_groups" in vars(each))
     return list(dict.fromkeys(map(inner_optimizer, whole)))
+
+
+def dataset_size(dataset: Any) -> int | None:
+    try:
+        return len(dataset)
+    except (TypeError, NotImplementedError):
+        return None
 
 
 def _is_setting(key: str, value: Any) -> bool:

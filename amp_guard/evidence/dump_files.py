@@ -48,7 +48,5 @@ def read_tensors(file: Location, described: Mapping[str, Saved]) -> dict[str, Te
         except (KeyError, RuntimeError, TypeError, ValueError) as error:
             reason = f"no {error}" if isinstance(error, KeyError) else first_line(error)
             index = names.INCIDENT if file.name == names.TENSORS else names.STEP
-            raise DumpError(
-                f"{file}: {name!r} is not as {index} describes it ({reason})"
-            ) from None
+            raise DumpError(f"{file}: {name!r} is not as {index} describes it ({reason})") from None
     return tensors

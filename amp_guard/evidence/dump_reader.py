@@ -7,19 +7,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from amp_guard.evidence import dump_format as names
 from amp_guard.evidence.dump_files import read_tensors, read_text
-from amp_guard.evidence.dump_restore import StoredStep, restore
 from amp_guard.evidence.dump_format import Header, Writer
 from amp_guard.evidence.dump_json import Malformed, decode
+from amp_guard.evidence.dump_restore import StoredStep, restore
 from amp_guard.evidence.location import Address, Location, locate, reading
-from amp_guard.vocabulary.errors import DumpError, first_line, require_size
+from amp_guard.vocabulary.errors import DumpError
 from amp_guard.vocabulary.records import Incident
 
 

@@ -157,7 +157,10 @@ class Restorer:
 
     def put_optimizer(self, optimizer: Optimizer, *, settings: bool = True) -> None:
         """Without `settings`, the optimizer keeps its own, and only its schedule is followed."""
-        saved, tensors = self._saved.optimizers[self.optimizers[optimizer]], self._step.state_tensors
+        saved, tensors = (
+            self._saved.optimizers[self.optimizers[optimizer]],
+            self._step.state_tensors,
+        )
         if parts.OPTIMIZER in self._saved.omitted:
             return
         optimizer = inner_optimizer(optimizer)
@@ -179,7 +182,9 @@ class Restorer:
 
     def _differences(self, members: list[parts.Member], number: int, prefix: str) -> list[str]:
         saved = self._saved.models[number]
-        shapes = {n.removeprefix(prefix): s for n, s in saved.parameters.items() if n.startswith(prefix)}
+        shapes = {
+            n.removeprefix(prefix): s for n, s in saved.parameters.items() if n.startswith(prefix)
+        }
         found = []
         for name, tensor, _, _ in members:
             shape, split = shapes.pop(name, None), saved.shards.get(prefix + name)
@@ -244,7 +249,9 @@ def _write(tensor: Any, values: Tensor) -> None:
         from torch.distributed.tensor import distribute_tensor
 
         # It was saved whole. Every rank has the values, so none is sent.
-        values = distribute_tensor(values, tensor.device_mesh, tensor.placements, src_data_rank=None)
+        values = distribute_tensor(
+            values, tensor.device_mesh, tensor.placements, src_data_rank=None
+        )
     with hidden():
         compat.local(tensor).data.copy_(compat.local(values))
 

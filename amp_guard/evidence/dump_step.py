@@ -29,6 +29,7 @@ class SavedBatch:
     batch_index: int | None = None
     random: Any = None
     """The generators when the loop began to work on it."""
+    dataset_size: int | None = None
 
 
 @dataclass
@@ -167,8 +168,8 @@ def random_values(state: RandomState) -> dict[str, Any]:
     values = {"cpu": state.states[0], "python": python, "numpy": numpy}
     if torch.cuda.is_initialized():
         own = torch.cuda.default_generators[torch.cuda.current_device()]
-        pairs = zip(state.generators, state.states, strict=True)
-        values |= {"cuda": each for generator, each in pairs if generator is own}
+        if own in state.generators:
+            values["cuda"] = state.states[state.generators.index(own)]
     return values
 
 

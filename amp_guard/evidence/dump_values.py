@@ -26,7 +26,7 @@ class NotSaved:
 
 
 def pack(value: Any, name: str, tensors: dict[str, Tensor], depth: int = 0) -> Any:
-    """JSON data for `value`. Its tensors are added to `tensors`, under names that start as `name`."""
+    """JSON data for `value`. Its tensors go in `tensors`, under names that start with `name`."""
 
     def inner(key: object, item: Any) -> Any:
         return pack(item, f"{name}/{key}", tensors, depth + 1)
@@ -114,7 +114,7 @@ def resembles(saved: Any, live: Any) -> bool:
 
 def shaped_like(saved: Any, live: Any) -> Any:
     """The values of an unpacked batch, in the classes and on the devices of a live one."""
-    if isinstance(saved, NotSaved):
+    if isinstance(saved, NotSaved) or (saved is None and isinstance(live, Tensor)):
         return live
     if isinstance(saved, Tensor):
         return saved.to(live.device) if isinstance(live, Tensor) else saved
@@ -138,7 +138,7 @@ def shaped_like(saved: Any, live: Any) -> Any:
         # A list may have an item for each row, and the live batch may have fewer rows.
         parts = [shaped_like(item, live[min(n, len(live) - 1)]) for n, item in enumerate(saved)]
         if hasattr(live, "_fields"):
-            return tuple.__new__(type(live), parts)
+            return tuple.__new__(type(live), parts)  # type: ignore[type-var]
         return parts if isinstance(saved, list) else tuple(parts)
     return saved
 

@@ -17,15 +17,15 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from amp_guard.evidence import dump_format as names
+from amp_guard.evidence.dump_command import command_for
 from amp_guard.evidence.dump_format import Header, Writer
 from amp_guard.evidence.dump_json import encode
 from amp_guard.evidence.dump_publishing import draft_folder, free_names, publish
+from amp_guard.evidence.dump_step import WEIGHTS, SavedStep, StepDraft
 from amp_guard.evidence.dump_tensors import MIB, select
 from amp_guard.evidence.location import Address, locate
-from amp_guard.evidence.dump_command import command_for
-from amp_guard.evidence.dump_step import WEIGHTS, SavedStep, StepDraft
-from amp_guard.vocabulary.errors import first_line
 from amp_guard.measure import hidden
+from amp_guard.vocabulary.errors import first_line
 from amp_guard.vocabulary.options import GuardConfig
 from amp_guard.vocabulary.records import Frame, Incident
 

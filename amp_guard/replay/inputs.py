@@ -56,7 +56,11 @@ def inputs_of(recording: Recording, calls: list[RecordedCall]) -> Any:
     found = {key: tensor for key, tensor in found.items() if tensor.dim()}
     keywords = next(call for call in calls if call.is_model).arguments[1]
     named = {key: found[id(given)] for key, given in keywords.items() if id(given) in found}
-    return named if named and found.keys() <= set(map(id, keywords.values())) else tuple(found.values())
+    return (
+        named
+        if named and found.keys() <= set(map(id, keywords.values()))
+        else tuple(found.values())
+    )
 
 
 def _is_data(reference: Slot | Tensor, from_models: set[RecordedCall]) -> bool:

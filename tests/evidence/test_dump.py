@@ -216,6 +216,6 @@ def test_tensors_that_do_not_fit_in_memory_get_one_line(tmp_path, monkeypatch, e
     def load(path):
         raise error
 
-    monkeypatch.setattr("amp_guard.evidence.dump_reader.load_file", load)
+    monkeypatch.setattr("amp_guard.evidence.dump_files.load_file", load)
     with pytest.raises(DumpError, match=r"tensors\.safetensors: too large for the memory"):
         load_dump(write(tmp_path).dump)
