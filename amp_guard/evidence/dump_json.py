@@ -17,6 +17,7 @@ Record = TypeVar("Record")
 
 _NON_FINITE = ("nan", "inf", "-inf")
 _TAG = "$float"
+_SCALAR = str | int | float | bool
 # Wide enough for any tensor's integers, narrow enough to convert to a float.
 _LARGEST_INTEGER = 2**128
 
@@ -52,6 +53,8 @@ def decode(record: type[Record], data: Any) -> Record:
 
 def _decode(data: Any, hint: Any, where: str) -> Any:
     if hint is Any:
+        return _untag(data)
+    if hint == _SCALAR and isinstance(_untag(data), _SCALAR):
         return _untag(data)
     kind = _required(hint)
     if data is None and kind is not hint:
