@@ -17,6 +17,7 @@ from amp_guard.core.blocks import Block, GuardData
 from amp_guard.core.monitor import Monitor
 from amp_guard.core.position import Position, Positions
 from amp_guard.core.registry import run_of
+from amp_guard.core.rerun import Rerun
 from amp_guard.core.run_state import RunState
 from amp_guard.hooks import patches
 from amp_guard.hooks.model_tree import unwrap
@@ -30,6 +31,7 @@ R = TypeVar("R")
 
 class _CurrentMonitor(threading.local):
     monitor: Monitor | None = None
+    rerun: Rerun | None = None
 
 
 _current = _CurrentMonitor()
@@ -92,10 +94,20 @@ class Guard(GuardData):
 
     def open(self, *, judges_leftovers: bool = True) -> None:
         if self.config.enabled:
+            if self.config.from_dump and _current.rerun is None:
+                _current.rerun = Rerun(self, by_trainer=not judges_leftovers)
             _current.monitor = _current.monitor or Monitor(self)
             _current.monitor.enter(Block(self, judges_leftovers))
+            if _current.rerun is not None:
+                _current.rerun.enter(self, _current.monitor)
 
     def close(self, error: BaseException | None = None) -> None:
+        if (rerun := _current.rerun) is None or not rerun.ends_with(self):
+            return self._close(error)
+        _current.rerun = None
+        rerun.close(error, self._close)
+
+    def _close(self, error: BaseException | None) -> None:
         if (monitor := self.active) is not None:
             try:
                 monitor.exit([block for block in monitor.blocks if block.guard is self][-1], error)
@@ -145,7 +157,7 @@ class Guard(GuardData):
 def _stand_down_in_child() -> None:
     """A forked DataLoader worker inherits the guard, and has no use for it."""
     if _current.monitor is not None:
-        _current.monitor = patches.thread.listener = None
+        _current.monitor = _current.rerun = patches.thread.listener = None
         patches.thread.unobserved, patches.thread.reported = True, frozenset()
 
 
