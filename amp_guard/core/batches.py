@@ -197,7 +197,12 @@ class Batches:
         owners = {}
         for tensor in outside_tensors(calls):
             found = {each: m for each, own in tensors.items() if (m := match(tensor, own))}
-            certain = [each for each, m in found.items() if not m.is_copy] or list(found)
+            # A few integers may equal those of the last step's batch by chance.
+            recent = [each for each in found if each.ahead or each.moment[0] == self._steps]
+            certain = [each for each, m in found.items() if not m.is_copy] or recent
+            # Without shuffling, what is kept of a loader's last pass equals batches of this one.
+            latest = {each.place.of.loader: each.place.of for each in certain}
+            certain = [each for each in certain if each.place.of is latest[each.place.of.loader]]
             if len(certain) == 1:
                 owners[id(tensor)] = certain[0]
         users: dict[_Loaded, RecordedCall | None] = {}

@@ -98,6 +98,16 @@ def test_integers_whose_making_is_not_recorded(used, through, ids, expected):
     assert numbers(used) == expected
 
 
+def test_integers_that_happen_to_equal_those_of_the_batch_before(used):
+    model = net()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.001)
+    with caught():
+        for batch in DataLoader(Clips({4: BACKWARD}), 3):
+            model(batch["x"])[torch.arange(3)].sum().backward()
+            optimizer.step()
+    assert numbers(used) == rows(3, 1)
+
+
 class Keyed(Lit):
     def training_step(self, batch, index):
         return F.mse_loss(self.net(batch["x"]), batch["y"])

@@ -148,3 +148,10 @@ def test_dumps_stay_out_of_what_is_pushed_to_the_hub():
     run = trainer(batches(2, {0: FORWARD}), NumericsGuardCallback())
     run.args.push_to_hub = True  # Not before: the constructor would make the repository.
     assert Path(failure(run.train).dump).relative_to(Path("out").absolute()).parts[0][0] == "_"
+
+
+@pytest.mark.parametrize("bad", [2, 3, 5])
+def test_the_micro_batch_at_fault_is_named_in_every_epoch(bad):
+    guard = NumericsGuardCallback(skip_bad_steps=1, max_dumps=0)
+    trainer(batches(6, {bad: BACKWARD}), guard, num_train_epochs=2).train()
+    assert [(found.epoch, found.batch_index) for found in guard.incidents] == [(0, bad), (1, bad)]
