@@ -33,7 +33,7 @@ def capture_step(diagnosis: Diagnosis, context: Context) -> StepDraft:
     with patches.unobserved():
         _add_conditions(draft, diagnosis, context)
         if parts.BATCHES not in draft.saved.omitted:
-            _add_batches(draft, context)
+            _add_batches(draft, context, diagnosis.incident.epoch)
         _add_optimizers(draft, context, _add_models(draft, context))
     return draft
 
@@ -88,7 +88,8 @@ def _add_conditions(draft: StepDraft, diagnosis: Diagnosis, context: Context) ->
                 saved.growth_tracker = scaler.state_dict()["_growth_tracker"]
 
 
-def _add_batches(draft: StepDraft, context: Context) -> None:
+def _add_batches(draft: StepDraft, context: Context, epoch: int | None) -> None:
+    """The incident's `epoch` may be a trainer's, which counts those before a resume."""
     saved, tensors, recording = draft.saved, draft.groups[parts.BATCHES], context.step.recording
     passes = inputs.passes(recording)
 
@@ -108,7 +109,7 @@ def _add_batches(draft: StepDraft, context: Context) -> None:
                 pack(batch.data, name, tensors),
                 loaders.index(batch.loader),
                 pack(batch.indices, f"indices/{name}", tensors),
-                batch.epoch,
+                batch.epoch if epoch is None else epoch,
                 batch.batch_index,
                 packed(batch.random, name),
                 dataset_size(datasets.get(batch.loader)),

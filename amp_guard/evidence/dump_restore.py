@@ -133,6 +133,7 @@ class Restorer:
     def put_model(self, model: nn.Module) -> None:
         number, prefix = self.models[model]
         tensors, start = self._step.state_tensors, f"model {number}/{prefix}"
+        torch.clear_autocast_cache()
         with self._step.using():
             for member in parts.parameters_in(model):
                 if (values := tensors.get(start + member.name)) is not None:

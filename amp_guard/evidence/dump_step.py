@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from amp_guard.evidence.dump_tensors import Saved, Selection, select, size_text, stored_bytes
+from amp_guard.hooks import compat
 from amp_guard.hooks.model_tree import Table, buffer_table, names_of, parameter_table
 from amp_guard.replay.state import RandomState
 
@@ -113,6 +114,8 @@ class StepDraft:
             elif (chosen := select(tensors, float("inf"))).omitted:
                 key, reason = next(iter(chosen.omitted.items()))
                 saved.omitted[name] = f"{key} was not saved, as {reason}"
+            elif packed := [key for key, tensor in tensors.items() if _is_packed(tensor)]:
+                saved.omitted[name] = f"{packed[0]} is quantized, or wraps other tensors"
             else:
                 (batches if name == BATCHES else state).add(chosen)
                 room -= chosen.nbytes
@@ -122,6 +125,12 @@ class StepDraft:
             optimizer.groups, optimizer.state = [], []
         saved.batch_tensors, saved.state_tensors = batches.saved, state.saved
         return batches, state
+
+
+def _is_packed(tensor: Tensor) -> bool:
+    """What a dump stores of such a tensor can be looked at, and cannot be put back."""
+    tensor = compat.local(tensor)
+    return tensor.is_quantized or tensor.is_nested or hasattr(tensor, "__tensor_flatten__")
 
 
 class Member(NamedTuple):

@@ -13,7 +13,7 @@ from torch.amp import GradScaler
 
 from amp_guard.core.blocks import GuardData
 from amp_guard.core.monitor import Monitor
-from amp_guard.core.position import Positions
+from amp_guard.core.position import Position, Positions
 from amp_guard.core.rerun import source
 from amp_guard.core.rerun.debugger import Debugger
 from amp_guard.core.rerun.feed import Feed
@@ -59,7 +59,8 @@ class Rerun:
         self._state: State | None = None
         """None until the loop has been given a batch of the dump."""
         self._has_started = False
-        self._optimizers = weakref.WeakSet(live_optimizers())
+        self._optimizers = weakref.WeakKeyDictionary(dict.fromkeys(live_optimizers(), False))
+        """With whether each was made inside the guard."""
         self._debugger: Debugger | None = None
         self._steps: list[Step] = []
         self._updates = 0
@@ -194,14 +195,16 @@ class Rerun:
                 on_quit = functools.partial(self._stop, _FAILED)
                 self._debugger = Debugger(self._dump.incident, self._context, on_quit)
         self._passes, given = set(), self._context.blocks.model
+        # In a notebook, the optimizer of the run that failed may still be alive.
+        own = [each for each, is_new in self._optimizers.items() if is_new] or self._optimizers
         with self._ending_on_error():
-            self._state = State(self._dump.stored_step, self._report, given, self._optimizers)
+            self._state = State(self._dump.stored_step, self._report, given, own)
         self._set_options()
         self._look()
 
     def _note_optimizer(self, original: Any, optimizer: Any, /, *args: Any, **named: Any) -> None:
         original(optimizer, *args, **named)
-        self._optimizers.add(optimizer)
+        self._optimizers[optimizer] = True
 
     def _call_model(self, original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         is_model = model_tree.has_parameters(module) and not model_tree.is_redirected(module)
@@ -243,6 +246,7 @@ class Rerun:
             return
         if not self._passes:
             state.compare_call(module)
+            state.check_early_use(self._context.step.recording)
             self._report.compare_device(next(module.parameters()).device)
         self._passes.add(number)
         # With several optimizers, the dump's passes need not be the first of the loop's.
@@ -291,12 +295,14 @@ class Rerun:
 
     def _note_step(self) -> None:
         """It gets the dump's number, and the epoch and batch number that its batches had."""
-        context = self._context
+        context, first = self._context, self._dump.incident
         if context.step not in self._steps:
             self._steps.append(context.step)
-        context.run.step = self._dump.incident.step
-        for block in context.blocks if not self._saved.evaluates else ():
-            block.guard.positions = Positions()
+        context.run.step = first.step
+        for block in context.blocks:
+            positions = block.guard.positions = Positions()
+            if self._saved.evaluates:
+                positions.move_to(Position(first.step, first.stage, first.epoch, first.batch_index))
         if self._debugger is not None and context.tracer is not None:
             self._debugger.watch(context.tracer)
 

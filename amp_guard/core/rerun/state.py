@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterable
 
-from torch import nn
+from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
@@ -13,7 +13,7 @@ from amp_guard.evidence.dump_restore import Restorer, StoredStep, inner_optimize
 from amp_guard.evidence.dump_step import shape_of
 from amp_guard.hooks import model_tree
 from amp_guard.hooks.live_objects import live
-from amp_guard.replay.recording import current_modes
+from amp_guard.replay.recording import Recording, current_modes
 from amp_guard.vocabulary.errors import DumpError
 from amp_guard.vocabulary.names import dtype_name
 
@@ -43,6 +43,9 @@ class State:
             if len(alike) == 1:
                 self._filled[alike[0]] = number
                 self._restorer.put_parameters(alike[0], saved)
+        early: list[nn.Module | Optimizer] = [*self._filled, *self._restorer.models]
+        self._early = {id(p) for each in early for p in _parameters(each)}
+        """The parameters that were put back before the loop had its batch."""
         for scaler in live(GradScaler):
             step.set_scale(scaler)
 
@@ -82,6 +85,12 @@ class State:
                 f"autocast is {autocast or 'off'} here, and was {saved.autocast or 'off'}"
             )
 
+    def check_early_use(self, recording: Recording) -> None:
+        """The loop may have used a parameter before the call that showed its model."""
+        used = (tensor for call in recording.calls for tensor, _ in call.inputs)
+        if any(isinstance(t, nn.Parameter) and id(t) not in self._early for t in used):
+            self._report.doubt("the step used a parameter before it could be put back")
+
     def meet_optimizer(self, optimizer: Optimizer) -> None:
         """It is about to step. It keeps its own settings, as a mend may lie in them."""
         optimizer, restorer = inner_optimizer(optimizer), self._restorer
@@ -106,3 +115,7 @@ class State:
             self._restorer.put_parameters(optimizer, self._step.saved.optimizers[number])
         for model in self._restorer.models:
             self._restorer.put_model(model)
+
+
+def _parameters(owner: nn.Module | Optimizer) -> Iterable[Tensor]:
+    return owner.parameters() if isinstance(owner, nn.Module) else parameters_of(owner)
