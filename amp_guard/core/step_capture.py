@@ -33,7 +33,10 @@ def capture_step(diagnosis: Diagnosis, context: Context) -> StepDraft:
     with patches.unobserved():
         _add_conditions(draft, diagnosis, context)
         if parts.BATCHES not in draft.saved.omitted:
-            _add_batches(draft, context, diagnosis.incident.epoch)
+            try:
+                _add_batches(draft, context, diagnosis.incident.epoch)
+            except inputs.InputsGone as reason:
+                draft.saved.omitted[parts.BATCHES] = str(reason)
         _add_optimizers(draft, context, _add_models(draft, context))
     return draft
 

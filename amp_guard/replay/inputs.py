@@ -5,9 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from amp_guard.replay.recording import RecordedCall, Recording, Slot
+from amp_guard.hooks import compat
+from amp_guard.replay.recording import RecordedCall, Recording, Slot, WeakInput
 from amp_guard.replay.state import preserved
 from amp_guard.trace.nested import map_tensors, tensors_in
+
+_REFERENCES = Slot, WeakInput, Tensor
+
+
+class InputsGone(Exception):
+    """The message says why."""
 
 
 def passes(recording: Recording) -> list[list[RecordedCall]]:
@@ -31,28 +38,54 @@ def inputs_of(recording: Recording, calls: list[RecordedCall]) -> Any:
     """
     alive = {slot: tensor for tensor, slot in recording.alive()}
 
-    def value(reference: Slot | Tensor) -> Tensor:
+    def value(reference: Slot | WeakInput | Tensor) -> Tensor:
         if isinstance(reference, Tensor):
             return as_given(recording, reference)
+        if isinstance(reference, WeakInput):
+            if (tensor := reference.get()) is None:
+                raise InputsGone("they did not fit under the guard's memory cap")
+            return tensor
         if reference in alive:
             return alive[reference]
+        # A call that is run again might wait for other ranks.
+        if compat.has_process_group():
+            raise InputsGone("the loop had let go of them")
         # Such as an earlier micro-batch's slice of the data, which the loop has let go of.
         call = reference.call
-        args, kwargs = map_tensors(lambda r: value(r).clone(), call.arguments, (Slot, Tensor))
+        args, kwargs = map_tensors(copy if call.writes else value, call.arguments, _REFERENCES)
         if call.random is not None:
             call.random.restore()
-        return tensors_in(call.function(*args, **kwargs))[reference.index]
+        try:
+            return tensors_in(call.function(*args, **kwargs))[reference.index]
+        except Exception as error:
+            raise InputsGone(f"the loop had let go of them, and {call.name} failed") from error
+
+    def copy(reference: Slot | WeakInput | Tensor) -> Tensor:
+        return value(reference).clone()
 
     from_models: set[RecordedCall] = set()
+    learnt: set[RecordedCall] = set()
     for call in recording.calls:
         if call.is_model or not from_models.isdisjoint(call.parents):
             from_models.add(call)
+        elif not learnt.isdisjoint(call.parents) or any(_is_learnt(t) for t, _ in call.inputs):
+            learnt.add(call)
+
+    def is_data(reference: Slot | WeakInput | Tensor) -> bool:
+        if not isinstance(reference, Slot):
+            return not _is_learnt(reference)
+        return not (
+            reference.call.dropped or reference.call in from_models or reference.call in learnt
+        )
+
     found: dict[int, Tensor] = {}
     with preserved([]), torch.no_grad():
         for call in filter(from_models.__contains__, calls):
-            for reference in tensors_in(call.arguments, (Slot, Tensor)):
-                if id(reference) not in found and _is_data(reference, from_models):
+            for reference in filter(is_data, tensors_in(call.arguments, _REFERENCES)):
+                try:
                     found[id(reference)] = value(reference)
+                except RecursionError:
+                    raise InputsGone("the loop had let go of them") from None
     found = {key: tensor for key, tensor in found.items() if tensor.dim()}
     keywords = next(call for call in calls if call.is_model).arguments[1]
     named = {key: found[id(given)] for key, given in keywords.items() if id(given) in found}
@@ -63,10 +96,5 @@ def inputs_of(recording: Recording, calls: list[RecordedCall]) -> Any:
     )
 
 
-def _is_data(reference: Slot | Tensor, from_models: set[RecordedCall]) -> bool:
-    if isinstance(reference, Tensor):
-        return not isinstance(reference, nn.Parameter)
-    call = reference.call
-    if call.dropped or call in from_models:
-        return False
-    return all(_is_data(each, from_models) for each in tensors_in(call.arguments, (Slot, Tensor)))
+def _is_learnt(value: object) -> bool:
+    return isinstance(value, nn.Parameter)
