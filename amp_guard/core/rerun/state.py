@@ -38,7 +38,9 @@ class State:
             self.meet_model(given, trained=True)
         # A loop may use a parameter with no call of a model, such as a learnt temperature.
         optimizers = list(dict.fromkeys(map(inner_optimizer, optimizers)))
-        for number, saved in enumerate(step.saved.optimizers):
+        # Shards wait for their model, whose pairing checks that it is split in the same way.
+        is_sharded = any(model.shards for model in step.saved.models)
+        for number, saved in enumerate([] if is_sharded else step.saved.optimizers):
             alike = [o for o in optimizers if list(map(shape_of, parameters_of(o))) == saved.shapes]
             if len(alike) == 1:
                 self._filled[alike[0]] = number
