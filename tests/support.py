@@ -15,6 +15,13 @@ import amp_guard
 
 _SCALER_METHODS = ["scale", "unscale_", "step", "update"]
 _CLIPPING = ["get_total_norm", "clip_grad_norm_", "clip_grads_with_norm_", "clip_grad_value_"]
+_WHILE_TRACING = [
+    (torch.autograd.Function, "apply"),
+    (torch.autograd.Function.__base__, "apply"),
+    (torch.autograd.function.BackwardCFunction, "apply"),
+    (torch.Tensor, "numpy"),
+    (torch.Tensor, "tolist"),
+]
 
 
 class Root(nn.Module):
@@ -147,6 +154,7 @@ def torch_state():
     hooks, modules = inspect.getmodule(torch.optim.Optimizer), inspect.getmodule(nn.Module)
     return (
         [getattr(owner, name) for owner, name in patched_places()],
+        [vars(owner).get(name) for owner, name in _WHILE_TRACING],
         # What a test may define or import, and so has no earlier value to compare with.
         [(owner, name) for owner, name in late_places() if _is_ours(getattr(owner, name))],
         dict(hooks._global_optimizer_pre_hooks),

@@ -109,12 +109,7 @@ def _record(diagnosis: Diagnosis, context: Context, *, stops: bool, bad_batches:
     earlier = run.seen.get(diagnosis.signature)
     incident.count = 1 if earlier is None else earlier.count + 1
     incident.headline = headline(incident)
-    findings.complete(diagnosis, earlier, context, stops)
-    if bad_batches:
-        limit = context.config.skip_bad_steps
-        incident.state[0] = (
-            f"the run goes on ({bad_batches} of at most {limit} bad batches in a row)"
-        )
+    findings.complete(diagnosis, earlier, context, stops, bad_batches)
     run.add_incident(diagnosis.signature, incident)
     if incident.harm not in ("strict", "output"):
         context.step.report(incident)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from amp_guard.core.context import Context
 from amp_guard.core.gradients import Gradients, GradScan
+from amp_guard.core.handled import unhandled
 from amp_guard.core.judge import Judge, SyncPoint
 from amp_guard.core.optimizer_plan import parameters_of
 from amp_guard.core.registry import record_of
@@ -58,25 +59,21 @@ class BackwardHandlers:
             for loss in losses:
                 context.observers.show("loss", ["loss"], [loss.tensor])
 
-    def after_backward(self, in_forward: bool, result: Any, ok: bool) -> None:
+    def after_backward(self, result: Any, ok: bool) -> None:
         context, step = self._context, self._context.step
         if not ok:
             return
         if not step.end_backward():
             step.take_sample(context.trainable())
         if context.run.hidden_updates:
-            return self._judge.sync_gradients(SyncPoint.DURING_UPDATE, context.trainable())
-        loss = step.losses[-1].scan if step.losses else None
-        is_bad = loss is not None and loss.ready and not loss.finite
-        if is_bad and step.trained and not (in_forward or context.waits_for_update()):
-            self._judge.sync(SyncPoint.EARLY, step.state_checks(context.run, step.site))
+            self._judge.sync_gradients(SyncPoint.DURING_UPDATE, context.trainable())
 
     def _start_over(self) -> None:
         """The loop has thrown its gradients away, and the earlier backward passes with them."""
         context, step = self._context, self._context.step
         if not context.has_peers():
             self._judge.sync(SyncPoint.ABANDONED, step.state_checks(context.run, step.site))
-        elif not all(loss.scan.finite for loss in step.losses):
+        elif any(unhandled(loss.failures(context.run), step) for loss in step.losses):
             return
         self._judge.discard(step.losses)
         step.start_over(context.run)

@@ -36,6 +36,8 @@ class Context:
 
     # Set only in the copy under which a failure is handled.
     ranks: Ranks | None = None
+    can_skip: bool = False
+    """No update has begun, and it can still be kept from happening."""
     updated: bool = False
     """The step's update has been made, so its buffers go with the new weights."""
 

@@ -98,7 +98,13 @@ class _ValuesCheck(Check):
 class OutputCheck(_ValuesCheck):
     """A model's outputs, where no backward will follow. -inf is how a score says "never"."""
 
-    def __init__(self, outputs: list[Tensor], recording: Recording, site: Site) -> None:
+    has_waited = False
+    """It is bad, and the loop has since had some calls of models in which to notice that."""
+
+    def __init__(
+        self, outputs: list[Tensor], recording: Recording, site: Site, *, is_final: bool = False
+    ) -> None:
+        self._is_final = is_final
         values: list[tuple[Tensor, Reference | None]] = [
             (tensor, recording.reference(tensor)) for tensor in outputs
         ]
@@ -111,7 +117,21 @@ class OutputCheck(_ValuesCheck):
     def failures(self, run: RunState) -> list[Failure]:
         several = len(self.scan) > 1
         labels = {i: f"model output {i}" if several else "model output" for i in self._bad()}
-        return self._failures(FailureKind.OUTPUT, run.step, labels)
+        failures = self._failures(FailureKind.OUTPUT, run.step, labels)
+        for failure in failures:
+            failure.is_final = self._is_final
+        return failures
+
+
+class ReturnedGradientCheck(_ValuesCheck):
+    """What `autograd.grad` returned. The loop may yet clamp an infinity, but not a NaN."""
+
+    def __init__(self, gradients: Sequence[tuple[Tensor, Reference]], site: Site) -> None:
+        super().__init__(list(gradients), measure.scan_peaks([t for t, _ in gradients]), site)
+
+    def failures(self, run: RunState) -> list[Failure]:
+        labels = {n: f"gradient {n}" for n in self._bad() if math.isnan(self.scan.peaks[n])}
+        return self._failures(FailureKind.GRADIENT, run.step, labels)
 
 
 class LeftoverCheck(_ValuesCheck):

@@ -1,22 +1,25 @@
 """Hands a step's failures to the diagnoser, and settles which rank's diagnosis stands."""
 
-import contextlib
 import dataclasses
 import math
-import re
+from collections.abc import Collection
+
+from torch import Tensor
 
 from amp_guard import measure
 from amp_guard.core.context import Context
 from amp_guard.core.distributed import Ranks, own_rank
 from amp_guard.core.optimizer_plan import parameters_of, state_of
+from amp_guard.core.registry import record_of
 from amp_guard.core.run_state import RunState
 from amp_guard.core.samples import name_samples
+from amp_guard.diagnose import variables
 from amp_guard.diagnose.diagnoser import Diagnoser, bare_diagnosis
-from amp_guard.diagnose.failure import BadTensor, Diagnosis, Failure, FailureKind
+from amp_guard.diagnose.failure import Diagnosis, Failure, FailureKind
 from amp_guard.diagnose.names import NameIndex
-from amp_guard.hooks import call_sites, model_tree
-from amp_guard.replay.player import obstacle, replay
-from amp_guard.vocabulary.errors import NumericsError
+from amp_guard.hooks import call_sites, compat, model_tree, parallel
+from amp_guard.replay.player import obstacle
+from amp_guard.trace.nested import tensors_in
 from amp_guard.vocabulary.notices import own_failure
 from amp_guard.vocabulary.numbers import listed
 from amp_guard.vocabulary.records import Hit, Incident
@@ -25,10 +28,6 @@ from amp_guard.watch import describe
 # In a pipeline, the NaN that one stage makes is the input of the others.
 _PHASES = ("state", "forward", "backward", "input", "optimizer")
 _WATCH_PHASES = {"loss": "forward", "outputs": "forward", "grads": "backward"}
-_SYMPTOMS = re.compile(
-    r"\b(nan|infs?|non-?finite|invalid values)\b|between 0 and 1|positive.definite|converge",
-    re.IGNORECASE,
-)
 
 
 def diagnose(failures: list[Failure], context: Context, *, watch: bool = False) -> Diagnosis | None:
@@ -44,26 +43,10 @@ def diagnose(failures: list[Failure], context: Context, *, watch: bool = False) 
     return diagnosis if context.ranks is None else _agree(diagnosis, context.ranks)
 
 
-def failure_behind(error: BaseException, context: Context) -> Failure | None:
-    """A distribution, a sampler or a factorisation refuses a NaN before there is any loss."""
-    step = context.step
-    if not isinstance(error, ValueError | RuntimeError) or isinstance(error, NumericsError):
-        return None
-    if step.incident is not None or not _SYMPTOMS.search(str(error)):
-        return None
-    if obstacle(step.recording, step.models) or model_tree.needs_all_ranks(step.models):
-        return None
-    # After a device-side assertion, nothing more can run.
-    with contextlib.suppress(Exception):
-        if taint := replay(step.replay_input(), []).last:
-            bad = BadTensor(f"the {type(error).__name__} above", None, taint=taint)
-            return Failure(FailureKind.ERROR, context.run.step, taint.origin.site, [bad])
-    return None
-
-
 def count_damage(run: RunState) -> int:
     """One more than the run's non-finite weights, buffers and state: a restore lowers it."""
-    tensors = [t for model in run.models for t in (*model.parameters(), *model.buffers())]
+    members = (t for model in run.models for t in (*model.parameters(), *model.buffers()))
+    tensors = [tensor for tensor in members if not compat.is_packed(tensor)]
     for optimizer in run.optimizers:
         parameters = parameters_of([optimizer])
         tensors += parameters + state_of(optimizer, parameters)[1]
@@ -88,6 +71,9 @@ def _find_cause(failures: list[Failure], context: Context) -> Diagnosis | None:
     provenance = context.tracer.provenance if context.tracer else None
     diagnoser = Diagnoser(context.config, names, source, provenance, no_replay, known=run.seen)
     try:
+        diagnoser.loaded = set(
+            map(compat.storage_key, tensors_in([b.data for b in context.batches.of(step)]))
+        )
         loss_is_bad = any(failure.kind is FailureKind.LOSS for failure in failures)
         for failure in failures:
             failure.loss_is_bad = loss_is_bad
@@ -96,6 +82,7 @@ def _find_cause(failures: list[Failure], context: Context) -> Diagnosis | None:
         diagnosis = diagnoser.first_diagnosis(failures)
         if diagnosis is not None:
             _add_what_the_scans_know(diagnosis, failures, context, names)
+            _add_what_else_is_bad(diagnosis, context, names, diagnoser.loaded)
     except Exception as error:
         own_failure("a harm could not be traced to its op", error)
         diagnosis = bare_diagnosis(failures[0], names) if failures else None
@@ -140,18 +127,53 @@ def _agree(diagnosis: Diagnosis | None, ranks: Ranks) -> Diagnosis | None:
     sent = mine and dataclasses.replace(mine, tensors={})
     agreed = next(filter(None, ranks.gather(sent)))
     agreed.can_drop = all(can_drop for _, can_drop in summaries)
+    if len(summaries) > 1 and not (agreed.hit or agreed.incident.op or agreed.incident.file):
+        agreed.incident.notes.append("the rank on which it was born is not known")
     agreed.tensors = mine.tensors if mine else {}
     return agreed
 
 
-def _precedence(diagnosis: Diagnosis) -> tuple[int, ...]:
+def _precedence(diagnosis: Diagnosis) -> tuple[float, ...]:
     incident = diagnosis.incident
     if diagnosis.hit is not None:
         return diagnosis.hit.action != "raise", incident.rank
     unplaced = incident.op is None and incident.file is None
-    phase = _PHASES.index(incident.phase)
+    # State that is no weight or buffer may hold what another rank sent.
+    received = incident.phase == "state" and not diagnosis.ruined
+    phase = _PHASES.index("input") + 0.5 if received else _PHASES.index(incident.phase)
     follows = diagnosis.met_in_backward if incident.phase == "input" else incident.harm != "loss"
-    return incident.step, unplaced, phase, follows, incident.rank
+    # With no op to go by, a rank whose own model returned a bad value is the likelier.
+    own_output_is_finite = all(map(math.isfinite, incident.module_peaks.values()))
+    return incident.step, unplaced, phase, follows, unplaced and own_output_is_finite, incident.rank
+
+
+def _communication_hook_with_nan(context: Context) -> str | None:
+    """Error feedback, as in PowerSGD, adds this step's gradients to those of every later step."""
+    wrappers = (each() for model in context.step.models for each in record_of(model).wrappers)
+    for hook, state in (each for wrapper in wrappers for each in parallel.hooks_of(wrapper)):
+        held = (value for _, value in variables.reachable([("state", state)], 3))
+        if not measure.scan_peaks(t for t in held if issubclass(type(t), Tensor)).finite:
+            return getattr(hook, "__name__", type(hook).__name__)
+    return None
+
+
+def _add_what_else_is_bad(
+    diagnosis: Diagnosis, context: Context, names: NameIndex, loaded: Collection[object]
+) -> None:
+    """State outside the model and the optimizer, which dropping the step does not put back."""
+    incident = diagnosis.incident
+    if kept_by := _communication_hook_with_nan(context):
+        diagnosis.can_drop = False
+        incident.notes.append(f"the state of DDP's hook {kept_by} is not finite either")
+        incident.advice.append("register the hook again with a new state before training goes on")
+    calls = context.step.recording.calls if incident.harm != "state" else []
+    written = {
+        compat.storage_key(t): t for call in calls for t in call.written if not call.is_model
+    }
+    keys = (key for key, t in written.items() if key not in loaded and not measure.is_finite(t))
+    if name := next(filter(None, map(names.holder, keys)), None):
+        incident.notes.append(f"`{name}`, which the loop has written, is not finite either")
+        diagnosis.lasts = True
 
 
 def _add_what_the_scans_know(

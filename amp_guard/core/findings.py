@@ -2,31 +2,57 @@
 
 import dataclasses
 import math
+from itertools import chain, compress
 
+import numpy as np
+
+from amp_guard import measure
 from amp_guard.core.context import Context
-from amp_guard.diagnose.failure import Diagnosis
-from amp_guard.vocabulary.numbers import listed
+from amp_guard.core.optimizer_plan import parameters_of, state_of
+from amp_guard.diagnose.failure import Diagnosis, FailureKind
+from amp_guard.hooks import compat
+from amp_guard.vocabulary.numbers import figure, listed
 from amp_guard.vocabulary.records import Incident, StepRecord
 
 _DIVERGED = 1000
+_BEFORE_UPDATE = ("loss", "gradient", "scale", "hyperparameter")
+_ONLY_STATE = "the weights are finite, but the optimizer's state is damaged: reset or reload it"
+_LAST_RESORT = {
+    True: "look at where this op's inputs come from, and keep them in a range that it can take",
+    False: "look for code outside torch that writes the harmed tensors, such as a custom kernel",
+}
 
 
-def complete(diagnosis: Diagnosis, earlier: Incident | None, context: Context, stops: bool) -> None:
-    """`earlier` is the last incident of the same fault."""
+def complete(
+    diagnosis: Diagnosis, earlier: Incident | None, context: Context, stops: bool, bad_batches: int
+) -> None:
+    """`earlier` is the same fault's last incident. `bad_batches` have been outlived in a row."""
     run, incident = context.run, diagnosis.incident
-    incident.state = [*_state_of_the_run(diagnosis, context, stops), *incident.state]
     _add_history(incident, context)
+    diverging = _diverging(incident)
+    limit = context.config.skip_bad_steps
+    if bad_batches:
+        incident.state.insert(
+            0, f"the run goes on ({bad_batches} of at most {limit} bad batches in a row)"
+        )
+    else:
+        incident.state[:0] = _state_of_the_run(diagnosis, context, stops, diverging)
+    incident.state += _way_to_go_on(diagnosis, context, stops)
     if earlier is not None and not incident.advice:
         incident.advice = list(earlier.advice)
-    elif incident.cause == "overflow" and _was_diverging(incident):
+    elif diverging and incident.phase in ("forward", "backward", "optimizer"):
         incident.advice.insert(0, "the run was diverging before this: lower the learning rate")
     if incident.op is None and incident.cause in ("unknown", "scale_collapse"):
         _trace_live(diagnosis, context, stops)
     else:
         run.stop_tracing()
+    if not incident.advice and incident.harm not in ("strict", "watchpoint"):
+        incident.advice.append(_LAST_RESORT[incident.op is not None])
 
 
-def _state_of_the_run(diagnosis: Diagnosis, context: Context, raises: bool) -> list[str]:
+def _state_of_the_run(
+    diagnosis: Diagnosis, context: Context, raises: bool, diverging: str | None
+) -> list[str]:
     incident, limit = diagnosis.incident, context.config.skip_bad_steps
     in_a_row = context.run.dropped_in_a_row
     if incident.skipped:
@@ -34,10 +60,9 @@ def _state_of_the_run(diagnosis: Diagnosis, context: Context, raises: bool) -> l
     said = []
     put_back = raises and diagnosis.can_drop and not context.updated
     if diagnosis.ruined:
-        said.append("the model is damaged: go back to a checkpoint")
-    elif incident.harm in ("loss", "gradient", "scale"):
-        stopped = "the update was not applied" if diagnosis.spoilt else "weights are untouched"
-        said.append(stopped if raises else "training goes on")
+        said.append(_damage(diagnosis, context))
+    elif incident.harm in _BEFORE_UPDATE:
+        said.append(_weights(diagnosis, context, diverging) if raises else "training goes on")
     elif incident.harm == "state" and put_back:
         said.append("the buffers are put back as they were before the step")
     if diagnosis.spoilt:
@@ -49,6 +74,55 @@ def _state_of_the_run(diagnosis: Diagnosis, context: Context, raises: bool) -> l
             f"not skipped: {limit} in a row have been" if exhausted else "skipping cannot undo this"
         )
     return said
+
+
+def _damage(diagnosis: Diagnosis, context: Context) -> str:
+    only_optimizer = diagnosis.kind is FailureKind.UPDATE and context.ranks is None
+    if only_optimizer and not _bad_weights(context):
+        return _ONLY_STATE
+    return "the model is damaged: go back to a checkpoint"
+
+
+def _weights(diagnosis: Diagnosis, context: Context, diverging: str | None) -> str:
+    stopped = "the update was not applied" if context.can_skip else "the update was stopped"
+    if bad := _bad_weights(context):
+        return f"{stopped}, but {listed(bad, 2)} {'is' if len(bad) == 1 else 'are'} not finite"
+    if diverging:
+        return f"{stopped}, but {diverging}, so earlier weights may be better"
+    if not context.can_skip:
+        state = (state_of(each, parameters_of([each]))[1] for each in context.run.optimizers)
+        is_sound = measure.scan_peaks(chain.from_iterable(state)).finite
+        return "the weights are finite" if is_sound else _ONLY_STATE
+    return stopped if diagnosis.spoilt else "weights are untouched"
+
+
+def _bad_weights(context: Context) -> list[str]:
+    weights = {id(p): p for p in context.step.parameters() + context.trainable()}.values()
+    numbers = [weight for weight in weights if not compat.is_packed(weight)]
+    bad = compress(numbers, ~np.isfinite(measure.scan_peaks(numbers).peaks))
+    names = context.names()
+    return [
+        names.storage(key) or names.holder(key) or "a parameter"
+        for key in map(compat.storage_key, bad)
+    ]
+
+
+def _way_to_go_on(diagnosis: Diagnosis, context: Context, raises: bool) -> list[str]:
+    incident, skips = diagnosis.incident, context.config.skip_bad_steps
+    if incident.skipped or skips or incident.harm in ("watchpoint", "error", "strict"):
+        return []
+    if incident.harm == "output":
+        option = 'level="warn"' if incident.stage == "train" else "skip_bad_steps=1"
+        return [f"{option} would let the run go on"] * raises
+    # A scale that has collapsed, and state that stays bad, would only drop step after step.
+    lasts = incident.harm in ("scale", "hyperparameter") or incident.phase == "state"
+    if (
+        context.can_skip
+        and diagnosis.can_drop
+        and not (lasts or diagnosis.lasts or _bad_weights(context))
+    ):
+        return ["skip_bad_steps=1 would drop this step and go on"]
+    return []
 
 
 def _add_history(incident: Incident, context: Context) -> None:
@@ -64,16 +138,24 @@ def _add_history(incident: Incident, context: Context) -> None:
     incident.history = history
 
 
-def _was_diverging(incident: Incident) -> bool:
-    norms = [r.grad_norm for r in incident.history if r.grad_norm and math.isfinite(r.grad_norm)]
-    return bool(norms) and norms[-1] > _DIVERGED * norms[0]
+def _diverging(incident: Incident) -> str | None:
+    """What grew a thousandfold in the steps before this one, if anything did."""
+    earlier = [record for record in incident.history if record.step < incident.step]
+    for field, title in (("loss", "loss"), ("grad_norm", "gradient norm")):
+        points = [(abs(getattr(record, field) or 0), record.step) for record in earlier]
+        known = [(value, step) for value, step in points if 0 < value < math.inf]
+        # A loss may pass through zero, so its start is the largest of the first few.
+        start = max(known[: max(min(len(known) // 2, 5), 1)], default=None)
+        if start is not None and known[-1][0] > _DIVERGED * start[0]:
+            return f"the {title} had grown from {figure(start[0])} to {figure(known[-1][0])}"
+    return None
 
 
 def _trace_live(diagnosis: Diagnosis, context: Context, raises: bool) -> None:
     incident = diagnosis.incident
-    if incident.phase == "optimizer" or context.config.depth == "op":
+    if context.config.depth == "op" or (incident.phase, incident.harm) == ("optimizer", "scale"):
         return
-    if raises or not diagnosis.may_trace:
+    if raises or incident.phase == "optimizer" or not diagnosis.may_trace:
         advice = 'to catch it as it happens, run again with depth="op"'
         incident.advice += [advice] * (advice not in incident.advice)
     elif steps := context.run.start_tracing():

@@ -147,7 +147,7 @@ class Guard(GuardData):
     def unchecked(self, function: Callable[..., None], *args: Any) -> None:
         """Run a callback's own torch code, which is not recorded or traced, and ends nothing."""
         if (monitor := self.active) is not None:
-            monitor._shielded(function, *args)  # noqa: SLF001
+            monitor.shielded(function, *args)
 
     def check_outputs(self, outputs: Any) -> None:
         if (monitor := self.active) is not None:

@@ -11,9 +11,11 @@ from amp_guard import measure
 from amp_guard.core import actions, discovery, policy, readback
 from amp_guard.core.context import Context
 from amp_guard.core.detectors import Check, HeldFailure, OutputCheck
-from amp_guard.core.diagnosis import count_damage, diagnose, failure_behind
+from amp_guard.core.diagnosis import count_damage, diagnose
 from amp_guard.core.distributed import Ranks
+from amp_guard.core.errors import failure_behind
 from amp_guard.core.gradients import GradientCheck, Scaling
+from amp_guard.core.handled import unhandled
 from amp_guard.core.optimizer_plan import UpdateCheck
 from amp_guard.core.policy import Action, Decision, Fault, Situation
 from amp_guard.core.strict import OpDetector
@@ -23,7 +25,7 @@ from amp_guard.hooks.call_sites import NOWHERE
 from amp_guard.replay.recording import Slot
 from amp_guard.trace.events import OpEvent, Taint
 
-_MOST_UNREAD_OUTPUTS = 6
+_MOST_OUTPUTS = 6
 
 
 class SyncPoint(enum.Enum):
@@ -33,6 +35,10 @@ class SyncPoint(enum.Enum):
     BEFORE_UPDATE = "before_update", True, False
     DURING_UPDATE = "during_update", False, False
     """An optimizer, or the loop itself, has begun to move the weights."""
+    TRIAL = "trial", False, False
+    """A line search is trying a point, which it may reject."""
+    SELF_TESTING = "self_testing", True, False
+    """The optimizer is about to test the gradients itself, and may pass over them."""
     AFTER_UPDATE = "after_update", False, False
     EARLY = "early", False, True
     """A bad loss or output, with no update in sight."""
@@ -45,12 +51,20 @@ class SyncPoint(enum.Enum):
         self.can_skip, self.is_local = can_skip, is_local
 
 
+_LEFT_TO_THE_OPTIMIZER = {
+    SyncPoint.TRIAL: (FailureKind.LOSS, FailureKind.GRADIENT),
+    SyncPoint.SELF_TESTING: (FailureKind.GRADIENT,),
+}
+
+
 class Judge:
     """Owns the queue of checks that have been scanned and not yet judged."""
 
     def __init__(self, context: Context) -> None:
         self._context = context
         self.pending: list[Check] = []
+        self.trial: list[Failure] = []
+        """What the running optimizer has been left to deal with."""
         self._reduced: dict[int, Any] = {}
         """The group of each parameter whose gradient the loop has all-reduced."""
         self._ops = OpDetector()
@@ -65,7 +79,7 @@ class Judge:
         self.pending = [check for check in self.pending if check not in checks]
 
     def clear(self) -> None:
-        self.pending, self._reduced, self._ops = [], {}, OpDetector()
+        self.pending, self.trial, self._reduced, self._ops = [], [], {}, OpDetector()
 
     def holds_failure(self) -> bool:
         return HeldFailure in map(type, self.pending)
@@ -102,7 +116,10 @@ class Judge:
         if ranks is not None:
             context.blocks.note_agreement(ranks, context.run)
         if reading := readback.read(due, gradients, context, ranks):
-            updated = point is SyncPoint.AFTER_UPDATE
+            failures = unhandled(reading.failures, context.step)
+            if all(failure.kind in _LEFT_TO_THE_OPTIMIZER.get(point, ()) for failure in failures):
+                self.trial, failures = failures, []
+            reading, updated = reading._replace(failures=failures), point is SyncPoint.AFTER_UPDATE
             context = dataclasses.replace(context, ranks=ranks, updated=updated)
             _act_on(reading, gradients, point, context)
 
@@ -143,24 +160,57 @@ class Judge:
             _resolve(failures, False, dataclasses.replace(context, updated=True))
 
     def add_outputs(self, check: OutputCheck) -> None:
-        context = self._context
-        if check.scan.ready and not check.failures(context.run):
-            return context.step.probes.collect()
+        if check.scan.ready and not check.failures(self._context.run):
+            return self._context.step.probes.collect()
         self.pending.append(check)
-        unread = sum(type(each) is OutputCheck for each in self.pending)
-        if unread >= _MOST_UNREAD_OUTPUTS or (check.scan.ready and not context.waits_for_update()):
-            self.read_outputs()
+        if sum(type(each) is OutputCheck for each in self.pending) > 2 * _MOST_OUTPUTS:
+            self.sift_outputs()
 
-    def read_outputs(self, in_training: bool = False) -> None:
-        """In a step that may be dropped or agreed on, the first bad one waits for the update."""
-        context = self._context
-        if not ((in_training or context.step.backwards) and context.waits_for_update()):
-            return self.sync(SyncPoint.EARLY)
+    def sift_outputs(self, also: Sequence[Check] = ()) -> list[OutputCheck]:
+        """Read the outputs, and keep a few that are bad and that the loop has not dealt with.
+
+        All other scans come back in the same wait, those of `also` too.
+        """
         outputs = [check for check in self.pending if isinstance(check, OutputCheck)]
-        measure.read_back([check.scan for check in outputs] + context.step.probes.scans())
-        context.step.probes.collect()
+        if not outputs:
+            return []
+        step, run = self._context.step, self._context.run
+        scans = [scan for check in (*self.pending, *also) for scan in check.scans]
+        measure.read_back(scans + step.probes.scans())
+        step.probes.collect()
         self.discard(outputs)
-        self.pending += [check for check in outputs if check.failures(context.run)][:1]
+        bad = [check for check in outputs if unhandled(check.failures(run), step)]
+        del bad[1:-_MOST_OUTPUTS]
+        self.pending += bad
+        return bad
+
+    def review(self, checks: Sequence[Check]) -> bool:
+        """Judge a stretch of calls that no backward follows. Returns whether that is settled.
+
+        A bad output waits for the next review, since the loop may be about to test it.
+        """
+        bad = self.sift_outputs(checks)
+        waiting = [] if any(check.has_waited for check in bad) else bad
+        self.discard(waiting)
+        if checks or self.pending:
+            self.sync(SyncPoint.EARLY, checks)
+        for check in waiting:
+            check.has_waited = True
+        self.pending += waiting
+        return not waiting
+
+    def settle_outputs(self) -> None:
+        """A trainer has the results. In a step that may be dropped, they wait for the update."""
+        if self._context.step.backwards and self._context.waits_for_update():
+            self.sift_outputs()
+        else:
+            self.sync(SyncPoint.EARLY)
+
+    def settle_trial(self, *, accepted: bool) -> None:
+        """The optimizer has moved on from a bad loss or gradient, and `accepted` it or not."""
+        failures, self.trial = self.trial, []
+        if accepted:
+            _resolve(failures, False, self._context)
 
     def see_op(self, event: OpEvent, taint: Taint | None) -> None:
         """The tracer's observer, under `strict` and at levels 2 and 3."""
@@ -177,7 +227,7 @@ class Judge:
 
     def annotate(self, error: BaseException) -> None:
         context = self._context
-        failure = failure_behind(error, context) if context.covered else None
+        failure = failure_behind(error, context, self.pending) if context.covered else None
         if failure and (diagnosis := diagnose([failure], context)):
             actions.annotate(error, diagnosis, context)
 
@@ -216,7 +266,7 @@ def _resolve(
     failures: list[Failure], can_skip: bool, context: Context, *, watch: bool = False
 ) -> Diagnosis | None:
     """Decide, diagnose if that is wanted, decide again, and act. The first failure is the worst."""
-    step, run = context.step, context.run
+    step, run, context = context.step, context.run, dataclasses.replace(context, can_skip=can_skip)
 
     def decide(fault: Fault | None) -> Decision:
         situation = Situation(can_skip, step.dropped, step.incident is not None)

@@ -71,7 +71,7 @@ class ModelPlan:
         self.known_bad: KnownBad = {}
         self.outline: ModelOutline | None = None
         self.snapshot = BufferSnapshot()
-        self._skipping = False
+        self._skipping = self._has_run = False
         self._small = self._large = _Members()
         """Buffers; and large buffers and frozen parameters."""
         self._changing: dict[Hashable, bool] = {}
@@ -95,6 +95,10 @@ class ModelPlan:
         known = self._steps_to_survey > 0 and skipping is self._skipping
         if not (known and self.outline is not None and self.outline.is_current()):
             baselines = self._survey(model, skipping)
+        elif not self._has_run:
+            # A forward pass may have made tensors that are no buffers.
+            self._has_run = True
+            self.outline.find_attributes()
         if room is None:
             self._copied, self._copies_are_chosen = _Members(), False
         elif not self._copies_are_chosen:

@@ -32,7 +32,7 @@ from amp_guard.replay.recorder import Recorder, WriteHandlers
 from amp_guard.replay.recording import Recording
 from amp_guard.trace.nested import tensors_in
 from amp_guard.trace.tracer import Tracer
-from amp_guard.vocabulary.notices import warn_once
+from amp_guard.vocabulary.notices import own_failure, warn_once
 
 
 class Monitor:
@@ -52,7 +52,7 @@ class Monitor:
         """The wrapper through which Lightning is running a `training_step`."""
         writes = backward.gradient_write, self._parameter_write, backward.other_write, self._trim
         shielded = (
-            partial(self._shielded, handler) for handler in (*writes, judge.gradient_reduced)
+            partial(self.shielded, handler) for handler in (*writes, judge.gradient_reduced)
         )
         self._recorder = Recorder(self._recording, WriteHandlers(*shielded))
         self._modes = ModeStack(self._recorder, self._make_tracer)
@@ -78,6 +78,7 @@ class Monitor:
             Event.NEXT_BATCH: self._context.batches.next_batch,
             # A checkpoint with NaN in it must not replace a good one.
             Event.CHECKPOINT: lambda *call: judge.flush(),
+            Event.LOAD: self._load_state_dict,
         }
         self._router = Router(self._modes, handlers, is_root)
         patches.attach(self._router)
@@ -88,9 +89,10 @@ class Monitor:
 
     def flush(self) -> None:
         """Judge the last update now, where its scan is still waiting to be read."""
-        self._shielded(self._judge.flush)
+        self.shielded(self._judge.flush)
 
-    def _shielded(self, function: Any, *args: Any) -> None:
+    def shielded(self, function: Any, *args: Any) -> None:
+        """Run the guard's own code, which is not recorded or traced, and ends nothing."""
         self._router.shielded(function, *args)
 
     def _make_tracer(self) -> Tracer:
@@ -109,10 +111,10 @@ class Monitor:
         try:
             if error is not None:
                 # Nothing is judged after the user's own error: ours would hide it.
-                self._shielded(self._judge.annotate, error)
+                self.shielded(self._judge.annotate, error)
             elif block is self.blocks[-1]:
                 self._router.end_step_that_raised()
-                self._shielded(self._end_block)
+                self.shielded(self._end_block)
         finally:
             self.blocks.remove(block)
             try:
@@ -123,7 +125,7 @@ class Monitor:
 
     def _close(self) -> None:
         try:
-            self._shielded(self._let_go)
+            self.shielded(self._let_go)
         finally:
             self._recorder.active = False
             self._modes.close()
@@ -149,7 +151,7 @@ class Monitor:
         self._modes.rebase()
         context, given = self._context, self.blocks.model
         context.config = self.blocks[-1].guard.config
-        self._shielded(self._use_run, context.run if given is None else run_of(given))
+        self.shielded(self._use_run, context.run if given is None else run_of(given))
 
     def _use_run(self, run: RunState) -> None:
         context, config, log = self._context, self._context.config, self.blocks.log()
@@ -245,12 +247,13 @@ class Monitor:
     def check_outputs(self, returned: Any) -> None:
         """Judge what a validation, test or predict step returned, and all that led to it."""
         if self._context.covered:
-            self._shielded(self._check_outputs, returned)
+            self.shielded(self._check_outputs, returned)
 
     def _check_outputs(self, returned: Any) -> None:
         if tensors := floating(tensors_in(returned)):
-            self._judge.add([OutputCheck(tensors, self._recording, call_sites.here())])
-        self._judge.read_outputs()
+            check = OutputCheck(tensors, self._recording, call_sites.here(), is_final=True)
+            self._judge.add([check])
+        self._judge.settle_outputs()
         self._trim()
 
     def _trim(self) -> None:
@@ -262,26 +265,37 @@ class Monitor:
             measure.read_back([check.scan for check in leftovers if recording.needs_trim])
         is_training = step.backwards or step.outcome or step.awaits_backward(alive)
         starts_anew = step.models and not is_training
-        if starts_anew and (checks := step.state_checks(context.run, step.site)) + judge.pending:
-            judge.sync(SyncPoint.EARLY, checks)
+        waits = False
+        if starts_anew and ((checks := step.state_checks(context.run, step.site)) or judge.pending):
+            waits = not judge.review(checks)
         recording.trim(alive, judge.wanted_slots() + [s for c in leftovers for s in c.slots()])
         if recording.is_full:
-            judge.read_outputs(in_training=bool(is_training))
+            if judge.sift_outputs() and not (is_training and context.waits_for_update()):
+                judge.sync(SyncPoint.EARLY)
             step.give_up_replay(alive)
-        if starts_anew and not step.outcome:
+        if waits:
+            recording.trim_soon()
+        elif starts_anew and not step.outcome:
             self._open_step(step.successor())
 
     def _backward_call(self, function: Any, args: Any, kwargs: Any) -> Finish | None:
         if not self._recorder.records_parameter_writes or self.blocks.check_leftovers:
-            self.blocks.note_training()
-            self._recorder.records_parameter_writes = True
+            self._note_training()
         if self._context.step.backwards:
             self._count_update_by_hand()
         if not self._context.covered:
             self._context.step.forget_last_update()
             return None
         self._backward.before_backward(function, args, kwargs)
-        return partial(self._backward.after_backward, self._router.phase is Phase.FORWARD)
+        return self._backward.after_backward
+
+    def _note_training(self) -> None:
+        self.blocks.note_training()
+        self._recorder.records_parameter_writes = True
+
+    def _load_state_dict(self, function: Any, args: Any, kwargs: Any) -> Finish:
+        self._judge.flush()
+        return lambda result, ok: self._recording.history.note_load(args[0], call_sites.here())
 
     # Updates
 
@@ -315,6 +329,8 @@ class Monitor:
 
     def _closure_call(self, *call: Any) -> None:
         if self._update is not None and self._update.count_closure() > 1:
+            if self._judge.trial:
+                self._update.settle_trial(self._judge)
             self._judge.discard(self._context.step.losses)
             self._context.step.forget_backward()
             self._recording.clear()
@@ -353,11 +369,19 @@ class Monitor:
             if self._context.step.outcome and self._context.step.dropped:
                 update.hide_gradients(update.optimizer)
                 update.put_back_gradients()
-            self._finish_step(update)
+            try:
+                if self._judge.trial:
+                    update.settle_trial(self._judge)
+            finally:
+                self._finish_step(update)
 
     def _parameter_write(self, parameter: Tensor) -> None:
         step, run = self._context.step, self._context.run
-        if step.backwards and parameter.requires_grad and not run.optimizers:
+        is_update = parameter.requires_grad and not run.optimizers
+        if is_update and not step.backwards and self._recording.differentiation:
+            self._note_training()
+            self._judge.add(step.adopt_returned_gradients())
+        if is_update and step.backwards:
             if step.note_update_by_hand():
                 self._judge.sync_gradients(
                     SyncPoint.DURING_UPDATE, self._context.trainable(), agree=True
@@ -390,11 +414,17 @@ class Monitor:
                 if step.outcome and step.dropped:
                     step.restore()
                 if context.observers is not None:
-                    context.observers.after_update(step, optimizer, parameters)
+                    try:
+                        context.observers.after_update(step, optimizer, parameters)
+                    except Exception as error:
+                        own_failure("the weights could not be watched", error)
                 if update is not None and not step.outcome:
                     self._judge.add_update(update.check(run), update.ranks)
                 elif not step.outcome:
-                    self._judge.add_update(check_by_hand(run, parameters, step.site), None)
+                    # At once, while the recording can still show how the loop computed it.
+                    self._judge.sync(
+                        SyncPoint.AFTER_UPDATE, [check_by_hand(run, parameters, step.site)]
+                    )
         finally:
             if context.covered:
                 step.commit(run, context.config.depth != "step", self._judge.holds_failure())

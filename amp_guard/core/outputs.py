@@ -30,10 +30,10 @@ def after_model(
     if with_grad and parallel.running_stage():
         step.recording.note_edges(outputs)
     for tensor, version in call.inputs:
-        if compat.version(tensor) != version:
-            record.writes_its_input = True
-        elif not with_grad and id(tensor) in map(id, outputs):
-            # Labels with gaps, handed on as they came, would cost a replay for each batch.
+        if is_written := compat.version(tensor) != version:
+            record.writes_its_input, call.written = True, (*call.written, tensor)
+        if not with_grad and id(tensor) in map(id, outputs[is_written:]):
+            # Labels with gaps, or a cache with unused slots, handed on beside the result.
             outputs = [output for output in outputs if output is not tensor]
     if context.probing:
         probe(context, module, outputs, True)

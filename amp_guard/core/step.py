@@ -2,7 +2,7 @@
 
 import enum
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -10,7 +10,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from amp_guard import measure
-from amp_guard.core.detectors import FLOATING, Check, LossCheck, WrittenCheck, scan_plan
+from amp_guard.core.detectors import (
+    FLOATING,
+    Check,
+    LossCheck,
+    ReturnedGradientCheck,
+    WrittenCheck,
+    scan_plan,
+)
 from amp_guard.core.gradients import GradientCheck, Gradients, GradScan
 from amp_guard.core.model_plan import ModelPlan
 from amp_guard.core.probes import Probes
@@ -20,7 +27,9 @@ from amp_guard.hooks import call_sites, compat, model_tree, zero
 from amp_guard.hooks.call_sites import NOWHERE, Site
 from amp_guard.replay.player import ReplayInput
 from amp_guard.replay.recording import MEMORY_CAP, RecordedCall, Recording, Reference, Slot
+from amp_guard.replay.snapshot import OldAttribute, attributes_now
 from amp_guard.trace.nested import tensors_in
+from amp_guard.vocabulary.notices import own_failure
 from amp_guard.vocabulary.records import Incident
 
 _value = attrgetter("scan.value")
@@ -44,7 +53,7 @@ class Step:
     backwards = 0
     site = NOWHERE
     """Of the last backward or model call."""
-    zeroed = False
+    zeroed = _lacks_copies = False
     updated_by_hand = False
     scale: Tensor | None = None
     last_update: tuple[weakref.ref[Optimizer], Incident | None, Outcome] | None = None
@@ -55,6 +64,8 @@ class Step:
     loss_scale: float | None = None
     grad_norm: float | None = None
     grad_peak: float | None = None
+    _attributes: Sequence[OldAttribute] = ()
+    """The earliest is last."""
     _unrecorded: list[compat.TensorRef] | None = None
     """Results with a graph, from before the recording was given up."""
     _sample: tuple[Any, ...] | None = None
@@ -100,7 +111,8 @@ class Step:
     def note_update_by_hand(self) -> bool:
         """Returns whether this write begins one."""
         begins = not (self.updated_by_hand or self.abandoned)
-        self.updated_by_hand |= begins
+        if begins:
+            self.updated_by_hand, self.site = True, call_sites.here()
         return begins
 
     def forget_last_update(self) -> None:
@@ -114,10 +126,17 @@ class Step:
     def hold(self, model: nn.Module, skipping: bool, *, late: bool = False) -> list[Check]:
         """Copy a model's buffers before it first runs. `late`: it has run already."""
         plan = self.plans[model] = record_of(model).model_plan
-        baselines = plan.begin_step(
-            model, skipping, None if late else _SNAPSHOT_CAP - self.recording.reserved
-        )
+        room = None if late else _SNAPSHOT_CAP - self.recording.reserved
+        try:
+            baselines = plan.begin_step(model, skipping, room)
+        except Exception as error:
+            del self.plans[model]
+            self._lacks_copies = True
+            own_failure("a model's buffers and frozen weights are not checked", error)
+            return []
         self.recording.reserved += plan.snapshot.nbytes
+        if plan.outline is not None and plan.outline.attributes and not late:
+            self._attributes = [*attributes_now(plan.outline.attributes), *self._attributes]
         return baselines
 
     def parameters(self) -> list[Tensor]:
@@ -195,6 +214,27 @@ class Step:
         self.recording.add_backward(function, args, kwargs, site)
         return checks
 
+    def adopt_returned_gradients(self) -> list[Check]:
+        """The loop is applying what `autograd.grad` returned, so that call was a backward pass."""
+        call = self.recording.differentiation
+        if call is None or call.dropped:
+            return []
+        self.backwards, self.site = self.backwards + 1, call.site
+        alive = self.recording.alive()
+        roots = set(call.parents)
+        losses = [(t, slot) for t, slot in alive if slot.call in roots and t.numel() == 1]
+        self.losses += [LossCheck(t, slot, call.site) for t, slot in losses if t.dtype in FLOATING]
+        results = [(tensor, slot) for tensor, slot in alive if slot.call is call]
+        return [] if call.tested else [*self.losses, ReturnedGradientCheck(results, call.site)]
+
+    def missed_backward(self, parameters: list[Tensor]) -> bool:
+        """Whether the step's graph has been run backward by means that no patch reports."""
+        recording = self.recording
+        if recording.differentiation or recording.gaps:
+            return False
+        ran = any(call.modes.grad and not call.survived for call in recording.models)
+        return ran and any(parameter.grad is not None for parameter in parameters)
+
     def end_backward(self) -> bool:
         """Returns whether a parameter of the step's models has a gradient."""
         self.zeroed, self._sample = False, None
@@ -269,7 +309,12 @@ class Step:
         checks: list[Check] = []
         riders = gradients.riders if gradients else []
         for plan in self.plans.values():
-            if made := plan.checks(site, riders):
+            try:
+                made = plan.checks(site, riders)
+            except Exception as error:
+                own_failure("a model's buffers and frozen weights are not checked", error)
+                continue
+            if made:
                 if gradients and riders:
                     gradients.attach(made[0].scan)
                 checks, riders = [*checks, *made], []
@@ -282,11 +327,13 @@ class Step:
 
     def replay_input(self, *, with_all_ranks: bool = False) -> ReplayInput:
         old = [each for plan in self.plans.values() for each in plan.old_values()]
-        return ReplayInput(self.recording, list(self.models), old, with_all_ranks)
+        return ReplayInput(
+            self.recording, list(self.models), old, with_all_ranks, list(self._attributes)
+        )
 
     @property
     def restorable(self) -> bool:
-        return all(plan.restorable for plan in self.plans.values())
+        return not self._lacks_copies and all(plan.restorable for plan in self.plans.values())
 
     def restore(self) -> None:
         # A part of a model may have been held before the whole was: the earlier copy wins.

@@ -1,6 +1,7 @@
 """One call of an optimizer's or a scaler's `step`, while it runs."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from amp_guard import measure
-from amp_guard.core import discovery
+from amp_guard.core import discovery, hyperparameters
 from amp_guard.core.context import Context
 from amp_guard.core.distributed import Ranks
 from amp_guard.core.gradients import GradientCheck, Scaling
@@ -16,9 +17,10 @@ from amp_guard.core.judge import Judge, SyncPoint
 from amp_guard.core.optimizer_plan import UpdateCheck, parameters_of
 from amp_guard.core.registry import record_of
 from amp_guard.core.run_state import RunState
-from amp_guard.hooks import call_sites
+from amp_guard.hooks import call_sites, source_hints
 from amp_guard.hooks.call_sites import Site
-from amp_guard.vocabulary.notices import warn_once
+from amp_guard.replay.state import overwrite
+from amp_guard.vocabulary.notices import own_failure, warn_once
 
 
 class Update:
@@ -29,6 +31,7 @@ class Update:
     ranks: Ranks | None = None
     gradients: GradientCheck | None = None
     _closures = 0
+    _trial_point: Sequence[Tensor] = ()
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer, self._site = optimizer, call_sites.here(3)
@@ -67,13 +70,25 @@ class Update:
             # Other ranks may count their steps differently, and be waiting.
             return judge.flush(self.ranks)
         if (observers := context.observers) is not None and self._closures <= 1:
-            # At its first step, other optimizers may have yet to show which parameters are theirs.
-            rest = discovery.unclaimed(step, run) if observers.wants("params") else []
-            observers.before_update(
-                step, own + [p for p in rest if not (is_new and p.requires_grad)]
+            try:
+                # At its first step, other optimizers may have yet to show what is theirs.
+                rest = discovery.unclaimed(step, run) if observers.wants("params") else []
+                shown = own + [p for p in rest if not (is_new and p.requires_grad)]
+                observers.before_update(step, shown)
+            except Exception as error:
+                own_failure("the weights could not be watched", error)
+        try:
+            if baseline := plan.prepare(run, self.optimizer, own, self._site):
+                judge.add_baselines([baseline])
+            if settings := hyperparameters.check(self.optimizer, self._site):
+                judge.add(settings)
+        except Exception as error:
+            own_failure("an optimizer's settings and state could not be checked", error)
+        if not (step.backwards or self.shares_step) and step.missed_backward(own):
+            warn_once(
+                "the gradients come from a backward pass that the guard did not see, such as a "
+                "direct call of the autograd engine. They are checked, but the loss is not."
             )
-        if baseline := plan.prepare(run, self.optimizer, own, self._site):
-            judge.add_baselines([baseline])
         partners = parameters_of(self.record.related) if self.record.has_partners else []
         unclaimed = discovery.unclaimed(step, run) if is_new and step.backwards else []
         if is_new and any("main_grad" in vars(p) for p in step.parameters()):
@@ -88,12 +103,25 @@ class Update:
         self.gradients = check = GradientCheck(
             step.gradients, own, self._site, step.scale, scaling, partners, unclaimed, share
         )
-        point = (
-            SyncPoint.DURING_UPDATE
-            if self.shares_step or self._closures > 1
-            else SyncPoint.BEFORE_UPDATE
-        )
+        point = SyncPoint.BEFORE_UPDATE
+        kind: type = type(self.optimizer)
+        if self._closures > 1 and _has_line_search(self.optimizer):
+            point = SyncPoint.TRIAL
+        elif self.shares_step or self._closures > 1:
+            point = SyncPoint.DURING_UPDATE
+        elif source_hints.step_tests_gradients(kind) and not context.config.skip_bad_steps:
+            point = SyncPoint.SELF_TESTING
         judge.sync(point, step.state_checks(run, self._site, check), check, self.ranks)
+        if judge.trial:
+            self._trial_point = [parameter.detach().clone() for parameter in own]
+
+    def settle_trial(self, judge: Judge) -> None:
+        """What was left to the optimizer is harm if it spoils the weights, which then go back."""
+        point, self._trial_point = self._trial_point, ()
+        if spoilt := not measure.scan_peaks(self.parameters).finite:
+            for parameter, values in zip(self.parameters, point, strict=True):
+                overwrite(parameter, values)
+        judge.settle_trial(accepted=spoilt)
 
     def hide_gradients(self, optimizer: Optimizer) -> None:
         """An optimizer passes over a parameter with no gradient; with zeros it would decay it."""
@@ -124,6 +152,10 @@ class Update:
         check = plan.check(run, self.optimizer, self.parameters, self._site, peak)
         check.had_state = self._had_state
         return check
+
+
+def _has_line_search(optimizer: Optimizer) -> bool:
+    return any("line_search" in key and value for key, value in optimizer.param_groups[0].items())
 
 
 def check_by_hand(run: RunState, parameters: list[Tensor], site: Site) -> UpdateCheck:

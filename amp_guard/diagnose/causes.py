@@ -9,7 +9,10 @@ import torch
 
 from amp_guard.diagnose.redo import Redone, redo
 from amp_guard.hooks import call_sites
+from amp_guard.hooks.call_sites import Site
 from amp_guard.trace.events import Birth, Operand, OpEvent
+from amp_guard.trace.ops import Role
+from amp_guard.trace.provenance import is_literal
 from amp_guard.vocabulary.names import bare_op, dtype_name
 from amp_guard.vocabulary.numbers import counted, figure
 from amp_guard.vocabulary.stats import TensorStats
@@ -59,6 +62,12 @@ class _Case:
 
 def explain(birth: Birth) -> Cause:
     event = birth.event
+    if event.info.is_custom:
+        return Cause(
+            "unknown",
+            [f"the guard cannot see inside {event.info.name}, whose kernels are not torch's own"],
+            ["compare it with a plain torch version of it, in float32, on the same inputs"],
+        )
     output = next(operand for operand in event.outputs if operand.bad)
     assert output.stats is not None
     redone = None if birth.mask else redo(event, output)
@@ -72,14 +81,16 @@ def explain(birth: Birth) -> Cause:
 def explain_constant(birth: Birth) -> Cause:
     """The op was handed the value."""
     event = birth.event
-    is_mask = all(o.stats and not o.stats.num_nan for o in event.outputs if o.bad)
+    is_inf = all(o.stats and not o.stats.num_nan for o in event.outputs if o.bad)
     if event.origin.phase == "optimizer":
         return Cause(
-            "bad_input",
+            "bad_state",
             [f"a number that the optimizer gave to {event.info.name} is not finite"],
             ["look at the learning rate and its schedule, and at the other hyperparameters"],
         )
-    if is_mask:
+    if not is_literal(event) and not (is_inf and event.info.role is Role.LIFTS):
+        return _from_python(event, "inf" if is_inf else "NaN")
+    if is_inf:
         return Cause(
             "invalid",
             ["the value is deliberate, but nothing removed it before it did harm"],
@@ -87,29 +98,46 @@ def explain_constant(birth: Birth) -> Cause:
         )
     return Cause(
         "invalid",
+        [f"this line writes NaN through {event.info.name}, and nothing removed it"],
+        ["leave those positions out, or replace them with torch.nan_to_num before they are used"],
+    )
+
+
+def _from_python(event: OpEvent, value: str) -> Cause:
+    return Cause(
+        "invalid",
         [
-            f"{event.info.name} was handed NaN as a number, by this line or by a torch function "
-            "that it calls, and nothing removed it"
+            f"{event.info.name} was handed {value} as a Python number, by this line or by a torch "
+            "function that it calls"
         ],
+        ["test that number with math.isfinite where it is computed"],
     )
 
 
 def place(birth: Birth) -> str:
     """`masked_fill (model.py:12)`."""
-    origin = birth.event.origin
-    frame = call_sites.user_frame(origin.site)
-    return origin.op + (f" ({frame.file.rpartition('/')[2]}:{frame.line})" if frame else "")
+    return birth.event.origin.op + line_of(birth.event.origin.site)
+
+
+def line_of(site: Site) -> str:
+    frame = call_sites.user_frame(site)
+    return f" ({frame.file.rpartition('/')[2]}:{frame.line})" if frame else ""
 
 
 def _masked(case: _Case) -> Cause | None:
     if not case.stats.num_nan or not (case.birth.mask or case.event.constants):
         return None
-    source = f"from {place(case.birth.mask)}" if case.birth.mask else "that it was handed"
-    op = case.event.origin.op
+    if not case.birth.mask:
+        cause = _from_python(case.event, "inf")
+        cause.explanation.append("it met a zero or another infinity, which gives NaN")
+        if is_literal(case.event):
+            cause.advice = ["to make a mask, fill in the infinity with masked_fill or torch.where"]
+        return cause
+    source, op = f"from {place(case.birth.mask)}", case.event.origin.op
     if not any(word in op for word in ("softmax", "logsumexp", "attention")):
         return Cause(
             "invalid",
-            [f"a deliberate infinity {source} met a zero or another infinity, which gives NaN"],
+            [f"an infinity {source} met a zero or another infinity, which gives NaN"],
             [
                 "replace the infinity before this op; dropping the NaN after it leaves it in the "
                 "gradient:",
@@ -121,6 +149,12 @@ def _masked(case: _Case) -> Cause | None:
     call = case.event.call
     if "softmax" in case.op and scores is not None and call and isinstance(call.args[1], int):
         count = int(scores.isneginf().all(call.args[1]).sum())
+        if not count:
+            return Cause(
+                "invalid",
+                [f"an infinity {source} is positive, and softmax subtracts it from itself"],
+                ["mask with -inf"],
+            )
         rows = f"{counted(count, 'row')} {'is' if count == 1 else 'are'}"
     return Cause(
         "invalid",
@@ -231,7 +265,8 @@ def _pole_of_derivative(case: _Case, zeros: str) -> Cause:
     if re.search("eig|svd", op):
         where = " where two eigenvalues or singular values are equal"
     text = f"the derivative of {op} divides by zero{where}: {zeros}"
-    return Cause("divide_by_zero", [text], _stay_inside(case, op))
+    advice = f"keep the input of {op} away from that point, or detach it"
+    return Cause("divide_by_zero", [text], _stay_inside(case, op) or [advice])
 
 
 def _pole(case: _Case) -> Cause | None:
@@ -241,7 +276,8 @@ def _pole(case: _Case) -> Cause | None:
     by_constant = case.op == "div" and len(case.event.inputs) == 1 and case.redone is not None
     if by_constant:
         name = "divide_by_zero" if case.stats.num_inf else "invalid"
-        return Cause(name, ["the divisor is the number 0"])
+        fix = "leave this out where that number is 0; if it is a count, divide by max(count, 1)"
+        return Cause(name, ["the divisor is the number 0"], [fix])
     if argument is None or not argument[1].num_zero:
         return None
     operand, stats = argument
@@ -253,7 +289,8 @@ def _pole(case: _Case) -> Cause | None:
     role = "the divisor" if position and case.op not in _LOGS else "the argument"
     is_count = operand.dtype is not None and not operand.dtype.is_floating_point
     advice = [f"keep {role} away from zero:", f"  x.clamp_min({1 if is_count else case.epsilon})"]
-    advice = [] if stats.num_negative else advice
+    if stats.num_negative:
+        advice[1] = f"  torch.where(x == 0, {1 if is_count else case.epsilon}, x)"
     if origin.derivative:
         text = f"the derivative of {origin.op} divides by zero: {operand.name} {zeros}"
         return Cause("divide_by_zero", [text], advice)
@@ -292,10 +329,12 @@ def _by_result(case: _Case) -> Cause:
         return Cause(
             "divide_by_zero",
             [f"an input lies on a pole of {case.op}", *said],
-            _stay_inside(case, case.op),
+            _stay_inside(case, case.op) or [f"keep the input of {case.op} away from its poles"],
         )
-    invalid = math.isnan(redone.peak) if redone else not case.stats.num_inf
-    return Cause("invalid" if invalid else "overflow", said)
+    if not (math.isnan(redone.peak) if redone else not case.stats.num_inf):
+        return Cause("overflow", said)
+    advice = f"{case.op} has no result for some of the inputs shown: keep them inside its domain"
+    return Cause("invalid", said, [advice])
 
 
 _RULES: tuple[Callable[[_Case], Cause | None], ...] = (

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Container
+from collections.abc import Collection, Container
 from dataclasses import dataclass, field
 
 import torch
@@ -10,22 +10,27 @@ from torch import nn
 
 from amp_guard import measure
 from amp_guard.diagnose import fixes
+from amp_guard.diagnose.causes import line_of, place
 from amp_guard.diagnose.failure import BadTensor, Diagnosis, Failure, FailureKind
 from amp_guard.diagnose.incident_builder import IncidentBuilder
 from amp_guard.diagnose.intent import is_meant
 from amp_guard.diagnose.names import NameIndex
+from amp_guard.diagnose.sources import Sources
+from amp_guard.hooks.compat import StorageKey
 from amp_guard.hooks.model_tree import has_parameters
 from amp_guard.replay import escapes, optimizer_step
 from amp_guard.replay.player import OUT_OF_MEMORY, ReplayedValue, ReplayInput, Wanted, replay
 from amp_guard.replay.recording import Slot
 from amp_guard.trace.events import BirthKind, Taint
 from amp_guard.trace.nested import tensors_in
-from amp_guard.trace.provenance import Provenance, earliest
+from amp_guard.trace.provenance import Provenance, earliest, is_literal
 from amp_guard.vocabulary.numbers import figure
 from amp_guard.vocabulary.options import GuardConfig
+from amp_guard.vocabulary.records import Incident
 
 _MAY_BE_MEANT = (FailureKind.STATE, FailureKind.UPDATE, FailureKind.OUTPUT, FailureKind.LEFTOVER)
 _FROM_BACKWARD = (FailureKind.GRADIENT, FailureKind.SCALE)
+_FORWARD_ONLY = (FailureKind.LOSS, FailureKind.OUTPUT, FailureKind.LEFTOVER)
 _SAFE_EPSILON = 1e-4
 
 
@@ -44,18 +49,21 @@ class Diagnoser:
     """What really came out, for comparing a replay with."""
     known: Container[object] = ()
     """Signatures of faults whose advice has been given already."""
+    loaded: Collection[StorageKey | None] = ()
+    """The storages of the batches that a DataLoader gave this step."""
     passed_over: list[Diagnosis] = field(default_factory=list)
     """Filled with what the op and module lists excused."""
     out_of_memory: bool = False
     _outcomes: dict[int, ReplayedValue | str] = field(default_factory=dict)
     _sent: Taint | None = None
+    _exported: Taint | None = None
     _differs: str | None = None
     _peaks: dict[nn.Module, float] = field(default_factory=dict)
 
     def first_diagnosis(self, failures: list[Failure]) -> Diagnosis | None:
         """None if every bad value was meant, or is excused by the lists."""
         if self.provenance is not None:
-            self._sent = self.provenance.sent
+            self._sent, self._exported = self.provenance.sent, self.provenance.exported
             for bad_tensor in (
                 v for failure in failures for v in failure.bad_tensors if v.tensor is not None
             ):
@@ -67,7 +75,10 @@ class Diagnoser:
             if diagnosis is None:
                 continue
             incident = diagnosis.incident
-            if failure.kind is FailureKind.LOSS and incident.cause == "unknown":
+            if failure.kind is FailureKind.LOSS and (incident.cause, incident.op) == (
+                "unknown",
+                None,
+            ):
                 # A loss that compiled code kept to itself may still be found from its gradients.
                 unplaced = unplaced or diagnosis
                 continue
@@ -87,16 +98,26 @@ class Diagnoser:
         return unplaced
 
     def _needs_replay(self, failure: Failure) -> bool:
-        if (
-            failure.kind in (FailureKind.UPDATE, FailureKind.STRICT, FailureKind.ERROR)
-            or failure.stale
-        ):
+        if failure.kind in (FailureKind.STRICT, FailureKind.ERROR) or failure.stale:
+            return False
+        if failure.kind is FailureKind.HYPERPARAMETER:
+            return self.source.recording.export is not None
+        if failure.kind is FailureKind.UPDATE and not self._is_recorded_update(failure):
             return False
         taint = earliest(bad_tensor.taint for bad_tensor in failure.bad_tensors)
         # Where scans are deferred, the live tracer has the op and not its values.
-        return taint is None or (
-            taint.birth.kind in (BirthKind.MADE, BirthKind.OUTSIDE) and not taint.birth.event.call
-        )
+        if taint is None:
+            return True
+        event = taint.birth.event
+        has_values = event.call or event.is_old or any(o.tensor is not None for o in event.outputs)
+        return taint.birth.kind in (BirthKind.MADE, BirthKind.OUTSIDE) and not has_values
+
+    def _is_recorded_update(self, failure: Failure) -> bool:
+        """Whether the loop made it by hand, and there are copies of all that it overwrote."""
+        recording = self.source.recording
+        if failure.optimizer is not None or failure.late or not recording.saved:
+            return False
+        return all(id(bad.tensor) in recording.saved for bad in failure.bad_tensors)
 
     def _replay(self, failures: list[Failure]) -> None:
         if self.no_replay or not (failures or self.source.with_all_ranks):
@@ -112,17 +133,23 @@ class Diagnoser:
         lists = self.config.skipped_ops or self.config.skipped_modules or self.config.checked_ops
         on_tape = bool(bad_tensors) and isinstance(bad_tensors[0].wanted, Slot)
         settled = on_tape and failures[0].kind is FailureKind.LOSS and not lists
-        backward = not settled and any(
-            failure.kind in (*_FROM_BACKWARD, FailureKind.STATE) for failure in failures
-        )
+        backward = not settled and any(failure.kind not in _FORWARD_ONLY for failure in failures)
         try:
             replayed = replay(self.source, wanted, backward=backward)
         except Exception as error:
             self.out_of_memory = isinstance(error, OUT_OF_MEMORY)
             self.no_replay = f"it failed with {type(error).__name__}: {error}"
             return
-        outcomes, self._sent, self._peaks, met, _, self.out_of_memory = replayed
-        self.catalog.seen += filter(has_parameters, met)
+        outcomes, self._peaks, self.out_of_memory = (
+            replayed.outcomes,
+            replayed.peaks,
+            replayed.out_of_memory,
+        )
+        self._sent, self._exported = (
+            replayed.sent or self._sent,
+            replayed.exported or self._exported,
+        )
+        self.catalog.seen += filter(has_parameters, replayed.met)
         self._outcomes = dict(zip(map(id, bad_tensors), outcomes, strict=False))
         for (_, real), again in zip(self.losses, outcomes[len(bad_tensors) :], strict=True):
             if isinstance(again, ReplayedValue) and not _close(abs(real), again.peak):
@@ -150,11 +177,12 @@ class Diagnoser:
             bad_tensor for bad_tensor in failure.bad_tensors if not bad_tensor.deliberate
         ]
         taint = earliest(bad_tensor.taint for bad_tensor in bad_tensors)
-        if failure.kind in _FROM_BACKWARD and (
-            taint is None or taint.birth.kind is BirthKind.REMOTE
-        ):
-            # Under FSDP, the shard that a rank spoils may be another rank's.
+        received = taint if taint is not None and taint.birth.kind is BirthKind.REMOTE else None
+        if failure.kind in (*_FROM_BACKWARD, FailureKind.LOSS) and (taint is None or received):
+            # A replay stops at a collective, and under FSDP a rank may spoil another's shard.
             taint, replayed = self._sent, self.provenance is None
+        if failure.kind is FailureKind.HYPERPARAMETER:
+            taint, replayed = self._exported, self.provenance is None
         old = next(
             (v for v in bad_tensors if v.before is not None and not measure.is_finite(v.before)),
             None,
@@ -162,12 +190,24 @@ class Diagnoser:
 
         if failure.stale:
             builder.blame_stale_gradients()
+        elif failure.kind is FailureKind.HYPERPARAMETER and taint is None:
+            builder.blame_hyperparameters()
+            self._point_to_export(builder.incident)
         elif failure.old_state is not None:
             builder.blame_site(failure.site)
             builder.blame_old_state(failure.old_state)
             taint = None
         elif taint is not None and taint.birth.kind is not BirthKind.REMOTE:
-            builder.blame(taint, "replay" if replayed and self.provenance is None else found_by)
+            recording, traced = self.source.recording, self.provenance is not None
+            sources = Sources(recording, self.catalog, self.loaded, traced)
+            builder.blame(taint, "replay" if replayed and not traced else found_by, sources)
+            if found_by == "rehearsal":
+                builder.hide_stand_ins()
+            birth = taint.birth
+            if birth.lifted_at or (
+                birth.kind is BirthKind.DELIBERATE and not is_literal(birth.event)
+            ):
+                self._point_to_export(builder.incident)
             if replayed and self._differs:
                 builder.incident.notes.append(f"the replay did the same harm, but {self._differs}")
             if replayed and builder.incident.phase == "input" and (gaps := self._gaps()):
@@ -180,6 +220,9 @@ class Diagnoser:
             builder.blame_site(failure.site)
             builder.incident.notes.append("the op is not known: the update could not be reproduced")
             builder.incident.advice = self._advise_on_update(failure, None)
+        elif received is not None:
+            through = place(received.birth)
+            builder.incident.notes.append(f"the value came from another rank, through {through}")
         else:
             builder.incident.notes.append(self._why_unknown(bad_tensors))
         diagnosis = builder.finish(self._batch())
@@ -195,6 +238,13 @@ class Diagnoser:
             with contextlib.suppress(Exception):
                 self._advise(failure, taint, builder)
         return diagnosis
+
+    def _point_to_export(self, incident: Incident) -> None:
+        """A number from Python may have left torch in a step that cannot be replayed."""
+        export = self.source.recording.history.export
+        if export is not None and self.provenance is None:
+            incident.notes.append(f"a non-finite value has left torch for Python{line_of(export)}")
+            incident.advice.append('to follow it from there, run again with depth="op"')
 
     def _redo_update(self, failure: Failure) -> bool:
         bad_tensor = failure.bad_tensors[0]

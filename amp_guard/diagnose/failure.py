@@ -25,13 +25,14 @@ class FailureKind(enum.Enum):
     GRADIENT = enum.auto()
     SCALE = enum.auto()
     """Gradients overflow at the lowest loss scale."""
+    HYPERPARAMETER = enum.auto()
     STATE = enum.auto()
     """A buffer or parameter, written by the model or by the loop."""
     OUTPUT = enum.auto()
     LEFTOVER = enum.auto()
     """Still alive at the end of a block that ran no backward."""
     ERROR = enum.auto()
-    """torch has refused the value with an error of its own."""
+    """An exception may be due to the value."""
     WATCHPOINT = enum.auto()
 
     @property
@@ -47,6 +48,7 @@ class FailureKind(enum.Enum):
         return self in (
             FailureKind.GRADIENT,
             FailureKind.SCALE,
+            FailureKind.HYPERPARAMETER,
             FailureKind.STATE,
             FailureKind.UPDATE,
         )
@@ -67,6 +69,8 @@ class BadTensor:
     """A buffer's values before the step."""
     key: Hashable = None
     """Under which the run remembers it."""
+    value: object = None
+    """Of a hyperparameter."""
     taint: Taint | None = None
     deliberate: bool = False
     """Set by the diagnoser."""
@@ -85,6 +89,8 @@ class Failure:
     clipped: bool = False
     """Clipping by value has since hidden the infinities."""
     loss_is_bad: bool = False
+    is_final: bool = False
+    """A trainer has been handed the output, so the loop can no longer deal with it."""
     optimizer: Optimizer | None = None
     had_state: bool = True
     old_state: BadTensor | None = None
@@ -114,6 +120,8 @@ class Diagnosis:
     """The weights or the optimizer's state are damaged already."""
     spoilt: list[str] = field(default_factory=list)
     """Buffers that the same step made non-finite."""
+    lasts: bool = False
+    """Tensors that the loop keeps are non-finite, and would still be after a dropped step."""
     met_in_backward: bool = False
     """The op that made or first read the value ran in backward."""
     may_trace: bool = False

@@ -43,14 +43,17 @@ def for_overflow(
     dtype = next(operand.dtype for operand in birth.event.outputs if operand.bad)
     fits = true_peak is not None and true_peak < torch.finfo(torch.float32).max
     if dtype is None or dtype.itemsize >= 4 or (true_peak is not None and not fits):
-        return ["float32 would not hold this either: bound the op's input, or use a stable form"]
+        too_large = "" if fits or true_peak is None else "float32 would not hold this either: "
+        return [f"{too_large}bound the op's input, or use a stable form"]
     origin = birth.event.origin
     advice = []
     names = _modules_to_keep(birth, catalog, trial) if trial else None
     if names:
         these = "this module" if len(names) == 1 else "these modules"
         advice += [f"run {these} in float32 (tried on this step, and it stays finite):"]
-        advice += [f"  amp_guard.keep_float32(model, {json.dumps(names)})"]
+        module = catalog.running(origin.forward or origin.site)
+        model = "model" if module is None else catalog.variable(catalog.model_of(module))
+        advice += [f"  amp_guard.keep_float32({model}, {json.dumps(names)})"]
     elif fits and origin.phase == "forward" and not birth.event.info.moves:
         in_module = catalog.running(origin.site) is not None
         if not (in_module and trial):

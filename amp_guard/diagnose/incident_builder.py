@@ -1,5 +1,7 @@
 """Writes a failure and its birth up as an Incident."""
 
+import dataclasses
+
 import torch
 
 from amp_guard import measure
@@ -7,20 +9,22 @@ from amp_guard.diagnose import causes
 from amp_guard.diagnose.causes import Cause
 from amp_guard.diagnose.failure import BadTensor, Diagnosis, Failure, FailureKind
 from amp_guard.diagnose.names import NameIndex
+from amp_guard.diagnose.sources import RESUME, Sources
 from amp_guard.hooks import call_sites
 from amp_guard.hooks.call_sites import Site
 from amp_guard.trace.events import Birth, BirthKind, Operand, Taint
+from amp_guard.trace.ops import Role
 from amp_guard.vocabulary.names import dtype_name
 from amp_guard.vocabulary.numbers import figure, listed
 from amp_guard.vocabulary.records import Hop, Incident, TensorInfo
 
 _MOST_HOPS = 24
 _MOST_DESCRIBED = 8
-_RESUME = "initialise it, or resume from a checkpoint in which it is finite"
 _PHASES = {
     FailureKind.GRADIENT: "backward",
     FailureKind.SCALE: "backward",
     FailureKind.UPDATE: "optimizer",
+    FailureKind.HYPERPARAMETER: "optimizer",
 }
 
 
@@ -32,7 +36,8 @@ class IncidentBuilder:
         self.incident.harm = failure.kind.public
         self.incident.loss_scale = failure.loss_scale
         self.incident.harm_stack = call_sites.frames(failure.site, stack_depth)
-        self.is_masked_in_forward = self.loss_is_too_large = False
+        self.is_masked_in_forward = self.loss_is_too_large = self._model_is_bad = False
+        self._inputs: list[Operand] = []
         self._evidence: dict[str, torch.Tensor] = {}
 
     def finish(self, batch: list[torch.Tensor]) -> Diagnosis:
@@ -54,7 +59,7 @@ class IncidentBuilder:
             bad_tensor.before is None or not measure.is_finite(bad_tensor.before)
             for bad_tensor in bad_tensors
         )
-        ruined = failure.kind is FailureKind.UPDATE or incident.phase == "state"
+        ruined = failure.kind is FailureKind.UPDATE or self._model_is_bad
         can_drop = failure.may_be_dropped and not (ruined or unrestorable)
         return Diagnosis(incident, failure.kind, tensors, can_drop, ruined)
 
@@ -78,12 +83,35 @@ class IncidentBuilder:
             )
         )
 
-    def blame_old_state(self, bad_tensor: BadTensor) -> None:
-        self.incident.phase = "state"
-        text = f"{self._name(bad_tensor)} was not finite when this step began"
-        self._take(Cause("bad_state", [text], [_RESUME]))
+    def blame_hyperparameters(self) -> None:
+        self.blame_site(self._failure.site)
+        is_rate = any(bad.label.endswith("['lr']") for bad in self._failure.bad_tensors)
+        what = "the learning rate" if is_rate else "it"
+        advice = f"look at the scheduler or the configuration that sets {what}"
+        self._take(Cause("bad_state", [self._settings()], [advice]))
 
-    def blame(self, taint: Taint, found_by: str) -> None:
+    def _settings(self) -> str:
+        return listed([f"{self._name(bad)} is {bad.value}" for bad in self._failure.bad_tensors])
+
+    def hide_stand_ins(self) -> None:
+        """The update was redone from what it left, so the weight's values are not those it met."""
+        self.incident.inputs = [
+            dataclasses.replace(info, stats=None, note="the weight, whose old values are gone")
+            if operand.is_parameter
+            else info
+            for info, operand in zip(self.incident.inputs, self._inputs, strict=True)
+        ]
+        if self._failure.had_state:
+            self.incident.notes.append(
+                "the figures are of the update redone on a copy, from the state that it left"
+            )
+
+    def blame_old_state(self, bad_tensor: BadTensor) -> None:
+        self.incident.phase, self._model_is_bad = "state", True
+        text = f"{self._name(bad_tensor)} was not finite when this step began"
+        self._take(Cause("bad_state", [text], [RESUME]))
+
+    def blame(self, taint: Taint, found_by: str, sources: Sources) -> None:
         birth, incident = taint.birth, self.incident
         event, origin = birth.event, birth.event.origin
         path = taint.path()
@@ -98,14 +126,20 @@ class IncidentBuilder:
         incident.event = _event_text(birth)
         shown = path if len(path) <= _MOST_HOPS else path[: _MOST_HOPS - 4] + path[-4:]
         incident.spread = [self._hop(step) for step in shown]
-        operands = (*event.inputs, *event.outputs)
+        self._inputs, operands = event.inputs, (*event.inputs, *event.outputs)
         self._evidence = {o.name: o.tensor for o in operands if o.tensor is not None}
 
-        cause = self._cause(birth)
+        cause = self._cause(birth, sources)
+        if self._failure.kind is FailureKind.HYPERPARAMETER:
+            cause.explanation.append(
+                f"it went to Python{causes.line_of(taint.origin.site)}, and now {self._settings()}"
+            )
+            incident.phase = "optimizer" if incident.phase == "forward" else incident.phase
         in_backward = any(step.origin.phase == "backward" for step in path)
         if (
             self._failure.kind in (FailureKind.GRADIENT, FailureKind.SCALE)
             and incident.phase == "forward"
+            and cause.name != "unknown"
         ):
             if in_backward and not self._failure.loss_is_bad:
                 cause.explanation.append(
@@ -119,7 +153,7 @@ class IncidentBuilder:
             cause.explanation.append("the loss drops it, but backward multiplies by it")
             cause.advice = ["leave such values out before they meet the model's output"]
         if self._failure.kind is FailureKind.SCALE and (
-            cause.name == "overflow" or birth.kind is not BirthKind.MADE
+            cause.name in ("overflow", "unknown") or birth.kind is not BirthKind.MADE
         ):
             cause.name = "scale_collapse"
         self._take(cause)
@@ -135,7 +169,7 @@ class IncidentBuilder:
         incident.explanation += cause.explanation
         incident.advice += cause.advice
 
-    def _cause(self, birth: Birth) -> Cause:
+    def _cause(self, birth: Birth, sources: Sources) -> Cause:
         if birth.kind is BirthKind.MADE:
             return causes.explain(birth)
         if birth.kind is BirthKind.DELIBERATE:
@@ -144,26 +178,24 @@ class IncidentBuilder:
             return causes.explain_constant(birth)
         if birth.kind is BirthKind.UNINITIALISED:
             self.incident.phase = "state"
-            return Cause(
-                "bad_state", ["this memory was read before it was written"], ["initialise it"]
+            text = (
+                "no torch op wrote this memory: it was read before it was written, or a kernel "
+                "that the guard cannot see wrote the value"
             )
-        source = birth.source
-        assert source is not None
-        name = self._catalog.storage(source.home)
-        if name is not None or source.is_parameter:
-            self.incident.phase = "state"
-            return Cause(
-                "bad_state",
-                [f"{name or 'a parameter'} was not finite when this step began"],
-                [_RESUME],
+            return Cause("bad_state", [text], ["initialise it, as with torch.zeros"])
+        self.incident.phase, cause, writer, self._model_is_bad = sources.of(birth)
+        if writer is not None:
+            incident, reader = self.incident, causes.place(birth)
+            self.blame_site(writer.site)
+            incident.op, incident.event = writer.name.strip("_"), f"{reader} spread it later"
+            incident.call, incident.forward_stack, incident.inputs, incident.outputs = (
+                None,
+                [],
+                [],
+                [],
             )
-        self.incident.phase = "input"
-        what = birth.event.batch.get(source.key, f"{source.name} of {birth.event.info.name}")
-        return Cause(
-            "bad_input",
-            [f"{what} was not finite when it arrived{_bad_samples(source)}"],
-            ["drop such samples, or clean them before the step with torch.nan_to_num"],
-        )
+            self._inputs = []
+        return cause
 
     def _say_what_the_scale_can_do(self) -> None:
         incident, scale = self.incident, self._failure.loss_scale
@@ -217,12 +249,17 @@ def _describe_tensor(name: str, tensor: torch.Tensor) -> TensorInfo:
 
 def _event_text(birth: Birth) -> str:
     event = birth.event
-    op = f"aten.{event.info.name}"
-    if event.origin.derivative and event.origin.op == "_to_copy":
+    is_aten = not event.info.is_custom and event.info.role is not Role.LIFTS
+    op = "aten." * is_aten + event.info.name
+    if event.origin.derivative and event.origin.op == event.info.name and not is_aten:
+        op = f"the backward of {op}"
+    elif event.origin.derivative and event.origin.op == "_to_copy":
         op += ", casting the gradient back,"
     elif event.origin.derivative:
         op += f", in the derivative of {event.origin.op},"
     stats = next((output.stats for output in event.outputs if output.bad), None)
+    if stats is None and event.info.is_custom:
+        return f"{op} wrote it beside its results"
     if stats is None:
         return f"{op} left this memory uninitialised"
     counts = {"inf": stats.num_inf, "NaN": stats.num_nan}
@@ -230,16 +267,7 @@ def _event_text(birth: Birth) -> str:
     if birth.source is not None:
         return f"{op} was the first to spread it, to {values}"
     if birth.kind is BirthKind.DELIBERATE:
-        return f"{op} wrote {values}, as it was told to"
-    given = "masked" if birth.mask else "finite"
-    return f"{op} made {values} from {given} inputs"
-
-
-def _bad_samples(source: Operand) -> str:
-    tensor = source.tensor
-    if tensor is None or tensor.layout is not torch.strided or tensor.is_nested or not tensor.dim():
-        return ""
-    bad = ~tensor.float().isfinite() if tensor.element_size() == 1 else ~tensor.isfinite()
-    rows = bad.reshape(len(tensor), -1).any(1).nonzero().flatten().tolist()
-    noun = "sample" if len(rows) == 1 else "samples"
-    return f": {noun} {listed([str(row) for row in rows], 8)} of {len(tensor):,}"
+        return f"{op} wrote {values}, from a number that it was handed"
+    if birth.mask or event.constants or any(operand.bad for operand in event.inputs):
+        return f"{op} made {values}" + " from masked inputs" * bool(birth.mask)
+    return f"{op} made {values} from finite inputs"

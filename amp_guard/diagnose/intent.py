@@ -6,7 +6,7 @@ from amp_guard import measure
 from amp_guard.diagnose.failure import BadTensor, FailureKind
 from amp_guard.trace import ops
 from amp_guard.trace.events import BirthKind, Taint
-from amp_guard.trace.provenance import is_mask
+from amp_guard.trace.provenance import is_literal, is_mask
 
 _METRICS = f"{os.sep}torchmetrics{os.sep}"
 
@@ -16,7 +16,11 @@ def is_meant(bad_tensor: BadTensor, kind: FailureKind, *, reproduced: bool) -> b
     taint = bad_tensor.taint
     if taint is not None and taint.birth.kind is BirthKind.DELIBERATE:
         # An optimizer is handed such a constant only by mistake, as by a broken schedule.
-        return taint.birth.event.origin.phase != "optimizer"
+        event = taint.birth.event
+        if event.origin.phase == "optimizer":
+            return False
+        # An infinity that the op only stores or adds may be a mask. A NaN must be spelt out.
+        return event.info.fills or not taint.has_nan or is_literal(event)
     if kind in (FailureKind.OUTPUT, FailureKind.LEFTOVER):
         if taint is None:
             # No op made it: it is a view or a copy of data, such as labels with gaps.

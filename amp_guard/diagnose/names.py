@@ -7,6 +7,7 @@ from collections.abc import Iterable
 import torch
 from torch import nn
 
+from amp_guard.diagnose import variables
 from amp_guard.hooks import compat
 from amp_guard.hooks.call_sites import Site
 from amp_guard.hooks.model_tree import (
@@ -76,6 +77,29 @@ class NameIndex:
     def storage(self, key: compat.StorageKey | None) -> str | None:
         """The parameter or buffer that lives there."""
         return None if key is None else self._storages.get(key)
+
+    def holder(self, key: compat.StorageKey | None) -> str | None:
+        """A module's attribute, or a variable of the user's, whose tensor lives there."""
+
+        def lives_there(value: object) -> bool:
+            return issubclass(type(value), torch.Tensor) and compat.storage_key(value) == key  # type: ignore[arg-type]
+
+        attributes = {
+            f"{prefix or 'model'}.{name}": value
+            for module, prefix in self.modules.items()
+            for name, value in vars(module).items()
+        }
+        return variables.find(lives_there, attributes) if key else None
+
+    def variable(self, model: nn.Module) -> str:
+        """What to write for `model` in advice."""
+        if self.models == [model]:
+            return "model"
+
+        def is_it(value: object) -> bool:
+            return issubclass(type(value), nn.Module) and unwrap(value) is model  # type: ignore[arg-type]
+
+        return variables.find(is_it, {}) or f"<the {type(model).__name__}>"
 
     def running(self, site: Site) -> nn.Module | None:
         """The innermost running module that is part of a model."""

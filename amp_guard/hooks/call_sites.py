@@ -22,6 +22,12 @@ from amp_guard.vocabulary.records import Frame
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
+_WRAPPERS = (
+    _OURS,
+    f"{_TORCH}overrides.py",
+    f"{_TORCH}_tensor.py",
+    f"{_TORCH}utils{os.sep}_device.py",
+)
 _STDLIB = sysconfig.get_paths()["stdlib"] + os.sep
 _TRAINERS = (
     "lightning",
@@ -107,6 +113,14 @@ def is_users(file: str) -> bool:
                 return False
             return package not in _TRAINERS
     return not file.startswith(_STDLIB)
+
+
+def users_frame(skip: int) -> FrameType | None:
+    """The frame that called a torch function, if it is the user's. `skip` is as for `here`."""
+    frame: FrameType | None = sys._getframe(1 + skip)
+    while frame is not None and frame.f_code.co_filename.startswith(_WRAPPERS):
+        frame = frame.f_back
+    return frame if frame is not None and is_users(frame.f_code.co_filename) else None
 
 
 def has_user_code(site: Site) -> bool:

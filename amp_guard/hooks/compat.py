@@ -9,6 +9,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
+from inspect import CO_OPTIMIZED
 from operator import attrgetter
 from types import FrameType
 from typing import Any
@@ -258,6 +259,11 @@ def base(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
+def is_packed(tensor: torch.Tensor) -> bool:
+    """bitsandbytes can keep 4-bit weights in a floating-point tensor, for FSDP to shard."""
+    return any(getattr(t, "quant_state", None) is not None for t in (tensor, base(tensor)))
+
+
 def is_dtensor(tensor: object) -> bool:
     # There can be no DTensor before its module, which is slow to import, has been imported.
     module = sys.modules.get("torch.distributed.tensor")
@@ -324,12 +330,6 @@ def is_zero_tensor(tensor: torch.Tensor) -> bool:
     return tensor._is_zerotensor()
 
 
-def forget_loaded_sparse_tensors() -> None:
-    """A `torch.load` that fails leaves them behind, and the next one then fails too."""
-    getattr(torch._utils, "_sparse_tensors_to_validate", []).clear()
-    getattr(torch._utils, "_get_sparse_tensors_to_validate", list)().clear()
-
-
 def schema(op: Any) -> Any:
     """None for a higher-order op such as `torch.cond`."""
     return getattr(op, "_schema", None)
@@ -350,14 +350,18 @@ def run_as_without_mode(op: Any, args: Any, kwargs: Any) -> Any:
 
 def first_local(frame: FrameType) -> Any:
     """The frame's first argument, such as `self`."""
+    return locals_of(frame).get(frame.f_code.co_varnames[0])
+
+
+def locals_of(frame: FrameType) -> dict[str, Any]:
     code, names = frame.f_code, frame.f_locals
-    first = names.get(code.co_varnames[0])
+    copy = dict(names)
     # Before Python 3.13 this is a snapshot that the frame keeps, which would keep deleted locals
     # alive. More than three references mean that the function itself has called `locals()`.
-    if type(names) is dict and sys.getrefcount(names) <= 3:
+    if type(names) is dict and sys.getrefcount(names) <= 3 and code.co_flags & CO_OPTIMIZED:
         for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
             names.pop(name, None)
-    return first
+    return copy
 
 
 def frame_of_thread(ident: int) -> FrameType | None:
@@ -379,6 +383,11 @@ def has_process_group() -> bool:
         return _world._default_pg is not None  # type: ignore[union-attr]
     except AttributeError:
         return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+def rank_in(group: Any) -> int:
+    """This rank's number in a process group as the dispatcher passes it."""
+    return torch.distributed.ProcessGroup.unbox(group).rank()
 
 
 def default_store() -> Any:

@@ -17,9 +17,12 @@ from amp_guard.hooks import compat, patches
 
 Table = dict[str, Any]
 """A module's `_buffers` or `_parameters`. TorchScript's have only some of a dict's methods."""
+AttributePlace = tuple[weakref.ref[nn.Module], str | None, str]
+"""A module, the attribute under which it keeps a plain object if it does, and a tensor's name."""
 
 _children, _buffers, _parameters = map(attrgetter, ("_modules", "_buffers", "_parameters"))
 _values = methodcaller("values")
+_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 _LIGHTNING = ("lightning", "pytorch_lightning")
 # A wrapper's class, and the attribute under which it keeps what it wraps.
 _WRAPPERS = {
@@ -118,8 +121,13 @@ class ModelOutline:
         self.unset_buffers = [
             (table, name) for table in self._buffer_tables for name, t in table.items() if t is None
         ]
+        self.find_attributes()
         self._tables = [*filter(None, self._buffer_tables), *self._frozen_tables]
         self._signature, self._registrations = self._read(), patches.registrations
+
+    def find_attributes(self) -> None:
+        parts = (part for part in map(call, self.parts) if part is not None)
+        self.attributes = [place for part in parts for place in _tensor_attributes(part)]
 
     def is_current(self) -> bool:
         if self._has_lazy:
@@ -138,7 +146,7 @@ class ModelOutline:
             for table in tables:
                 for name, tensor in table.items():
                     wanted = tensor is not None if is_buffer else _is_frozen(tensor)
-                    if wanted and not nn.parameter.is_lazy(tensor):
+                    if wanted and not (nn.parameter.is_lazy(tensor) or compat.is_packed(tensor)):
                         yield table, name, tensor, is_buffer
 
     def _read(self) -> object:
@@ -148,6 +156,19 @@ class ModelOutline:
             sum(map(len, self._buffer_tables)),
             list(map(type, chain.from_iterable(map(_values, self._tables)))),
         )
+
+
+def _tensor_attributes(module: nn.Module) -> Iterator[AttributePlace]:
+    attributes = vars(module)
+    for name in attributes.keys() - _OF_EVERY_MODULE:
+        value = attributes[name]
+        if type(value) is torch.Tensor:
+            yield weakref.ref(module), None, name
+        elif type(value).__dictoffset__ and not (
+            callable(value) or isinstance(value, torch.Tensor)
+        ):
+            inner = object.__getattribute__(value, "__dict__").items()
+            yield from ((weakref.ref(module), name, k) for k, v in inner if type(v) is torch.Tensor)
 
 
 def _is_frozen(parameter: torch.Tensor | None) -> bool:

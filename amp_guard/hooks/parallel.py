@@ -55,6 +55,11 @@ def _joins(kind: type) -> bool:
     )
 
 
+def hooks_of(wrapper: Any) -> list[tuple[Any, Any]]:
+    """DDP's communication hooks, each with its state."""
+    return list(getattr(wrapper, "__dict__", {}).get("_comm_hooks", ()))
+
+
 def is_under_join(wrapper: nn.Module) -> bool:
     return bool(getattr(vars(wrapper).get("_join_config"), "enable", False))
 

@@ -8,6 +8,7 @@ shared by all threads; each thread has its own listener, or none.
 import contextlib
 import enum
 import functools
+import os
 import sys
 import threading
 import weakref
@@ -53,6 +54,7 @@ class Event(enum.StrEnum):
     ZERO_GRAD = enum.auto()
     NEXT_BATCH = enum.auto()
     CHECKPOINT = enum.auto()
+    LOAD = enum.auto()
     OTHER = enum.auto()
     """Nothing to check, and too slow under the recorder."""
 
@@ -238,7 +240,12 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         return warn_once("an optimizer that steps during backward is not checked.")
     if thread.listener is not None:
         return thread.listener.step_begins(optimizer, (args, kwargs), sys._getframe(1))
-    if not thread.unobserved:
+    if os.getpid() != _process:
+        warn_once(
+            "an optimizer stepped in a forked process, so it is not checked. "
+            "Put `with amp_guard.check():` in the function that the process runs."
+        )
+    elif not thread.unobserved:
         warn_once(
             "an optimizer stepped in a thread that has no guard, so it is not checked. "
             "A guard covers the thread that entered it."
@@ -283,7 +290,7 @@ _ZERO_EVENTS = {
 }
 _ENGINE_EVENTS = {"_backward_epilogue": Event.OTHER, "save_checkpoint": Event.CHECKPOINT}
 _CHECKPOINT_CALLS = (
-    (nn.Module, ("state_dict", "load_state_dict", "__getstate__")),
+    (nn.Module, ("state_dict", "__getstate__")),
     (Optimizer, ("state_dict", "load_state_dict")),
     (torch, ("save",)),
 )
@@ -297,6 +304,7 @@ _patches = [
     _Patch(torch.Tensor, "backward", _reporting(Event.BACKWARD)),
     _Patch(Optimizer, "zero_grad", _reporting(Event.ZERO_GRAD)),
     _Patch(nn.Module, "zero_grad", _reporting(Event.ZERO_GRAD)),
+    _Patch(nn.Module, "load_state_dict", _reporting(Event.LOAD)),
     _Patch(GradScaler, "__init__", _noticing_subclasses),
     *(_Patch(kind, "forward", _reporting(_FUNCTION, bound=True)) for kind in _FAST_PATH_MODULES),
     *(_Patch(kind, "__next__", _reporting(Event.NEXT_BATCH)) for kind in compat.loader_iterators()),
@@ -318,6 +326,8 @@ _HOOK_KEY = -0xA3B
 hide_from_dynamo(_after_registration.__code__, callees=True)
 _lock = threading.Lock()
 _users = 0
+_process = 0
+"""The one in which a guard was last entered."""
 
 
 def _install_late_patches() -> None:
@@ -370,8 +380,11 @@ def notice_imports() -> None:
 
 def attach(listener: Listener) -> None:
     """Report this thread's calls to `listener`. The first thread to ask installs the wrappers."""
-    global _users, registrations
+    global _users, _process, registrations
     with _lock:
+        if _process not in (0, os.getpid()):
+            thread.unobserved = False  # A forked child, which had left its parent's guard.
+        _process = os.getpid()
         _users += 1
         if _users == 1:
             registrations += 1

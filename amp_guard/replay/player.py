@@ -13,9 +13,11 @@ from torch import nn
 
 from amp_guard import measure
 from amp_guard.hooks import call_sites, compat, patches, zero
-from amp_guard.hooks.model_tree import buffer_table, is_a, parameter_table, walk
+from amp_guard.hooks.model_tree import Table, buffer_table, is_a, parameter_table, walk
 from amp_guard.replay import escapes
+from amp_guard.replay.arguments import ObjectState
 from amp_guard.replay.recording import (
+    REFERENCES,
     GradientOf,
     Modes,
     RecordedCall,
@@ -25,8 +27,8 @@ from amp_guard.replay.recording import (
     WeakInput,
     current_modes,
 )
-from amp_guard.replay.snapshot import OldBuffer
-from amp_guard.replay.state import RandomState, overwrite, preserved, private_copy
+from amp_guard.replay.snapshot import OldAttribute, OldBuffer
+from amp_guard.replay.state import RandomState, overwrite, preserved
 from amp_guard.replay.undo import ReplayError, UndoingTracer
 from amp_guard.trace.events import STANDS_FOR, BirthKind, OpEvent, Taint
 from amp_guard.trace.nested import map_tensors, tensors_in
@@ -34,7 +36,6 @@ from amp_guard.vocabulary.errors import first_line
 from amp_guard.vocabulary.numbers import worse
 
 OUT_OF_MEMORY = (torch.OutOfMemoryError, MemoryError)
-_REFERENCES = (Slot, GradientOf, WeakInput, torch.Tensor)
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,6 +64,7 @@ class ReplayInput:
     buffers: list[OldBuffer] = field(default_factory=list)
     with_all_ranks: bool = False
     """Every rank is replaying too, so collectives may run."""
+    attributes: list[OldAttribute] = field(default_factory=list)
 
 
 class Replayed(NamedTuple):
@@ -76,6 +78,8 @@ class Replayed(NamedTuple):
     last: Taint | None
     """Of the last non-finite value that was not deliberate."""
     out_of_memory: bool
+    exported: Taint | None
+    """The last that went to Python or NumPy."""
 
 
 def obstacle(recording: Recording, models: Iterable[nn.Module]) -> str | None:
@@ -108,8 +112,10 @@ def replay(
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(_as_fabric_backward())
         player.rewind([*source.models, *modules])
+        player.rewind_attributes()
         stack.callback(player.tracer.undo)
         stack.callback(torch.clear_autocast_cache)
+        player.tracer.provenance.unchanged = player.unchanged_storages()
         player.unwrite()
         with player.tracer:
             player.play(wanted)
@@ -121,6 +127,7 @@ def replay(
             player.met,
             player.last,
             player.out_of_memory,
+            player.tracer.provenance.exported,
         )
 
 
@@ -173,13 +180,36 @@ class _Player:
                     frozen = nn.Parameter(values.clone(), requires_grad=False)
                     self._stand_ins.setdefault(id(parameter), (parameter, frozen))
                 if parameter is not None:
-                    parameter_table(part)[name] = self._stand_in(parameter)
+                    self._put(parameter_table(part), name, self._stand_in(parameter))
             for name, buffer in buffer_table(part).items():
                 values = old.get((id(buffer_table(part)), name))
                 if buffer is not None and values is not None:
                     twin = self._stand_ins.setdefault(id(buffer), (buffer, values.clone()))[1]
                     setattr(twin, STANDS_FOR, buffer)
-                    buffer_table(part)[name] = twin
+                    self._put(buffer_table(part), name, twin)
+
+    def rewind_attributes(self) -> None:
+        for owner, name, tensor, version in self.source.attributes:
+            if compat.version(tensor) == version and name in vars(owner):
+                self._put(vars(owner), name, self._stand_in(tensor))
+
+    def _put(self, table: Table, name: str, tensor: torch.Tensor) -> None:
+        """Until the replay ends. `preserved` cannot reach the tables of a scripted module."""
+        self._stack.callback(table.__setitem__, name, table[name])
+        table[name] = tensor
+
+    def unchanged_storages(self) -> set[compat.StorageKey | None]:
+        """Those of the weights and buffers, and of inputs that are or will be as they were."""
+        recording = self.source.recording
+        tables = (table(part) for part in self._parts for table in (parameter_table, buffer_table))
+        tensors = [tensor for table in tables for tensor in table.values() if tensor is not None]
+        tensors += [real for real, _ in self._stand_ins.values()]
+        tensors += [old.tensor for old in recording.saved.values()]
+        tensors += [t for *_, t, version in self.source.attributes if compat.version(t) == version]
+        reads = (call for call in reversed(recording.calls) if call.is_model or not call.written)
+        first_reads = {id(each[0]): each for call in reads for each in call.inputs}
+        tensors += [t for t, version in first_reads.values() if compat.version(t) == version]
+        return set(map(compat.storage_key, tensors))
 
     def unwrite(self) -> None:
         """Give outside tensors the values that they had before the step wrote them."""
@@ -213,8 +243,10 @@ class _Player:
 
     def outcome(self, wanted: Wanted) -> ReplayedValue | str:
         try:
-            is_buffer = isinstance(wanted, BufferOf)
-            value = wanted.buffers.get(wanted.name) if is_buffer else self._resolve(wanted)  # type: ignore[union-attr,arg-type]
+            if isinstance(wanted, BufferOf):
+                value = compat.member(wanted.buffers, wanted.name)
+            else:
+                value = self._resolve(wanted)
         except ReplayError as error:
             return str(error)
         peak = 0.0 if value is None else measure.peak(value)
@@ -227,16 +259,23 @@ class _Player:
 
     def _run(self, call: RecordedCall) -> None:
         try:
-            args, kwargs = map_tensors(self._resolve, call.arguments, _REFERENCES)
-            if call.is_model:
-                args = tuple(map(private_copy, args))
-                kwargs = {key: private_copy(value) for key, value in kwargs.items()}
+            args, kwargs = map_tensors(self._resolve, call.arguments, REFERENCES)
+            if call.objects:
+                args = [self._rebuild(call.objects, value) for value in args]
+                kwargs = {key: self._rebuild(call.objects, value) for key, value in kwargs.items()}
             if isinstance(call.function, nn.Module) and call.function.training != call.training:
                 call.function.train(bool(call.training))
             if call.random is not None:
                 self._restore(call.random)
+            function = call.function
+            if call is self.source.recording.export:
+                function, args, kwargs = (
+                    self.tracer.note_export,
+                    [args[0], call.name.strip("_")],
+                    {},
+                )
             with _entered(call.modes, self._autocast_to), self._catching_escapes(call):
-                result = call_sites.call_from(call.site, call.function, args, kwargs)
+                result = call_sites.call_from(call.site, function, args, kwargs)
                 self._results[call] = tensors_in(result)
             if call.is_backward:
                 torch.clear_autocast_cache()
@@ -246,6 +285,12 @@ class _Player:
             self.out_of_memory |= isinstance(error, OUT_OF_MEMORY)
             # A call that the harm does not depend on, such as logging, may fail freely.
             self._failures[call] = f"{call.name} raised {type(error).__name__}: {first_line(error)}"
+
+    def _rebuild(self, objects: dict[int, Any], value: Any) -> Any:
+        def resolve(item: Any) -> Any:
+            return self._resolve(item) if isinstance(item, REFERENCES) else item
+
+        return ObjectState.rebuild(objects[id(value)], resolve) if id(value) in objects else value
 
     @contextlib.contextmanager
     def _catching_escapes(self, call: RecordedCall) -> Iterator[None]:

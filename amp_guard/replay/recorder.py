@@ -4,18 +4,21 @@ import functools
 import re
 import sys
 from collections.abc import Callable
+from math import isfinite
 from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 from torch.overrides import TorchFunctionMode
 
-from amp_guard.hooks import call_sites, compat, custom_functions, patches
+from amp_guard.hooks import call_sites, compat, custom_functions, patches, source_hints
 from amp_guard.hooks.hiding import hide_from_dynamo, no_torch_function
 from amp_guard.replay.recording import GradientOf, RecordedCall, Recording, Reference
 from amp_guard.trace.nested import tensors_in
+from amp_guard.vocabulary.errors import NumericsError
 from amp_guard.vocabulary.notices import own_failure
 
 _EXACT = frozenset({torch.bool, torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64})
@@ -27,11 +30,14 @@ _RANDOM = re.compile(
     r"exponential|cauchy|geometric|gamma|binomial|attention|orthogonal"
 )
 _UNRECORDED = frozenset(
-    {"size", "dim", "numel", "item", "tolist", "numpy", "stride", "element_size", "data_ptr"}
-    | {"__len__", "__bool__", "__float__", "__int__", "__index__", "__format__", "__repr__"}
-    | {"__hash__", "__reduce_ex__", "__deepcopy__", "__array__", "untyped_storage", "backward"}
+    {"size", "dim", "numel", "stride", "element_size", "data_ptr"}
+    | {"__len__", "__bool__", "__int__", "__index__", "__format__", "__repr__"}
+    | {"__hash__", "__reduce_ex__", "__deepcopy__", "untyped_storage", "backward"}
     | {"_set_grad_enabled", "device", "share_memory_", "record_stream", "is_floating_point"}
 )
+_EXPORTS = frozenset({"item", "tolist", "numpy", "__float__", "__array__"})
+_TESTS = re.compile(r"is(nan|(pos|neg)?inf|finite)|nan(_to_num_?|sum|mean|median|quantile)")
+_SELF_TESTS = frozenset({"ne", "eq", "__ne__", "__eq__"})
 _TENSOR_PROPERTIES = frozenset({"data", "T", "mT", "H", "mH", "real", "imag"})
 _OPERATORS_IN_PLACE = re.compile(r"__(setitem|i(add|sub|mul|truediv|floordiv|div|mod|pow))__")
 _OVERWRITES = frozenset({"copy_", "__setitem__", "fill_", "zero_", "normal_", "uniform_"})
@@ -56,6 +62,10 @@ class _Traits(NamedTuple):
     random: bool = False
     is_pure: bool = False
     """It changes nothing, so it can be recorded once its result is known."""
+    tests: bool = False
+    """It may be looking for non-finite values."""
+    exports: bool = False
+    """It hands values to Python or NumPy."""
 
 
 @functools.lru_cache(maxsize=4096)
@@ -77,7 +87,8 @@ def _traits(function: Any) -> _Traits | None:
     writes = writes or _OPERATORS_IN_PLACE.fullmatch(name) is not None
     random = _RANDOM.search(name) is not None
     has_effects = writes or random or getattr(function, "__module__", None) in _WITH_EFFECTS
-    return _Traits(name, writes, random, not has_effects)
+    tests = name in _SELF_TESTS or _TESTS.fullmatch(name) is not None
+    return _Traits(name, writes, random, not has_effects, tests, name in _EXPORTS)
 
 
 class Recorder(TorchFunctionMode):
@@ -98,6 +109,13 @@ class Recorder(TorchFunctionMode):
             traits = None
         if traits is None or not self.active or patches.thread.listener is None:
             return func(*args, **kwargs)
+        if traits.exports:
+            result = func(*args, **kwargs)
+            if type(result) is not int and not (type(result) is float and isfinite(result)):
+                self._exported(func, traits, args, kwargs, result)
+            return result
+        if traits.tests and args:
+            self._tested(traits.name, args)
         if traits.is_pure and not (kwargs and (kwargs.get("inplace") or "out" in kwargs)):
             result = func(*args, **kwargs)
             # A replay can take indices and masks as they were, since they hold no NaN.
@@ -116,6 +134,29 @@ class Recorder(TorchFunctionMode):
         if call is not None:
             self._after(call, result)
         return result
+
+    def _tested(self, name: str, args: Any) -> None:
+        is_test = name not in _SELF_TESTS or (len(args) > 1 and args[0] is args[1])
+        if is_test and call_sites.users_frame(2):
+            with no_torch_function():
+                self._recording.note_test(args[0])
+
+    def _exported(
+        self, function: Any, traits: _Traits, args: Any, kwargs: Any, result: Any
+    ) -> None:
+        """A replay needs the call only if the value may come back into torch and do harm."""
+        try:
+            with no_torch_function():
+                if not args[0].is_floating_point() or np.isfinite(result).all():
+                    return
+                if (frame := call_sites.users_frame(2)) and source_hints.tests_numbers(frame):
+                    self._recording.note_test(args[0])
+            if (call := self._before(function, traits, args, kwargs)) is not None:
+                self._recording.note_export(call)
+        except NumericsError:
+            raise
+        except Exception as error:
+            own_failure("a torch call could not be recorded for replay", error)
 
     def _before(
         self, function: Any, traits: _Traits, args: Any, kwargs: Any
@@ -194,7 +235,9 @@ class Recorder(TorchFunctionMode):
             if not self._save(call, owner):
                 # Its effect is in the tensor already, and there is no copy to start again from.
                 call.function = _first_argument
-        if traits.random:
+        if function is torch.autograd.grad:
+            recording.note_differentiation(call)
+        elif traits.random:
             generator = kwargs.get("generator")
             recording.capture_random(call, *([generator] if generator else []))
         elif call.gradient_of is not None and name in _REDUCTIONS:
@@ -238,6 +281,8 @@ class Recorder(TorchFunctionMode):
 
 
 hide_from_dynamo(Recorder._before.__code__, callees=True)  # noqa: SLF001
+hide_from_dynamo(Recorder._tested.__code__, callees=True)  # noqa: SLF001
+hide_from_dynamo(Recorder._exported.__code__, callees=True)  # noqa: SLF001
 hide_from_dynamo(Recorder._after.__code__, callees=True)  # noqa: SLF001
 hide_from_dynamo(Recorder.__torch_function__.__code__, callees=False)
 

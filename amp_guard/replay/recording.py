@@ -23,6 +23,8 @@ from torch.autograd.graph import GradientEdge
 from amp_guard.hooks import compat, patches
 from amp_guard.hooks.call_sites import Site
 from amp_guard.hooks.compat import TensorRef
+from amp_guard.replay.arguments import ObjectState, PastTensor, is_object
+from amp_guard.replay.history import History, Writer
 from amp_guard.replay.state import RandomState, is_copyable
 from amp_guard.trace.nested import ATOMS, map_tensors, tensors_in
 
@@ -74,10 +76,20 @@ class RecordedCall:
     is_backward = False
     writes: tuple[Hashable, ...] = ()
     """What it changes in place: outside storages, and the calls whose results it changes."""
+    written: tuple[Tensor, ...] = ()
+    """The outside tensors among those."""
     writes_state = False
     """It changes a parameter or a gradient."""
     gradient_of: Tensor | None = None
     """A parameter whose gradient went into its result."""
+    from_model = False
+    """A model's output went into its result."""
+    tested = False
+    """The loop has looked for non-finite values in its result, or in what was computed from it."""
+    last_write: RecordedCall | None = None
+    """The last call that changed its result in place."""
+    objects: dict[int, Any] | None = None
+    """For a model: the earlier state of each argument that is an object, by the object's id."""
     dropped = False
     survived = 0
     """How many trims or updates."""
@@ -89,6 +101,9 @@ class RecordedCall:
         """The outside tensors among the arguments, with their versions."""
         self.storages: list[Hashable] = []
         """Those that it keeps alive."""
+
+    def as_writer(self, version: int, in_place: bool) -> Writer:
+        return Writer(self.name, self.site, version, in_place, self.from_model, self.is_model)
 
     @property
     def is_compiled_function(self) -> bool:
@@ -131,6 +146,8 @@ class WeakInput:
 
 
 Reference = Slot | GradientOf | WeakInput | Tensor
+REFERENCES = Slot, GradientOf, WeakInput, Tensor
+_NOT_OBJECTS = ATOMS.union(REFERENCES)
 
 
 class OldValues(NamedTuple):
@@ -148,9 +165,14 @@ class Recording:
         self.calls: list[RecordedCall] = []
         self.reserved = 0
         """What the rest of the guard holds."""
+        self.history = History()
         self._reset()
 
     def _reset(self) -> None:
+        self.differentiation: RecordedCall | None = None
+        """The last call of `autograd.grad`."""
+        self.export: RecordedCall | None = None
+        """The last call that handed a non-finite value to Python or NumPy."""
         self.models: list[RecordedCall] = []
         """The calls of models."""
         self.saved: dict[int, OldValues] = {}
@@ -199,10 +221,19 @@ class Recording:
     ) -> RecordedCall:
         call = self.add(function, name, args, kwargs, site)
         call.is_model, call.nodes = True, range(compat.next_sequence_nr(), 2**62)
-        call.random = RandomState.capture()
+        call.random, call.from_model = RandomState.capture(), True
         self.held_bytes += _RANDOM_BYTES
         self.models.append(call)
         self.models_before_trim -= 1
+        args, kwargs = call.arguments
+        for value in (*args, *kwargs.values()) if kwargs else args:
+            if (
+                type(value) not in _NOT_OBJECTS
+                and is_object(value)
+                and not tensors_in(value, REFERENCES)
+            ):
+                keep = functools.partial(self._refer, call) if call.modes.grad else PastTensor
+                call.objects = {**(call.objects or {}), id(value): ObjectState.of(value, keep)}
         return call
 
     def add_backward(self, function: Any, args: Any, kwargs: Any, site: Site) -> None:
@@ -247,10 +278,28 @@ class Recording:
     def note_write(self, call: RecordedCall, owner: Reference) -> None:
         if isinstance(owner, Slot):
             call.writes += (owner.call,)
+            owner.call.last_write = call
         elif isinstance(owner, GradientOf | nn.Parameter):
             call.writes_state = self.writes_state = True
         elif isinstance(owner, Tensor):
             call.writes += (_storage_of(owner)[0],)
+            call.written += (owner,)
+
+    def note_test(self, tensor: Tensor) -> None:
+        slot = self.reference(tensor)
+        calls = [slot.call] if isinstance(slot, Slot) else []
+        while calls:
+            call = calls.pop()
+            if not (call.tested or call.dropped):
+                call.tested = True
+                calls += call.parents
+                calls += [call.last_write] if call.last_write else ()
+
+    def note_export(self, call: RecordedCall) -> None:
+        self.export, self.history.export = call, call.site
+
+    def note_differentiation(self, call: RecordedCall) -> None:
+        self.differentiation = call
 
     def save(self, call: RecordedCall, tensor: Tensor) -> bool:
         """Copy what `call` is about to overwrite. False if that cannot be done."""
@@ -316,18 +365,18 @@ class Recording:
 
         The next trim waits in proportion to what is left, so that all trims cost linear time.
         """
-        if not (
-            alive or wanted or self._settled or self.functions or self._edges or self.writes_state
-        ):
+        kept_anyway = self._settled or self.functions or self._edges or self.export
+        if not (alive or wanted or kept_anyway or self.writes_state):
             return self.clear()
         tail = self.calls[self._settled :]
         needed = self._with_graphs(alive)
         needed.update([slot.call for slot in wanted], [c for c in tail if c.writes_state])
-        needed = _ancestors(tail, needed)
+        needed = ancestors(tail, needed | ({self.export} if self.export else set()))
         # A new result with no graph, such as a teacher's, may be about to join one.
-        new = _ancestors(tail, {slot.call for _, slot in alive if not slot.call.survived})
+        new = ancestors(tail, {slot.call for _, slot in alive if not slot.call.survived})
         kept: list[RecordedCall] = []
         lost: set[Hashable] = set()
+        self._remember(tail)
         for call in tail:
             if call in needed or (
                 call in new and not call.survived and lost.isdisjoint(call.parents + call.storages)
@@ -344,10 +393,13 @@ class Recording:
         self._trim_at_calls = min(len(self.calls) + max(_TRIM_CALLS, work), MOST_CALLS)
         self._trim_at_bytes = self.held_bytes + _TRIM_BYTES
 
+    def trim_soon(self) -> None:
+        self.models_before_trim = _TRIM_MODELS
+
     def has_model_with_graph(self, alive: list[tuple[Tensor, Slot]]) -> bool:
         """Whether a backward may yet go back to a model's call."""
         graphs = self._with_graphs(alive) if alive or self._edges else set()
-        return not _ancestors(self.calls, graphs).isdisjoint(self.models)
+        return not ancestors(self.calls, graphs).isdisjoint(self.models)
 
     def forget_backward(self) -> None:
         """The loop has thrown its gradients away: only graphs that are still alive matter."""
@@ -367,6 +419,7 @@ class Recording:
         self._keep(list(fresh))
 
     def clear(self) -> None:
+        self._remember(self.calls)
         _release(self.calls)
         self.calls = []
         self._reset()
@@ -376,15 +429,33 @@ class Recording:
         self.gaps.add("the step was too long or too large to record whole")
 
     def _keep(self, candidates: list[RecordedCall]) -> None:
-        kept = _ancestors(candidates, self._with_graphs(self.alive()))
+        kept = ancestors(candidates, self._with_graphs(self.alive()))
         if not kept:
             return self.clear()
+        self._remember(self.calls)
         for call in self.calls:
             if call not in kept:
                 self._drop(call)
         self.calls = [call for call in self.calls if call in kept]
         self._settled, self.models_before_trim = 0, _TRIM_MODELS
         self._forget_dropped()
+
+    def _remember(self, calls: list[RecordedCall]) -> None:
+        """Before `calls` are dropped: which tensors they read, and who made what is still alive."""
+        history = self.history
+        known = history.known
+        for call in calls:
+            for tensor, _ in () if call.is_model else call.inputs:
+                if id(tensor) not in known or known[id(tensor)][0]() is not tensor:
+                    history.add(tensor, None)
+            for tensor in call.written:
+                version = compat.version(tensor)
+                history.add(tensor, call.as_writer(version, True))
+        for reference, slot in self._made.values():
+            if (made := reference()) is not None and not made.requires_grad:
+                write = slot.call.last_write
+                last = write if write and not write.dropped else slot.call
+                history.add(made, last.as_writer(compat.version(made), last is write))
 
     def _with_graphs(self, alive: list[tuple[Tensor, Slot]]) -> set[RecordedCall]:
         return {slot.call for tensor, slot in alive if not tensor.is_leaf}.union(
@@ -404,6 +475,10 @@ class Recording:
         """What those calls made now counts as coming from outside."""
         self._made = {key: made for key, made in self._made.items() if not made[1].call.dropped}
         self.models = [call for call in self.models if not call.dropped]
+        if self.export is not None and self.export.dropped:
+            self.export = None
+        if self.differentiation is not None and self.differentiation.dropped:
+            self.differentiation = None
         if self._edges:
             self._edges = {key: slot for key, slot in self._edges.items() if not slot.call.dropped}
         if self.functions:
@@ -427,6 +502,7 @@ class Recording:
             return reference
         parent = reference.call  # type: ignore[union-attr]
         call.parents.append(parent)
+        call.from_model |= parent.from_model
         if parent.gradient_of is not None:
             call.gradient_of = parent.gradient_of
         return reference
@@ -455,7 +531,7 @@ def _storage_of(tensor: Tensor) -> tuple[Hashable, int]:
         return id(tensor), compat.local(tensor).numel() * tensor.element_size()
 
 
-def _ancestors(calls: list[RecordedCall], of: set[RecordedCall]) -> set[RecordedCall]:
+def ancestors(calls: list[RecordedCall], of: set[RecordedCall]) -> set[RecordedCall]:
     """Those of `calls` that are in `of`, that made their arguments, or that wrote to those."""
     if not of:
         return set()

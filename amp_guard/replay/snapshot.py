@@ -8,13 +8,16 @@ from torch import Tensor, nn
 
 from amp_guard import measure
 from amp_guard.hooks import compat
-from amp_guard.hooks.model_tree import Table
+from amp_guard.hooks.model_tree import AttributePlace, Table
 from amp_guard.replay.state import is_copyable, overwrite
 
 Place = tuple[Table, str]
 OldBuffer = tuple[Table, str, Tensor]
 """A place, and the values that it had before the step."""
+OldAttribute = tuple[object, str, Tensor, int]
+"""An object, an attribute's name, the tensor that was there before the step, and its version."""
 
+_LARGEST_ATTRIBUTE = 2**20
 _dtype, _layout = attrgetter("dtype"), attrgetter("shape", "dtype")
 
 
@@ -75,6 +78,21 @@ class BufferSnapshot:
                     batches[tensor.device, tensor.dtype].append(index)
         self._batches = [(each, [self._copies[i] for i in each]) for each in batches.values()]
         self.nbytes = sum(map(size_of, self._copies.values()))
+
+
+def attributes_now(places: list[AttributePlace]) -> list[OldAttribute]:
+    """No copies: a forward pass that carries state puts in another tensor."""
+    found: list[OldAttribute] = []
+    for module, holder, name in places:
+        owner = module() if holder is None else getattr(module(), "__dict__", {}).get(holder)
+        value = getattr(owner, "__dict__", {}).get(name)
+        if (
+            type(value) is Tensor
+            and not value.requires_grad
+            and value.numel() <= _LARGEST_ATTRIBUTE
+        ):
+            found.append((owner, name, value, compat.version(value)))
+    return found
 
 
 def restore(old: list[OldBuffer]) -> None:

@@ -140,27 +140,3 @@ def is_copyable(value: object) -> bool:
         )
         and compat.has_memory(value)
     )
-
-
-def private_copy(value: Any, depth: int = 4) -> Any:
-    """A copy of an object that holds tensors, such as a key-value cache, which may be changed."""
-    if type(value) in (list, tuple):
-        items = [private_copy(item, depth - 1) for item in value] if depth else value
-        return type(value)(items)
-    if not depth or callable(value) or isinstance(value, torch.Tensor | dict):
-        return value
-    attributes = getattr(value, "__dict__", None)
-    if not attributes or not _holds_tensors(value, depth):
-        return value
-    twin = copy.copy(value)
-    vars(twin).update({key: private_copy(item, depth - 1) for key, item in attributes.items()})
-    return twin
-
-
-def _holds_tensors(value: Any, depth: int) -> bool:
-    if isinstance(value, torch.Tensor):
-        return True
-    if not depth or callable(value):
-        return False
-    items = value if type(value) in (list, tuple) else getattr(value, "__dict__", {}).values()
-    return any(_holds_tensors(item, depth - 1) for item in items)

@@ -64,6 +64,9 @@ class Operand:
     partial: bool = False
     """Written in place, and not all of its storage."""
     is_parameter: bool = False
+    is_packed: bool = False
+    """Its bytes are codes, such as 4-bit weights, and no numbers of its dtype."""
+    has_graph: bool = False
     home: StorageKey | None = None
     """`key`, or for a replay's copy of a buffer, the buffer's."""
 
@@ -73,6 +76,7 @@ class Operand:
         key = compat.storage_key(tensor)
         operand = cls(name, argument, key, tensor.dtype, tensor.device, shape, tensor.layout)
         operand.is_parameter = isinstance(compat.base(tensor), torch.nn.Parameter)
+        operand.is_packed, operand.has_graph = compat.is_packed(tensor), tensor.requires_grad
         original = getattr(compat.base(tensor), STANDS_FOR, None)
         operand.home = key if original is None else compat.storage_key(original)
         return operand
@@ -94,8 +98,11 @@ class OpEvent:
     rounded: Rounded | None = None
     batch: dict[StorageKey | None, str] = field(default_factory=dict)
     """Which of its inputs were arguments of the running model, in words."""
+    is_old: bool = False
+    """It is of an earlier step, and its operands' values are gone."""
 
     def release(self) -> None:
+        self.is_old = True
         for operand in (*self.inputs, *self.outputs):
             operand.tensor = None
 
@@ -118,6 +125,16 @@ class Birth:
     """The input that brought the value in from outside."""
     mask: Birth | None = None
     """The deliberate infinities that this NaN was made from."""
+    storages: tuple[StorageKey | None, ...] = (None,)
+    """Those that `source` was copied or picked from, the first of them first, and its own."""
+    lifted_at: Site | None = None
+    """Where that was made of Python or NumPy data."""
+    may_be_later: bool = False
+    """A replay has read it, and the step itself may be what made it non-finite."""
+
+    @property
+    def root(self) -> StorageKey | None:
+        return self.storages[0]
 
 
 @dataclass(slots=True, eq=False)

@@ -59,6 +59,16 @@ class OpInvocation:
             return []
         return [n for n in self.numbers() if isinstance(n, float) and not math.isfinite(n)]
 
+    def sent(self) -> list[torch.Tensor]:
+        """What a collective takes from this rank. A reduction in place may hold others' values."""
+        info, arguments = self.info, dict(zip(self.info.arguments, self.args, strict=False))
+        if info.name == "broadcast_" and "root_rank" in arguments:
+            is_root = compat.rank_in(arguments["process_group"]) == arguments["root_rank"]
+            return tensors_in(self.args[0]) if is_root else []
+        if info.name == "send":
+            return tensors_in(self.args[0])
+        return tensors_in([value for name, value in arguments.items() if name.startswith("input")])
+
     def is_in_flight(self) -> bool:
         """A copy to the host that does not wait: its values have yet to arrive."""
         if self.info.name not in ("_to_copy", "copy_") or not self.result.is_cpu:

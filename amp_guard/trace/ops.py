@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,10 +21,14 @@ class Role(enum.Enum):
     ALLOCATES = enum.auto()
     LIFTS = enum.auto()
     """How Python and NumPy data enter."""
+    EXPORTS = enum.auto()
+    """How values leave for Python and NumPy."""
+    REINTERPRETS = enum.auto()
+    """A view of the same bytes as another dtype."""
     COMMUNICATES = enum.auto()
 
 
-_IGNORED = {"_unsafe_view", "_local_scalar_dense", "record_stream", "set_", "resize_", "resize_as_"}
+_IGNORED = {"_unsafe_view", "record_stream", "set_", "resize_", "resize_as_"}
 _IGNORED |= {"_amp_update_scale_", "_reshape_alias", "unsafe_split", "unsafe_split_with_sizes"}
 # FSDP gathers into a buffer that is still mostly uninitialised.
 _IGNORED |= {"all_gather_copy_in"}
@@ -33,6 +38,7 @@ _OVERWRITES |= {"cauchy", "log_normal", "geometric"}
 _MOVES = {"to_copy", "to", "clone", "copy", "cat", "stack", "index", "index_select", "pin_memory"}
 _MOVES |= {"contiguous", "reshape", "flatten"}
 _MASKS = _MOVES | {"add", "sub", "baddbmm", "where", "masked_fill", "repeat", "triu", "tril"}
+_FILLS = re.compile("fill|full|where|scalar_tensor|pad|scatter|threshold")
 _WORKSPACES = ("logsumexp", "log_alpha")
 _NETWORK = {"c10d", "_c10d_functional", "_c10d_functional_autograd", "c10d_functional", "_dtensor"}
 
@@ -58,6 +64,10 @@ class OpInfo:
     """Only its first output is a result. The rest are padded with inf, or left uninitialised."""
     workspaces: tuple[int, ...] = ()
     """Positions at which a derivative takes those back."""
+    fills: bool = False
+    """It writes a number that it is handed, as it is."""
+    is_custom: bool = False
+    """A library's op or a custom autograd function, of whose arguments nothing is known."""
 
     def argument(self, position: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return args[position] if position < len(args) else kwargs.get(self.arguments[position])
@@ -94,6 +104,8 @@ def describe(op: Any) -> OpInfo:
         has_epsilon=bare in ("add", "clamp", "clamp_min", "clamp_max", "clip", "rsub", "hardtanh"),
         has_workspace=("attention" in name or "ctc_loss" in name) and "backward" not in name,
         workspaces=tuple(n for n, a in enumerate(schema.arguments) if a.name in _WORKSPACES),
+        fills=_FILLS.search(name) is not None,
+        is_custom=namespace not in ("aten", "prims"),
     )
 
 
@@ -106,6 +118,10 @@ def _role(op: Any, namespace: str, name: str) -> Role:
         return Role.COMMUNICATES
     if name.startswith("lift_fresh"):
         return Role.LIFTS
+    if name in ("_local_scalar_dense", "item"):
+        return Role.EXPORTS
+    if op is torch.ops.aten.view.dtype:
+        return Role.REINTERPRETS
     if name.removeprefix("new_").startswith("empty"):
         return Role.ALLOCATES
     if name in _MAY_COPY:

@@ -39,6 +39,12 @@ class Origins:
             self._made_by[0][thread, upcoming] = origin
         return origin
 
+    def of_function(self, name: str) -> Origin:
+        """Call before a custom autograd function's forward, whose node takes the next number."""
+        origin = self.of(name)
+        self._made_by[0][threading.get_ident(), compat.next_sequence_nr()] = origin
+        return origin
+
     def of(self, op: str) -> Origin:
         node = compat.current_node()
         if node is None:

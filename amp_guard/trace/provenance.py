@@ -3,31 +3,44 @@
 import itertools
 import math
 import weakref
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 import torch
 
-from amp_guard.hooks import compat
+from amp_guard.hooks import compat, source_hints
+from amp_guard.hooks.call_sites import Site
 from amp_guard.hooks.compat import StorageKey
 from amp_guard.trace.events import Birth, BirthKind, Operand, OpEvent, Taint
 from amp_guard.trace.ops import Role
 from amp_guard.vocabulary.stats import TensorStats
 
 _LONGEST_PATH = 500
-_LONGEST_LITERAL = 16
 _BLAME_ORDER = {BirthKind.DELIBERATE: 3, BirthKind.REMOTE: 2, BirthKind.UNINITIALISED: 0}
 
 
 class Provenance:
     def __init__(self) -> None:
         self.taints: dict[StorageKey | None, Taint] = {}
-        self._order = itertools.count()
+        self.suspects: dict[StorageKey | None, Taint] = {}
+        """What a custom kernel may have written. It explains a bad value that has no taint."""
+        self.packed: set[StorageKey | None] = set()
+        self.unchanged: Container[StorageKey | None] | None = None
+        """In a replay, the outside storages that are known to be as the step found them."""
         self.sent: Taint | None = None
         """The earliest bad value that this rank gave to a collective."""
+        self._order = itertools.count()
+        self._functions: list[Taint] = []
+        """For each running custom autograd function, the taint of whatever it writes unseen."""
+        self._copies: dict[
+            StorageKey | None, tuple[tuple[StorageKey | None, ...], Site | None]
+        ] = {}
+        """The `storages` and `lifted_at` of outside values that have only been moved so far."""
+        self.exported: Taint | None = None
+        """The last bad value that went to Python or NumPy."""
 
     def taint_of(self, tensor: torch.Tensor) -> Taint | None:
         """Ask only about a non-finite tensor: a taint may be on another part of its storage."""
-        return self.taints.get(compat.storage_key(tensor))
+        return self._known(compat.storage_key(tensor))
 
     def alive(self) -> list[torch.Tensor]:
         """Tensors that came out of an op non-finite, and that something still holds."""
@@ -36,30 +49,90 @@ class Provenance:
 
     def prune(self) -> None:
         """Forget dead storages, and let go of the values that were kept as evidence."""
-        self.sent = None
-        self.taints = {
-            key: taint for key, taint in self.taints.items() if key and key() is not None
-        }
+        self.sent, self.suspects, self._copies = None, {}, {}
+        self.taints = {key: taint for key, taint in self.taints.items() if _lives(key)}
+        self.packed = set(filter(_lives, self.packed))
+        # A number that one step hands to Python is often used by the next.
+        if self.exported is not None and self.exported.birth.event.is_old:
+            self.exported = None
+        if self.exported is not None:
+            self.exported.birth.event.release()
         for taint in self.taints.values():
             taint.birth.event.release()
 
+    def enter_function(self, event: OpEvent) -> None:
+        """A custom autograd function begins. It is the op behind all that its kernels write."""
+        self.packed.update(operand.key for operand in event.inputs if operand.is_packed)
+        blamed = [
+            (operand, taint)
+            for operand, taint in self._bad_inputs(event)
+            if taint.birth.kind is not BirthKind.DELIBERATE and not is_mask(operand.stats)
+        ]
+        if blamed:
+            taint = _passed_on(self._likeliest(blamed, event, True), event, True)
+        else:
+            taint = self._born(BirthKind.MADE, event)
+        self._functions.append(taint)
+        self.suspect(operand.key for operand in event.inputs if not operand.bad)
+
+    def exit_function(self, event: OpEvent) -> Taint | None:
+        """Returns its taint if its first result is bad, and no torch op inside it explains that."""
+        taint, first = self._functions[-1], event.outputs[0] if event.outputs else None
+        self.suspect(output.key for output in event.outputs)
+        self._functions.pop()
+        taint.has_nan = not any(
+            o.stats and o.stats.num_inf and not o.stats.num_nan for o in event.outputs
+        )
+        if first is None or first.stats is None or not first.bad or first.key in self.taints:
+            return None
+        taint.has_nan, taint.alive = first.stats.num_nan > 0, first.alive
+        self.taints[first.key] = taint
+        return taint
+
+    def suspect(self, keys: Iterable[StorageKey | None]) -> None:
+        if self._functions:
+            self.suspects.update(dict.fromkeys(filter(None, keys), self._functions[-1]))
+
+    def send(self, event: OpEvent) -> None:
+        """Its inputs go to other ranks. An infinity that is only negative is taken for a mask."""
+        taints = [
+            taint
+            for operand, taint in self._bad_inputs(event)
+            if operand.stats and (operand.stats.num_nan or operand.stats.num_pos_inf)
+        ]
+        ours = (t for t in taints if t.birth.kind in (BirthKind.MADE, BirthKind.OUTSIDE))
+        self.sent = earliest([self.sent, *ours])
+
+    def export(self, event: OpEvent) -> None:
+        """Its input has gone to Python or NumPy, where no op is traced."""
+        taint = self._known(event.inputs[0].key) if event.inputs[0].bad else None
+        if taint is not None and taint.birth.kind in (BirthKind.MADE, BirthKind.OUTSIDE):
+            self.exported = _passed_on(taint, event, taint.has_nan)
+
     def record(self, event: OpEvent) -> Taint | None:
         """Taint the event's outputs, and return the taint of the first that is non-finite."""
-        if event.info.role is Role.ALLOCATES:
+        if event.info.role is Role.ALLOCATES and not self._functions:
             self._taint_unscanned(event, self._born(BirthKind.UNINITIALISED, event))
             return None
         if event.info.role is Role.COMMUNICATES:
             self._communicate(event)
             return None
-        carried = [(item, self._carried(item, event)) for item in event.inputs if item.bad]
-        first = None
-        for output in event.outputs:
-            if not output.bad:
+        carried, first = self._bad_inputs(event), None
+        self.suspect(output.key for output in event.outputs)
+        if event.info.moves and any(operand.key in self.packed for operand in event.inputs):
+            self.packed.update(output.key for output in event.outputs)
+        for number, output in enumerate(event.outputs):
+            if not output.bad or output.key in self.packed:
                 if not output.partial:
                     self.taints.pop(output.key, None)
                 continue
             taint = self._trace_back(event, output, carried)
             if taint is None or output.key is None:
+                continue
+            if event.info.is_custom and number and not event.outputs[0].bad:
+                # An auxiliary result, such as the log-sum-exp of a padded row.
+                self.suspects[output.key] = taint
+                self.taints.pop(output.key, None)
                 continue
             taint.alive = output.alive
             earlier = self.taints.get(output.key) if output.partial else None
@@ -69,6 +142,28 @@ class Provenance:
             first = first or taint
         return first
 
+    def _known(self, key: StorageKey | None) -> Taint | None:
+        return self.taints.get(key) or self.suspects.get(key)
+
+    def _bad_inputs(self, event: OpEvent) -> list[tuple[Operand, Taint]]:
+        self.packed.update(operand.key for operand in event.inputs if operand.is_packed)
+        bad = [
+            operand for operand in event.inputs if operand.bad and operand.key not in self.packed
+        ]
+        carried = [(operand, self._carried(operand, event)) for operand in bad]
+        if not event.info.is_custom:
+            return carried
+        written = {event.info.arguments[position] for position in event.info.written}
+
+        def is_scratch(operand: Operand, taint: Taint) -> bool:
+            """A buffer for the op to fill, or what its forward kept for its backward."""
+            unwritten = operand.key not in self.taints and operand.key in self.suspects
+            if operand.argument in written:
+                return unwritten or taint.birth.kind is BirthKind.UNINITIALISED
+            return unwritten and (event.origin.phase, taint.origin.phase) == ("backward", "forward")
+
+        return [each for each in carried if not is_scratch(*each)]
+
     def _trace_back(
         self, event: OpEvent, output: Operand, carried: list[tuple[Operand, Taint]]
     ) -> Taint | None:
@@ -76,22 +171,18 @@ class Provenance:
         assert stats is not None
         has_nan = stats.num_nan > 0
         if event.info.role is Role.LIFTS:
-            # A short literal is a constant. An array with NaN in it is data, and stays outside.
-            storage = output.key and output.key()
-            literal = storage and storage.resizable()
-            if not literal or (has_nan and stats.numel > _LONGEST_LITERAL):
-                return None
-            return self._born(BirthKind.DELIBERATE, event, has_nan)
+            return self._lift(event, output, stats)
         if not carried:
+            if event.constants and self.exported and not is_literal(event):
+                return _passed_on(self.exported, event, has_nan)
             handed = any(math.isnan(c) or not has_nan for c in event.constants)
             return self._born(BirthKind.DELIBERATE if handed else BirthKind.MADE, event, has_nan)
 
-        # In training, running statistics are only written: any other bad input is the likelier.
-        carried = [c for c in carried if not str(c[0].argument).startswith("running_")] or carried
-        _, best = min(carried, key=lambda pair: _claim(pair[0], pair[1], has_nan))
-        fresh = best.origin is event.origin
-        if fresh and event.info.moves and not event.origin.site.modules:
+        best = self._likeliest(carried, event, has_nan)
+        if best.origin is event.origin and event.info.moves and not event.origin.site.modules:
             # Collating a batch or sending it to a device does not spread it yet.
+            self._copies[output.key] = best.birth.storages, best.birth.lifted_at
+            self.suspects.pop(output.key, None)
             return None
         if best.birth.kind is BirthKind.DELIBERATE and _adds_to(
             stats, event, [c for c, _ in carried]
@@ -99,19 +190,59 @@ class Provenance:
             taint = self._born(BirthKind.MADE, event, has_nan)
             taint.birth.mask = best.birth
             return taint
-        if fresh:
-            return Taint(best.birth, event.origin, has_nan)
-        parent = best if best.length < _LONGEST_PATH else best.parent
-        return Taint(best.birth, event.origin, has_nan, parent, min(best.length + 1, _LONGEST_PATH))
+        return _passed_on(best, event, has_nan)
+
+    def _likeliest(
+        self, carried: list[tuple[Operand, Taint]], event: OpEvent, made_nan: bool
+    ) -> Taint:
+        def claim(each: tuple[Operand, Taint]) -> tuple[object, ...]:
+            operand, taint = each
+            # In training, running statistics are only written. A kernel's weights may be codes.
+            unread = str(operand.argument).startswith("running_")
+            unread |= event.info.is_custom and operand.is_parameter
+            unwritten = operand.key not in self.taints and operand.key in self.suspects
+            standing, *rest = _claim(operand, taint, made_nan)
+            return unread, standing, unwritten, *rest, taint.origin is event.origin
+
+        return min(carried, key=claim)[1]
+
+    def _lift(self, event: OpEvent, output: Operand, stats: TensorStats) -> Taint | None:
+        """Python or NumPy values become a tensor: a constant, data, or a value coming back."""
+        has_nan, exported = stats.num_nan > 0, self.exported
+        has_numbers = stats.num_negative + stats.num_positive > 0
+        is_constant = not is_numpy(output.key) and not (has_nan and has_numbers)
+        if is_constant and source_hints.spells_non_finite(event.origin.site):
+            return self._born(BirthKind.DELIBERATE, event, has_nan)
+        is_constant &= not (has_nan or has_numbers)
+        if self._functions and not is_constant:
+            return self._functions[-1]
+        if (
+            exported
+            and not is_mask(stats)
+            and (stats.numel == 1 or not exported.birth.event.is_old)
+        ):
+            return _passed_on(exported, event, has_nan)
+        if is_constant or not output.shape:
+            return self._born(BirthKind.DELIBERATE, event, has_nan)
+        self._copies[output.key] = (), event.origin.site
+        return None
 
     def _carried(self, operand: Operand, event: OpEvent) -> Taint:
-        taint = self.taints.get(operand.key)
-        if taint is None:
-            masks = event.info.takes_masks and is_mask(operand.stats)
-            taint = self._born(BirthKind.DELIBERATE if masks else BirthKind.OUTSIDE, event)
-            taint.birth.source = operand
-            # It was there before any op of this step ran.
-            taint.birth.order = -1
+        if (taint := self._known(operand.key)) is not None:
+            return taint
+        exported = self.exported
+        is_array = is_numpy(operand.key) and not (operand.is_parameter or is_mask(operand.stats))
+        if exported and is_array and not exported.birth.event.is_old:
+            return exported
+        masks = event.info.takes_masks and is_mask(operand.stats)
+        taint = self._born(BirthKind.DELIBERATE if masks else BirthKind.OUTSIDE, event)
+        birth = taint.birth
+        # It was there before any op of this step ran.
+        birth.source, birth.order = operand, -1
+        earlier, birth.lifted_at = self._copies.get(operand.key, ((), None))
+        birth.storages = (*earlier, operand.home)
+        if self.unchanged is not None and birth.lifted_at is None:
+            birth.may_be_later = birth.root not in self.unchanged
         return taint
 
     def _born(self, kind: BirthKind, event: OpEvent, has_nan: bool = True) -> Taint:
@@ -140,7 +271,31 @@ def earliest(taints: Iterable[Taint | None]) -> Taint | None:
     return min(known, key=lambda taint: (_standing(taint.birth), taint.birth.order), default=None)
 
 
+def is_literal(event: OpEvent) -> bool:
+    """Whether the non-finite number that the op was handed is a constant, and was not computed."""
+    fills_with_inf = event.info.fills and not any(map(math.isnan, event.constants))
+    return fills_with_inf or source_hints.spells_non_finite(event.origin.site)
+
+
+def _passed_on(taint: Taint, event: OpEvent, has_nan: bool) -> Taint:
+    if taint.origin is event.origin:
+        return Taint(taint.birth, event.origin, has_nan)
+    parent = taint if taint.length < _LONGEST_PATH else taint.parent
+    return Taint(taint.birth, event.origin, has_nan, parent, min(taint.length + 1, _LONGEST_PATH))
+
+
+def _lives(key: StorageKey | None) -> bool:
+    return key is not None and key() is not None
+
+
+def is_numpy(key: StorageKey | None) -> bool:
+    storage = None if key is None else key()
+    return storage is not None and not storage.resizable() and not storage.is_shared()
+
+
 def _standing(birth: Birth) -> int:
+    if birth.may_be_later:
+        return 1
     if birth.kind is BirthKind.OUTSIDE and birth.event.origin.phase == "backward":
         return 1  # It may be this rank's own forward fault, come back from a later pipeline stage.
     return _BLAME_ORDER.get(birth.kind, 0)

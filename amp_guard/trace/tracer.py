@@ -1,12 +1,15 @@
 """The op tracer: scans what every op writes, and feeds the provenance."""
 
+import contextlib
+import dataclasses
+import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 
 from amp_guard import measure
-from amp_guard.hooks import compat, patches
+from amp_guard.hooks import compat, patches, source_hints, unseen
 from amp_guard.measure import Scan
 from amp_guard.trace import operands, ops
 from amp_guard.trace.calls import encode_call
@@ -44,6 +47,8 @@ class _Before(NamedTuple):
 class _Queued(NamedTuple):
     event: OpEvent
     scans: list[tuple[Scan, list[Operand]]]
+    action: Callable[[OpEvent], object] | None = None
+    """What to do with it, if it is no op."""
 
 
 class Tracer(compat.TorchDispatchMode):
@@ -65,6 +70,15 @@ class Tracer(compat.TorchDispatchMode):
         self.observe_finite = False
         self._roundings = Roundings()
         self._queue: list[_Queued] = []
+        self._wrappers = contextlib.ExitStack()
+
+    def __enter__(self) -> Self:
+        self._wrappers.enter_context(unseen.reported())
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        with self._wrappers:
+            super().__exit__(*error)
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -73,7 +87,7 @@ class Tracer(compat.TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self._is_muted() or (self.obeys_unobserved and patches.thread.unobserved):
+        if self._is_off():
             return func(*args, **kwargs)
         call = OpInvocation(ops.describe(func), args, kwargs)
         origin = self.origins.note(call.info.name, writes_view=_writes_view(call))
@@ -81,6 +95,8 @@ class Tracer(compat.TorchDispatchMode):
             # A subclass, such as a DTensor or a float8 tensor, then runs ops on the plain tensors
             # inside it, and those come back here. It may have no memory of its own to copy.
             return NotImplemented
+        if call.info.role is Role.COMMUNICATES:
+            self._safely(self._send, call)
         self.intercept(call)
         if call.info.role is Role.IGNORED:
             return func(*args, **kwargs)
@@ -101,24 +117,113 @@ class Tracer(compat.TorchDispatchMode):
     def intercept(self, call: OpInvocation) -> None:
         """A chance for a subclass to act before the op runs."""
 
+    def run_function(
+        self, name: str, run: Callable[[], Any], arguments: Any, is_backward: bool
+    ) -> Any:
+        """Run the forward or the backward of a custom autograd function."""
+        event = (
+            None
+            if self._is_off()
+            else self._safely(self._enter_function, name, arguments, is_backward)
+        )
+        if event is None:
+            return run()
+        result = None
+        try:
+            result = run()
+        finally:
+            self._safely(self._exit_function, event, arguments, result)
+        return result
+
+    def note_export(self, tensor: torch.Tensor, name: str) -> None:
+        if not self._is_off() and (
+            self._queue or self.provenance.taints or self.provenance.suspects
+        ):
+            self._safely(self._export, tensor, name)
+
+    def note_unscanned(
+        self, call: OpInvocation, origin: Origin | None, tensors: list[torch.Tensor]
+    ) -> None:
+        """Memory that is new, or that a collective is filling."""
+        moved = [Operand.of("output", tensor) for tensor in tensors]
+        event = OpEvent(call.info, origin or self.origins.of(call.info.name), moved, moved)
+        return self._queue.append(_Queued(event, [])) if self._queue else self._record(event)
+
     def pending(self) -> list[Scan]:
         return [scan for queued in self._queue for scan, _ in queued.scans]
 
     def resolve(self) -> None:
         measure.read_back(self.pending())
         queue, self._queue = self._queue, []
-        for event, scans in queue:
-            clean = all(scan.finite for scan, _ in scans)
-            if not clean or self.observe_finite:
+        for event, scans, action in queue:
+            if action or self.observe_finite or not all(scan.finite for scan, _ in scans):
                 for scan, scanned in scans:
                     for index, operand in enumerate(scanned):
                         operand.stats = scan.stats(index)
-            self._record(event)
+            (action or self._record)(event)
 
     def end_step(self) -> None:
         self.provenance.prune()
         self.origins.age()
         self._roundings.near.clear()
+
+    def _is_off(self) -> bool:
+        return self._is_muted() or (self.obeys_unobserved and patches.thread.unobserved)
+
+    def _enter_function(self, name: str, arguments: Any, is_backward: bool) -> OpEvent | None:
+        if compat.is_capturing():
+            return None
+        origin = self.origins.of(name) if is_backward else self.origins.of_function(name)
+        tensors = _floating(tensors_in(arguments))
+        inputs = [Operand.of(f"input {n}", tensor) for n, tensor in enumerate(tensors)]
+        event = OpEvent(ops.OpInfo(name, Role.COMPUTES, is_custom=True), origin, inputs, [])
+        self._scan_for(self.provenance.enter_function, event, inputs, tensors)
+        return event
+
+    def _exit_function(self, event: OpEvent, arguments: Any, result: Any) -> None:
+        given, results = _floating(tensors_in(arguments)), _floating(tensors_in(result))
+        wrote = operands.output_operands(OpInvocation(event.info, (), {}, results))
+        event.outputs, defers = [operand for operand, _ in wrote], self._defers(results)
+
+        def finish(event: OpEvent) -> None:
+            taint = self.provenance.exit_function(event)
+            if taint is not None and taint.birth.event is event and not defers:
+                kept = [
+                    (o, t) for o, t in zip(event.inputs, given, strict=False) if o.key not in keys
+                ]
+                _keep_values([*kept, *wrote])
+                event.batch = operands.batch_names(event.inputs)
+            if taint is not None:
+                self._tell(event, taint)
+
+        keys = {operand.key for operand in event.outputs}
+        if defers:
+            given, wrote = [], []
+        self._scan_for(finish, event, event.outputs, results)
+
+    def _export(self, tensor: torch.Tensor, name: str) -> None:
+        if tensor.is_floating_point():
+            inputs = [Operand.of("input 0", tensor)]
+            event = OpEvent(ops.OpInfo(name, Role.EXPORTS), self.origins.of(name), inputs, [])
+            self._scan_for(self.provenance.export, event, inputs, [tensor])
+
+    def _send(self, call: OpInvocation) -> None:
+        if tensors := _floating(call.sent()):
+            sent = [Operand.of(f"input {n}", tensor) for n, tensor in enumerate(tensors)]
+            event = OpEvent(call.info, self.origins.of(call.info.name), sent, sent)
+            self._scan_for(self.provenance.send, event, sent, tensors)
+
+    def _scan_for(
+        self,
+        action: Callable[[OpEvent], object],
+        event: OpEvent,
+        scanned: list[Operand],
+        tensors: list[torch.Tensor],
+    ) -> None:
+        defers = self._defers(tensors)
+        self._queue.append(_Queued(event, [(measure.scan_stats(tensors), scanned)], action))
+        if not defers:
+            self.resolve()
 
     def _safely(self, function: Callable[..., Any], *args: Any) -> Any:
         try:
@@ -154,6 +259,15 @@ class Tracer(compat.TorchDispatchMode):
         self, op: Any, call: OpInvocation, origin: Origin | None, before: dict[int, _Before] | Scan
     ) -> None:
         info = call.info
+        if info.role is Role.EXPORTS:
+            is_bad = type(call.result) is float and not math.isfinite(call.result)
+            return self._export(call.args[0], "item") if is_bad else None
+        if info.role is Role.REINTERPRETS:
+            whole = compat.base(call.args[0])
+            is_frozen = isinstance(whole, torch.nn.Parameter) and not whole.requires_grad
+            if is_frozen and not call.result.is_floating_point():
+                self.provenance.packed.add(compat.storage_key(whole))
+            return None
         outputs = call.outputs()
         if info.role is Role.MAY_COPY and outputs:
             same = compat.storage_key(outputs[0]) is compat.storage_key(call.args[0])
@@ -162,10 +276,14 @@ class Tracer(compat.TorchDispatchMode):
             outputs = tensors_in((call.args, call.result))
         if not any(t.is_floating_point() or t.is_complex() for t in outputs) or call.is_in_flight():
             return
+        if info.role is Role.LIFTS and not (
+            outputs[0].is_cpu and bool(outputs[0].isfinite().all())
+        ):
+            origin = self.origins.of(info.name)
+            origin = origin._replace(op=source_hints.converter(origin.site))
+            call.info = dataclasses.replace(info, name=origin.op)
         if info.role in (Role.ALLOCATES, Role.COMMUNICATES):
-            moved = [Operand.of("output", tensor) for tensor in outputs]
-            event = OpEvent(info, origin or self.origins.of(info.name), moved, moved)
-            return self._queue.append(_Queued(event, [])) if self._queue else self._record(event)
+            return self.note_unscanned(call, origin, outputs)
         if isinstance(before, Scan) or self._defers(outputs):
             return self._enqueue(call, origin or self.origins.of(info.name), before)
         for item in call.items():
@@ -188,6 +306,7 @@ class Tracer(compat.TorchDispatchMode):
         if clean and not self.observe_finite:
             if call.info.written and self.provenance.taints:
                 self._clear_taints(call.written())
+            self.provenance.suspect(map(compat.storage_key, outputs))
             return
         read = [] if clean or call.info.role is Role.LIFTS else operands.input_operands(call)
         wrote = operands.output_operands(call)
@@ -211,9 +330,7 @@ class Tracer(compat.TorchDispatchMode):
         if taint and taint.birth.event is event and taint.birth.kind is not BirthKind.DELIBERATE:
             names = {id(tensor): operand.name for operand, tensor in (*wrote, *read)}
             event.call = encode_call(op, call.args, call.kwargs, lambda t: names.get(id(t), ""))
-            for operand, tensor in values:
-                small = tensor.numel() <= _LARGEST_COPY
-                operand.tensor = tensor.clone() if small else tensor.detach()
+            _keep_values(values)
             if taint.birth.kind is BirthKind.OUTSIDE:
                 event.batch = operands.batch_names(event.inputs)
         self._tell(event, taint)
@@ -254,6 +371,15 @@ class Tracer(compat.TorchDispatchMode):
     def _tell(self, event: OpEvent, taint: Taint | None) -> None:
         if self.observer is not None and (taint is not None or self.observe_finite):
             self.observer(event, taint)
+
+
+def _keep_values(values: list[tuple[Operand, torch.Tensor]]) -> None:
+    for operand, tensor in values:
+        operand.tensor = tensor.clone() if tensor.numel() <= _LARGEST_COPY else tensor.detach()
+
+
+def _floating(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    return [tensor for tensor in tensors if tensor.is_floating_point()]
 
 
 def _unwraps(kind: Any) -> bool:

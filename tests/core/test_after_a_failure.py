@@ -84,7 +84,7 @@ def test_a_bad_batch_is_still_skipped_after_the_loop_s_own_restore(bad_at):
         for step, batch in enumerate(batches(bad={bad_at: FORWARD})):
             saved = copy.deepcopy((model.state_dict(), optimizer.state_dict()))
             if step == 2:
-                optimizer.param_groups[0]["lr"] = float("nan")
+                optimizer.param_groups[0]["weight_decay"] = 1e30
             train(model, [batch], optimizer)
             if step == 2:
                 model.load_state_dict(saved[0])

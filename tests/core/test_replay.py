@@ -172,7 +172,7 @@ def test_bad_samples_are_listed():
     with caught() as info:
         train(net(), data)
     assert "argument 0 (`x`) of Net" in info.value.incident.explanation[0]
-    assert "samples 2, 5 of 8" in info.value.incident.explanation[0]
+    assert [sample.row for sample in info.value.incident.samples] == [2, 5]
 
 
 @pytest.mark.parametrize("name", ["attention_scores_overflow", "t5_ffn_output_overflow"])
@@ -300,7 +300,7 @@ def test_an_error_that_a_nan_causes_gains_a_note(depth, inside):
     assert [line_of(found) for found in guard.incidents] == ["log"]
 
 
-def test_another_error_gains_none():
+def test_an_error_gains_none_where_the_step_holds_no_bad_value():
     with pytest.raises(RuntimeError) as info, amp_guard.check():
-        net()(batches(1, {0: FORWARD})[0][0]).view(7, 7)
+        net()(batches(1, {0: FORWARD})[0][0]).nan_to_num().view(7, 7)
     assert not hasattr(info.value, "__notes__")

@@ -199,10 +199,10 @@ def test_catching_the_error_does_not_let_the_update_through():
     model, ((x, y),) = net(), batches(1, {0: FORWARD})
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     with amp_guard.check():
-        with pytest.raises(amp_guard.NumericsError):
-            F.mse_loss(model(x), y).backward()
-        with pytest.raises(amp_guard.NumericsError):
-            optimizer.step()
+        F.mse_loss(model(x), y).backward()
+        for _ in range(2):
+            with pytest.raises(amp_guard.NumericsError):
+                optimizer.step()
     assert amp_guard.all_finite(model.state_dict())
 
 
@@ -246,7 +246,7 @@ def test_a_weight_that_the_loop_sets_to_minus_infinity_is_deliberate(depth):
 
 def test_the_last_covered_update_is_judged_at_the_next_step():
     model = net()
-    optimizer = torch.optim.SGD(model.parameters(), lr=float("inf"))
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e38, weight_decay=1e38)
     with measure.defer_on_cpu(), caught(steps=[0, 1]) as info:
         for taken, batch in enumerate(batches()):  # noqa: B007
             train(model, [batch], optimizer)

@@ -1,0 +1,44 @@
+"""A non-finite value that the loop tests and throws away, cleans, or computes again is no harm."""
+
+from amp_guard.core.step import Step
+from amp_guard.diagnose.failure import BadTensor, Failure, FailureKind
+from amp_guard.replay.recording import RecordedCall, Slot, ancestors
+
+_RESULTS = (FailureKind.OUTPUT, FailureKind.LEFTOVER)
+
+
+def unhandled(failures: list[Failure], step: Step) -> list[Failure]:
+    """The failures, less the tensors that the loop has dealt with."""
+    kept = []
+    for failure in failures:
+        if failure.kind is FailureKind.LOSS and _is_thrown_away(failure.bad_tensors[0], step):
+            continue
+        if failure.kind in _RESULTS and not failure.is_final:
+            cleaned = _behind_finite_losses(step)
+            failure.bad_tensors = [
+                bad
+                for bad in failure.bad_tensors
+                if (call := _maker(bad)) is None or not (call.tested or call in cleaned)
+            ]
+            if not failure.bad_tensors:
+                continue
+        kept.append(failure)
+    return kept
+
+
+def _is_thrown_away(loss: BadTensor, step: Step) -> bool:
+    """A test of the gradients alone is a loss scaler's, and a lower scale cannot mend a loss."""
+    call = _maker(loss)
+    if call is None or not step.abandoned:
+        return False
+    # What was tested may since have been divided by the number of micro-batches.
+    return call.tested or (not call.is_model and any(each.tested for each in call.parents))
+
+
+def _behind_finite_losses(step: Step) -> set[RecordedCall]:
+    finite = (check.wanted for check in step.losses if check.scan.finite)
+    return ancestors(step.recording.calls, {slot.call for slot in finite if isinstance(slot, Slot)})
+
+
+def _maker(bad: BadTensor) -> RecordedCall | None:
+    return bad.wanted.call if isinstance(bad.wanted, Slot) and not bad.wanted.call.dropped else None

@@ -1,0 +1,159 @@
+"""A value that no op of the step made: is it this step's data, or state? And who wrote it?"""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+from amp_guard.diagnose.causes import Cause, line_of
+from amp_guard.diagnose.names import NameIndex
+from amp_guard.hooks import compat, source_hints
+from amp_guard.hooks.compat import StorageKey
+from amp_guard.replay.history import Writer
+from amp_guard.replay.recording import Recording, ancestors
+from amp_guard.trace.events import Birth
+from amp_guard.trace.provenance import is_numpy
+
+RESUME = "initialise it, or resume from a checkpoint in which it is finite"
+_CLEAN = "drop such samples, or clean them before the step with torch.nan_to_num"
+
+
+class Source(NamedTuple):
+    phase: str
+    cause: Cause
+    writer: Writer | None = None
+    """Where the blame goes, in place of the op that first read the value."""
+    in_model: bool = False
+    """It is a weight or a buffer."""
+
+
+@dataclass
+class Sources:
+    recording: Recording
+    names: NameIndex
+    loaded: Collection[StorageKey | None]
+    """The storages of the batches that a DataLoader gave this step."""
+    traced: bool
+    """Every op has been traced as it ran."""
+
+    def of(self, birth: Birth) -> Source:
+        source, root = birth.source, birth.root
+        assert source is not None
+        root = source.home if self.names.storage(source.home) else root
+        name, past = self.names.storage(root), self.recording.history.find(root)
+        reads = [
+            each
+            for call in self.recording.calls
+            for each in call.inputs
+            if compat.storage_key(each[0]) == root
+        ]
+        # A version that has moved on shows a write that was not recorded.
+        versions = {version for _, version in reads} | {compat.version(t) for t, _ in past}
+        writer = next((w for _, w in past if w and w.version in versions), None)
+        if name is not None or source.is_parameter:
+            name = name or self.names.holder(root) or "a parameter"
+            said = [f"{name} was not finite when this step began"]
+            said += [_written_by(writer)] if writer else []
+            return Source("state", Cause("bad_state", said, [RESUME]), writer, in_model=True)
+        operand = f"{source.name} of {birth.event.info.name}"
+        if birth.lifted_at is not None or any(key in self.loaded for key in birth.storages):
+            return self._data(birth, operand, None)
+        given = reads[0][0] if reads else None
+        holder = self.names.holder(root)
+        if given is None and source.has_graph and holder is None:
+            text = f"{operand} is not finite, and no torch op that the guard saw made it so"
+            advice = "look for a custom kernel or NumPy code that writes it in place"
+            return Source("forward", Cause("unknown", [text], [advice]))
+        if given is not None and self._is_data(given, birth, writer, was_seen=bool(past)):
+            return self._data(birth, operand, writer)
+        return self._state(birth, f"`{holder}`" if holder else operand, writer)
+
+    def _is_data(self, tensor: Tensor, birth: Birth, writer: Writer | None, was_seen: bool) -> bool:
+        """For a tensor that the loop's own code used, and that no DataLoader was seen to make."""
+        if birth.event.origin.phase == "backward" and compat.has_process_group():
+            return True  # A pipeline receives its gradients into the same buffers each time.
+        if (writer and writer.from_model) or not (tensor.is_leaf or self.recording.gaps):
+            return False
+        fed = self._fed_to_models()
+        if (
+            birth.source
+            and birth.source.key in birth.event.batch
+            and birth.source.key == birth.root
+        ):
+            return True
+        if birth.may_be_later or (self.loaded and was_seen):
+            return False
+        # Data that the loop slices is as long as what it feeds to the model, a row for each sample.
+        main = max(
+            fed, key=lambda t: (math.prod(t.shape[1:]), t.is_floating_point(), len(t)), default=None
+        )
+        if main is not None and tensor.dim() and len(tensor) == len(main):
+            return not (writer and writer.in_place) or any(tensor is each for each in fed)
+        return not (was_seen or self._is_indexed(tensor))
+
+    def _fed_to_models(self) -> list[Tensor]:
+        calls = ancestors(self.recording.calls, set(self.recording.models))
+        inputs = (tensor for call in calls for tensor, _ in call.inputs)
+        return [
+            t
+            for t in inputs
+            if t.dim() and not t.is_nested and self.names.storage(compat.storage_key(t)) is None
+        ]
+
+    def _is_indexed(self, tensor: Tensor) -> bool:
+        """Whether the step picks some of its values by a tensor of indices, as from a table."""
+        return bool(self.recording.models) and any(
+            call.name in ("__getitem__", "index_select", "gather", "take", "embedding")
+            and any(each is tensor for each, _ in call.inputs)
+            and any(not each.is_floating_point() for each, _ in call.inputs)
+            for call in self.recording.calls
+        )
+
+    def _data(self, birth: Birth, operand: str, writer: Writer | None) -> Source:
+        assert birth.source is not None
+        what = birth.event.batch.get(birth.source.key, operand)
+        said, advice = [f"{what} was not finite when it arrived"], [_CLEAN]
+        is_loaded = any(key in self.loaded for key in birth.storages)
+        if (site := birth.lifted_at) is not None:
+            way = source_hints.converter(site)
+            said.append(f"it came from Python or NumPy through {way}{line_of(site)}")
+        elif writer is not None:
+            said.append(_written_by(writer))
+        elif is_numpy(birth.root) and not is_loaded:
+            said.append(f"it came from NumPy, and was first used{self._first_use(birth.root)}")
+        elif is_loaded and not self.traced:
+            advice.append('if the Dataset computes it, depth="op" with num_workers=0 finds the op')
+        return Source("input", Cause("bad_input", said, advice))
+
+    def _first_use(self, key: StorageKey | None) -> str:
+        calls = self.recording.calls
+        call = next(c for c in calls if any(compat.storage_key(t) == key for t, _ in c.inputs))
+        return f" by {call.name.strip('_')}{line_of(call.site)}"
+
+    def _state(self, birth: Birth, name: str, writer: Writer | None) -> Source:
+        said = [f"{name} is state, not part of this step's batch, and is not finite"]
+        if birth.may_be_later:
+            said = [
+                f"{name} is state, not part of this step's batch, and is not finite now. The guard "
+                "has no copy from before the step, so this step may be what spoilt it"
+            ]
+        elif writer is not None:
+            advice = ["reset it, or keep non-finite values out of it"]
+            advice += [] if self.traced else ['to follow the value further back, use depth="op"']
+            # A model's call is no one line, and a traced write would have been blamed by itself.
+            blamed = None if writer.is_model or self.traced else writer
+            return Source("state", Cause("bad_state", [*said, _written_by(writer)], advice), blamed)
+        if self.traced:
+            said.append("no traced op wrote that value")
+            advice = ["put the code that makes or loads it inside the guard's block"]
+        else:
+            said.append("the line that made or last wrote it is not known")
+            advice = ['to find it, run again with depth="op" and with that code inside the block']
+        return Source("state", Cause("bad_state", said, advice))
+
+
+def _written_by(writer: Writer) -> str:
+    verb = "last written" if writer.in_place else "made"
+    return f"it was {verb} before this step, by {writer.name.strip('_')}{line_of(writer.site)}"
