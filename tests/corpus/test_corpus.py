@@ -33,8 +33,12 @@ def test_a_healthy_run_is_silent_and_unchanged(name, depth, reading, caplog):
     assert caplog.messages == []
 
 
+# These have more to judge than one backward and one update in each step.
+IRREGULAR = ("observer", "homemade", "line_search", "skips_nan", "skipped_by", "rejects")
+
+
 @DEPTHS
-@pytest.mark.parametrize("name", [name for name in HEALTHY if "observer" not in name])
+@pytest.mark.parametrize("name", [n for n in HEALTHY if not any(word in n for word in IRREGULAR)])
 def test_a_healthy_step_costs_one_read_back(name, depth):
     with measure.defer_on_cpu():
         before = measure.read_back_count()
