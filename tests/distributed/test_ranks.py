@@ -15,6 +15,7 @@ VARIANTS = {
     "sync_batch_norm": {"kind": "ddp", "sync_norm": True},
 }
 SKIPS = [name for name in VARIANTS if name != "sync_batch_norm"]
+EXCHANGES = list(itertools.product(["all_gather", "broadcast", "broadcast_data", "send"], DEPTHS))
 PLAN = {
     **{f"{n} {f}": ("fault", {**v, "fault": f}) for n, v in VARIANTS.items() for f in BLAME},
     **{
@@ -28,6 +29,9 @@ PLAN = {
     **{f"{k} update": ("bad_update", {"kind": k}) for k in KINDS},
     **{f"watch {action}": ("watch", {"action": action}) for action in ("raise", "skip")},
     **{kind: ("apart", {"kind": kind}) for kind in ("probe", "local_sgd")},
+    **{f"{way} {d}": ("exchanged", {"way": way, "depth": d}) for way, d in EXCHANGES},
+    "power_sgd": ("power_sgd", {}),
+    "sharded_state": ("sharded_state", {}),
     "from_meta": ("from_meta", {}),
     "validation": ("validation", {}),
     "outlived_validation": ("outlived_validation", {}),
@@ -153,3 +157,23 @@ def test_lightning(strategy, tmp_path):
     assert "GuardWarning" not in errors
     dumps = sorted(path.name for path in (tmp_path / "amp_guard_dumps").iterdir())
     assert dumps == ["step-2-rank-0", "step-2-rank-1"]
+
+
+@pytest.mark.parametrize(("way", "depth"), EXCHANGES)
+def test_a_value_from_another_rank_was_born_on_the_rank_that_sent_it(job, way, depth):
+    for result in job[f"{way} {depth}"]:
+        ((step, rank, phase, op, *_),) = result["incidents"]
+        assert (step, rank) == (2, 1)
+        assert phase == "input" if way == "broadcast_data" else op == "log"
+
+
+def test_a_step_is_not_called_dropped_while_a_communication_hook_keeps_its_nan(job):
+    for result in job["power_sgd"]:
+        assert (result["raised"], len(result["incidents"])) == (True, 1)
+        assert "powerSGD_hook is not finite" in " ".join(result["notes"])
+
+
+def test_the_state_inside_a_zero_redundancy_optimizer_is_checked(job):
+    for result in job["sharded_state"]:
+        assert result["incidents"][0][0] == 2
+        assert result["harmed"][0].endswith("exp_avg_sq")

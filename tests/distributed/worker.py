@@ -12,8 +12,10 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState, powerSGD_hook
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.nn.functional import all_reduce
+from torch.distributed.nn.functional import all_gather, all_reduce
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
 import amp_guard
@@ -201,6 +203,53 @@ def apart(kind):
     found = []
     work()
     return outcome(amp_guard.check(), work) | {"weights": found}
+
+
+def exchanged(way, depth):
+    """The last rank makes or loads a NaN, and hands it to the first, which computes on with it."""
+    model, last = DistributedDataParallel(nn.Linear(4, 4)), dist.get_world_size() - 1
+    optimizer, is_last = torch.optim.SGD(model.parameters(), lr=0.01), dist.get_rank() == last
+    data = torch.ones(4, 4, 4)
+    data[2, 0, 0] = 1 if not is_last else torch.nan if way == "broadcast_data" else -1
+
+    def work():
+        for x in data:
+            x = x if way == "broadcast_data" else x.log()  # log
+            if way == "send":
+                dist.send(x, 0) if is_last else dist.recv(x, last)
+            elif way != "all_gather":
+                dist.broadcast(x, last)
+            out = model(x)
+            others = torch.cat(all_gather(out)) if way == "all_gather" else out
+            (out @ others.T).mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    return outcome(amp_guard.check(depth=depth, max_dumps=0), work)
+
+
+def power_sgd():
+    model = DistributedDataParallel(net())
+    model.register_comm_hook(
+        PowerSGDState(None, start_powerSGD_iter=2, min_compression_rate=0), powerSGD_hook
+    )
+    guard = amp_guard.check(skip_bad_steps=3, max_dumps=0)
+    result = outcome(guard, lambda: train(model, own_batches("forward")))
+    return result | {"notes": guard.incidents[0].notes}
+
+
+def sharded_state():
+    model = DistributedDataParallel(nn.Linear(16, 16))
+    optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam)
+
+    def work():
+        for gain in (1, 1, 1e25, 1):
+            optimizer.zero_grad()
+            (model(torch.ones(16)).sum() * gain).backward()
+            optimizer.step()
+
+    guard = amp_guard.check(max_dumps=0)
+    return outcome(guard, work) | {"harmed": guard.incidents[0].harmed_names}
 
 
 def from_meta():
