@@ -19,7 +19,7 @@ _BEFORE_UPDATE = ("loss", "gradient", "scale", "hyperparameter")
 _ONLY_STATE = "the weights are finite, but the optimizer's state is damaged: reset or reload it"
 _LAST_RESORT = {
     True: "look at where this op's inputs come from, and keep them in a range that it can take",
-    False: "look for code outside torch that writes the harmed tensors, such as a custom kernel",
+    False: "look at code that the guard cannot trace, such as custom kernels and compiled code",
 }
 
 

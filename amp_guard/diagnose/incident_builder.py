@@ -257,6 +257,8 @@ def _event_text(birth: Birth) -> str:
         op += ", casting the gradient back,"
     elif event.origin.derivative:
         op += f", in the derivative of {event.origin.op},"
+    if event.info.role is Role.COMMUNICATES:
+        return f"{op} sent it to the other ranks"
     stats = next((output.stats for output in event.outputs if output.bad), None)
     if stats is None and event.info.is_custom:
         return f"{op} wrote it beside its results"

@@ -17,6 +17,7 @@ from amp_guard.trace.events import Birth
 from amp_guard.trace.provenance import is_numpy
 
 RESUME = "initialise it, or resume from a checkpoint in which it is finite"
+_VIEWS = ("unbind", "split", "chunk", "__getitem__")
 _CLEAN = "drop such samples, or clean them before the step with torch.nan_to_num"
 
 
@@ -119,7 +120,7 @@ class Sources:
         if (site := birth.lifted_at) is not None:
             way = source_hints.converter(site)
             said.append(f"it came from Python or NumPy through {way}{line_of(site)}")
-        elif writer is not None:
+        elif writer is not None and writer.name not in _VIEWS:
             said.append(_written_by(writer))
         elif is_numpy(birth.root) and not is_loaded:
             said.append(f"it came from NumPy, and was first used{self._first_use(birth.root)}")

@@ -46,7 +46,7 @@ class UndoingTracer(Tracer):
     def intercept(self, call: OpInvocation) -> None:
         if call.info.role is Role.COMMUNICATES and not self._with_all_ranks:
             # What it would have received may still be in its buffers, and was not born here.
-            self._safely(self.note_unscanned, call, None, tensors_in(call.args))
+            self._safely(self.note_unscanned, call, None, call.received())
             raise ReplayError("it talks to other ranks, which are not replaying")
         self.protect_generators(call.numbers())
         if call.info.role is Role.COMPUTES:

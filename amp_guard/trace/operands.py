@@ -69,6 +69,10 @@ class OpInvocation:
             return tensors_in(self.args[0])
         return tensors_in([value for name, value in arguments.items() if name.startswith("input")])
 
+    def received(self) -> list[torch.Tensor]:
+        sent = set(map(id, self.sent()))
+        return [t for t in tensors_in((self.args, self.result)) if id(t) not in sent]
+
     def is_in_flight(self) -> bool:
         """A copy to the host that does not wait: its values have yet to arrive."""
         if self.info.name not in ("_to_copy", "copy_") or not self.result.is_cpu:

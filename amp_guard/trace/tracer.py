@@ -210,7 +210,7 @@ class Tracer(compat.TorchDispatchMode):
     def _send(self, call: OpInvocation) -> None:
         if tensors := _floating(call.sent()):
             sent = [Operand.of(f"input {n}", tensor) for n, tensor in enumerate(tensors)]
-            event = OpEvent(call.info, self.origins.of(call.info.name), sent, sent)
+            event = OpEvent(call.info, self.origins.of(call.info.name), sent, [])
             self._scan_for(self.provenance.send, event, sent, tensors)
 
     def _scan_for(
@@ -273,7 +273,7 @@ class Tracer(compat.TorchDispatchMode):
             same = compat.storage_key(outputs[0]) is compat.storage_key(call.args[0])
             outputs = [] if same else outputs
         if info.role is Role.COMMUNICATES:
-            outputs = tensors_in((call.args, call.result))
+            outputs = call.received()
         if not any(t.is_floating_point() or t.is_complex() for t in outputs) or call.is_in_flight():
             return
         if info.role is Role.LIFTS and not (
