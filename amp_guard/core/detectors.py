@@ -147,7 +147,7 @@ class LeftoverCheck(_ValuesCheck):
     ) -> list["LeftoverCheck"]:
         found: list[tuple[Tensor, Reference | None]] = []
         if tracer is not None:
-            tracer.resolve()
+            tracer.queue.resolve()
             found += [(tensor, None) for tensor in tracer.provenance.alive()]
         found += [each for each in alive if not isinstance(each[1].call.function, nn.Module)]
         written = (old.tensor for old in recording.saved.values())

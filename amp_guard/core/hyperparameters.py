@@ -1,7 +1,8 @@
 """A learning rate, or another of an optimizer's settings, that would spoil the weights."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -19,19 +20,20 @@ from amp_guard.measure import Scan
 _NEVER_INFINITE = frozenset(
     {"lr", "betas", "weight_decay", "momentum", "dampening", "alpha", "rho", "lr_decay"}
 )
-_IGNORED = frozenset({bool, int, str, type(None)})
+_PLAIN = frozenset({bool, int, float, str, tuple, list, type(None)})
+_is_float, _is_tuple = float.__instancecheck__, tuple.__instancecheck__
 
 
 def check(optimizer: Optimizer, site: Site) -> list[Check]:
     """Empty if every setting is a plain, finite number."""
     for group in optimizer.param_groups:
-        for key, value in group.items():
-            kind = type(value)
-            if kind in _IGNORED or key == "params" or (kind is float and value - value == 0):
-                continue
-            if kind is not tuple or not all([type(x) is float and x - x == 0 for x in value]):  # noqa: C419
-                found = HyperparameterCheck(optimizer, site)
-                return [found] if found.values else []
+        pairs = filter(_is_tuple, group.values())
+        values = [*group.values(), *chain(group.get("betas") or (), *pairs)]
+        if not (
+            _PLAIN.issuperset(map(type, values)) and math.isfinite(sum(filter(_is_float, values)))
+        ):
+            found = HyperparameterCheck(optimizer, site)
+            return [found] if found.values else []
     return []
 
 
@@ -73,7 +75,11 @@ def _settings(optimizer: Optimizer) -> Iterator[tuple[int, str, str, Any]]:
     for number, group in enumerate(optimizer.param_groups):
         for key in filter(known.__contains__, group):
             value = group[key]
-            parts = enumerate(value) if isinstance(value, tuple | list) else [(None, value)]
+            parts = (
+                enumerate(value)
+                if isinstance(value, Sequence) and not isinstance(value, str)
+                else [(None, value)]
+            )
             for index, part in parts:
                 is_scalar = isinstance(part, Tensor) and part.numel() == 1
                 if is_scalar or isinstance(part, float | np.floating):

@@ -173,7 +173,7 @@ class Monitor:
         if tracer is not None:
             tracer.observe_finite = config.level >= 2 and config.depth == "op"
             tracer.observer = self._judge.see_op if config.strict or tracer.observe_finite else None
-            tracer.may_defer = not config.strict
+            tracer.queue.may_defer = not config.strict
 
     def _adopt(self, owner: nn.Module | Optimizer, trained: bool) -> None:
         context = self._context

@@ -50,11 +50,11 @@ def read(
             summary = _summarize_on_device(checks, scans, gradients, step, ranks)
             scans.append(summary)
         scans += step.probes.scans() if step.probes.unread else ()
-        scans += tracer.pending() if tracer else ()
+        scans += tracer.queue.pending() if tracer else ()
         scans += observers.scans() if observers else ()
         measure.read_back(scans)
         if tracer is not None:
-            tracer.resolve()
+            tracer.queue.resolve()
     except Exception as error:
         own_failure("a step could not be checked", error)
     for check in checks:

@@ -61,7 +61,7 @@ def redo_update(
     stand_in = stand_in_for(optimizer, {**group, **(settings or {}), "params": [twin]}, state)
 
     tracer = Tracer()
-    tracer.obeys_unobserved = tracer.may_defer = False
+    tracer.obeys_unobserved = tracer.queue.may_defer = False
     tracer.keeps_inputs_up_to = twin.numel()
     tracer.origins.is_updating = lambda: True
     with patches.unobserved(), compat.eager(), preserved([]), tracer:

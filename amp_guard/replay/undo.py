@@ -23,11 +23,11 @@ class UndoingTracer(Tracer):
     """Also saves whatever the replay is about to write that it did not make itself."""
 
     keeps_inputs_up_to = 2**26
-    obeys_unobserved = False
+    obeys_unobserved, intercepts = False, True
 
     def __init__(self, with_all_ranks: bool) -> None:
         super().__init__()
-        self.may_defer = False
+        self.queue.may_defer = False
         self.made: list[weakref.ref[torch.Tensor]] | None = None
         """Where a list is given, every op's results go into it."""
         self._with_all_ranks = with_all_ranks

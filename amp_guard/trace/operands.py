@@ -16,6 +16,8 @@ from amp_guard.trace.nested import tensors_in
 from amp_guard.trace.ops import OpInfo
 from amp_guard.trace.provenance import weakly
 
+_LARGEST_COPY = 2**24
+
 
 @dataclass(slots=True)
 class OpInvocation:
@@ -116,6 +118,11 @@ def output_operands(call: OpInvocation) -> list[tuple[Operand, torch.Tensor]]:
         operand.partial = id(tensor) in written and not fills_storage(tensor, operand.key)
         operands.append((operand, tensor))
     return operands
+
+
+def keep_values(values: list[tuple[Operand, torch.Tensor]]) -> None:
+    for operand, tensor in values:
+        operand.tensor = tensor.clone() if tensor.numel() <= _LARGEST_COPY else tensor.detach()
 
 
 def fills_storage(tensor: torch.Tensor, key: StorageKey | None) -> bool:

@@ -64,6 +64,8 @@ class OpInfo:
     """Only its first output is a result. The rest are padded with inf, or left uninitialised."""
     workspaces: tuple[int, ...] = ()
     """Positions at which a derivative takes those back."""
+    is_simple: bool = False
+    """It computes one tensor, or changes its first argument, and needs no special care."""
     fills: bool = False
     """It writes a number that it is handed, as it is."""
     is_custom: bool = False
@@ -92,7 +94,7 @@ def describe(op: Any) -> OpInfo:
             optional.append(position)
     return OpInfo(
         name,
-        _role(op, namespace, name),
+        role := _role(op, namespace, name),
         tuple(argument.name for argument in schema.arguments),
         tuple(written),
         tuple(unread),
@@ -104,6 +106,11 @@ def describe(op: Any) -> OpInfo:
         has_epsilon=bare in ("add", "clamp", "clamp_min", "clamp_max", "clip", "rsub", "hardtanh"),
         has_workspace=("attention" in name or "ctc_loss" in name) and "backward" not in name,
         workspaces=tuple(n for n, a in enumerate(schema.arguments) if a.name in _WORKSPACES),
+        is_simple=role is Role.COMPUTES
+        and namespace == "aten"
+        and [str(each.type) for each in schema.returns] == ["Tensor"]
+        and (not written or (written == [0] and not unread))
+        and "transformer" not in name,
         fills=_FILLS.search(name) is not None,
         is_custom=namespace not in ("aten", "prims"),
     )

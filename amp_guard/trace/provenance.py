@@ -29,7 +29,7 @@ class Provenance:
         self.sent: Taint | None = None
         """The earliest bad value that this rank gave to a collective."""
         self._order = itertools.count()
-        self._functions: list[Taint] = []
+        self.functions: list[Taint] = []
         """For each running custom autograd function, the taint of whatever it writes unseen."""
         self._copies: dict[
             StorageKey | None, tuple[tuple[StorageKey | None, ...], Site | None]
@@ -72,14 +72,14 @@ class Provenance:
             taint = _passed_on(self._likeliest(blamed, event, True), event, True)
         else:
             taint = self._born(BirthKind.MADE, event)
-        self._functions.append(taint)
+        self.functions.append(taint)
         self.suspect(operand.key for operand in event.inputs if not operand.bad)
 
     def exit_function(self, event: OpEvent) -> Taint | None:
         """Returns its taint if its first result is bad, and no torch op inside it explains that."""
-        taint, first = self._functions[-1], event.outputs[0] if event.outputs else None
+        taint, first = self.functions[-1], event.outputs[0] if event.outputs else None
         self.suspect(output.key for output in event.outputs)
-        self._functions.pop()
+        self.functions.pop()
         taint.has_nan = not any(
             o.stats and o.stats.num_inf and not o.stats.num_nan for o in event.outputs
         )
@@ -90,8 +90,8 @@ class Provenance:
         return taint
 
     def suspect(self, keys: Iterable[StorageKey | None]) -> None:
-        if self._functions:
-            self.suspects.update(dict.fromkeys(filter(None, keys), self._functions[-1]))
+        if self.functions:
+            self.suspects.update(dict.fromkeys(filter(None, keys), self.functions[-1]))
 
     def send(self, event: OpEvent) -> None:
         """Its inputs go to other ranks. An infinity that is only negative is taken for a mask."""
@@ -111,7 +111,7 @@ class Provenance:
 
     def record(self, event: OpEvent) -> Taint | None:
         """Taint the event's outputs, and return the taint of the first that is non-finite."""
-        if event.info.role is Role.ALLOCATES and not self._functions:
+        if event.info.role is Role.ALLOCATES and not self.functions:
             self._taint_unscanned(event, self._born(BirthKind.UNINITIALISED, event))
             return None
         if event.info.role is Role.COMMUNICATES:
@@ -214,8 +214,8 @@ class Provenance:
         if is_constant and source_hints.spells_non_finite(event.origin.site):
             return self._born(BirthKind.DELIBERATE, event, has_nan)
         is_constant &= not (has_nan or has_numbers)
-        if self._functions and not is_constant:
-            return self._functions[-1]
+        if self.functions and not is_constant:
+            return self.functions[-1]
         if (
             exported
             and not is_mask(stats)

@@ -12,7 +12,9 @@ from amp_guard import measure
 from amp_guard.hooks import compat, patches, source_hints, unseen
 from amp_guard.measure import Scan
 from amp_guard.trace import operands, ops
+from amp_guard.trace.boundaries import Boundaries
 from amp_guard.trace.calls import encode_call
+from amp_guard.trace.event_queue import EventQueue
 from amp_guard.trace.events import BirthKind, Operand, OpEvent, Origin, Taint
 from amp_guard.trace.nested import tensors_in
 from amp_guard.trace.operands import OpInvocation
@@ -24,14 +26,14 @@ from amp_guard.vocabulary.errors import NumericsError
 from amp_guard.vocabulary.notices import own_failure
 from amp_guard.vocabulary.stats import TensorStats
 
-_LARGEST_COPY = 2**24
-_LONGEST_QUEUE = 200_000
 # The ops inside these obey CPU autocast, which is off while a dispatch mode runs.
 _AUTOCAST_INSIDE = {
     getattr(torch.ops.aten, name).default
     for name in ("_transformer_encoder_layer_fwd", "_native_multi_head_attention")
     if hasattr(torch.ops.aten, name)
 }
+_IGNORED = Role.IGNORED  # looking up an enum's member is slow
+_NOTHING: dict[int, Any] = {}
 _TRACED_WHOLE = ("torch.nested", "torch._subclasses")
 
 Observer = Callable[[OpEvent, Taint | None], None]
@@ -44,32 +46,27 @@ class _Before(NamedTuple):
     copy: torch.Tensor | None
 
 
-class _Queued(NamedTuple):
-    event: OpEvent
-    scans: list[tuple[Scan, list[Operand]]]
-    action: Callable[[OpEvent], object] | None = None
-    """What to do with it, if it is no op."""
-
-
 class Tracer(compat.TorchDispatchMode):
-    """Where scans are deferred, it only queues events; `resolve` feeds them to the provenance."""
+    """Where scans are deferred, events wait in its queue before the provenance sees them."""
 
     supports_higher_order_operators = True
     keeps_inputs_up_to = 2**14
     """Elements of an input that is copied before an in-place op, in case the op then fails."""
     obeys_unobserved = True
+    intercepts = False
+    """Whether `intercept` must see every op."""
 
     def __init__(self, is_muted: Callable[[], bool] = bool) -> None:
         super().__init__()
         self.provenance = Provenance()
         self.origins = Origins()
         self._is_muted = is_muted
-        self.may_defer = True
         self.observer: Observer | None = None
         """Told of every op with a non-finite output."""
         self.observe_finite = False
         self._roundings = Roundings()
-        self._queue: list[_Queued] = []
+        self.queue = EventQueue()
+        self._boundaries = Boundaries(self.provenance, self.origins, self.queue, self._tell)
         self._wrappers = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
@@ -89,14 +86,22 @@ class Tracer(compat.TorchDispatchMode):
         kwargs = kwargs or {}
         if self._is_off():
             return func(*args, **kwargs)
-        call = OpInvocation(ops.describe(func), args, kwargs)
-        origin = self.origins.note(call.info.name, writes_view=_writes_view(call))
+        info = ops.describe(func)
+        origin = self.origins.note(
+            info.name, writes_view=bool(info.written) and _writes_view(info, args)
+        )
+        if not (types or self.intercepts):
+            if info.role is _IGNORED:
+                return func(*args, **kwargs)
+            if info.is_simple and self._is_quiet(info, args):
+                return self._run_simple(func, OpInvocation(info, args, kwargs), origin)
+        call = OpInvocation(info, args, kwargs)
         if any(map(_unwraps, types)):
             # A subclass, such as a DTensor or a float8 tensor, then runs ops on the plain tensors
             # inside it, and those come back here. It may have no memory of its own to copy.
             return NotImplemented
         if call.info.role is Role.COMMUNICATES:
-            self._safely(self._send, call)
+            self._safely(self._boundaries.send, call)
         self.intercept(call)
         if call.info.role is Role.IGNORED:
             return func(*args, **kwargs)
@@ -121,25 +126,23 @@ class Tracer(compat.TorchDispatchMode):
         self, name: str, run: Callable[[], Any], arguments: Any, is_backward: bool
     ) -> Any:
         """Run the forward or the backward of a custom autograd function."""
-        event = (
-            None
-            if self._is_off()
-            else self._safely(self._enter_function, name, arguments, is_backward)
-        )
+        if self._is_off():
+            return run()
+        event = self._safely(self._boundaries.enter_function, name, arguments, is_backward)
         if event is None:
             return run()
         result = None
         try:
             result = run()
         finally:
-            self._safely(self._exit_function, event, arguments, result)
+            self._safely(self._boundaries.exit_function, event, arguments, result)
         return result
 
     def note_export(self, tensor: torch.Tensor, name: str) -> None:
         if not self._is_off() and (
-            self._queue or self.provenance.taints or self.provenance.suspects
+            self.queue or self.provenance.taints or self.provenance.suspects
         ):
-            self._safely(self._export, tensor, name)
+            self._safely(self._boundaries.export, tensor, name)
 
     def note_unscanned(
         self, call: OpInvocation, origin: Origin | None, tensors: list[torch.Tensor]
@@ -147,20 +150,7 @@ class Tracer(compat.TorchDispatchMode):
         """Memory that is new, or that a collective is filling."""
         moved = [Operand.of("output", tensor) for tensor in tensors]
         event = OpEvent(call.info, origin or self.origins.of(call.info.name), moved, moved)
-        return self._queue.append(_Queued(event, [])) if self._queue else self._record(event)
-
-    def pending(self) -> list[Scan]:
-        return [scan for queued in self._queue for scan, _ in queued.scans]
-
-    def resolve(self) -> None:
-        measure.read_back(self.pending())
-        queue, self._queue = self._queue, []
-        for event, scans, action in queue:
-            if action or self.observe_finite or not all(scan.finite for scan, _ in scans):
-                for scan, scanned in scans:
-                    for index, operand in enumerate(scanned):
-                        operand.stats = scan.stats(index)
-            (action or self._record)(event)
+        self.queue.submit(self._record, event, [], [])
 
     def end_step(self) -> None:
         self.provenance.prune()
@@ -170,60 +160,31 @@ class Tracer(compat.TorchDispatchMode):
     def _is_off(self) -> bool:
         return self._is_muted() or (self.obeys_unobserved and patches.thread.unobserved)
 
-    def _enter_function(self, name: str, arguments: Any, is_backward: bool) -> OpEvent | None:
-        if compat.is_capturing():
-            return None
-        origin = self.origins.of(name) if is_backward else self.origins.of_function(name)
-        tensors = _floating(tensors_in(arguments))
-        inputs = [Operand.of(f"input {n}", tensor) for n, tensor in enumerate(tensors)]
-        event = OpEvent(ops.OpInfo(name, Role.COMPUTES, is_custom=True), origin, inputs, [])
-        self._scan_for(self.provenance.enter_function, event, inputs, tensors)
-        return event
+    def _is_quiet(self, info: ops.OpInfo, args: Any) -> bool:
+        """Whether an op with a finite result would leave nothing to note."""
+        return not (
+            self.observe_finite
+            or self.queue
+            or self._roundings.near
+            or self.provenance.functions
+            or (info.written and self.provenance.taints)
+            or (info.has_epsilon and float in map(type, args))
+            or torch.is_inference_mode_enabled()
+        )
 
-    def _exit_function(self, event: OpEvent, arguments: Any, result: Any) -> None:
-        given, results = _floating(tensors_in(arguments)), _floating(tensors_in(result))
-        wrote = operands.output_operands(OpInvocation(event.info, (), {}, results))
-        event.outputs, defers = [operand for operand, _ in wrote], self._defers(results)
-
-        def finish(event: OpEvent) -> None:
-            taint = self.provenance.exit_function(event)
-            if taint is not None and taint.birth.event is event and not defers:
-                kept = [
-                    (o, t) for o, t in zip(event.inputs, given, strict=False) if o.key not in keys
-                ]
-                _keep_values([*kept, *wrote])
-                event.batch = operands.batch_names(event.inputs)
-            if taint is not None:
-                self._tell(event, taint)
-
-        keys = {operand.key for operand in event.outputs}
-        if defers:
-            given, wrote = [], []
-        self._scan_for(finish, event, event.outputs, results)
-
-    def _export(self, tensor: torch.Tensor, name: str) -> None:
-        if tensor.is_floating_point():
-            inputs = [Operand.of("input 0", tensor)]
-            event = OpEvent(ops.OpInfo(name, Role.EXPORTS), self.origins.of(name), inputs, [])
-            self._scan_for(self.provenance.export, event, inputs, [tensor])
-
-    def _send(self, call: OpInvocation) -> None:
-        if tensors := _floating(call.sent()):
-            sent = [Operand.of(f"input {n}", tensor) for n, tensor in enumerate(tensors)]
-            event = OpEvent(call.info, self.origins.of(call.info.name), sent, [])
-            self._scan_for(self.provenance.send, event, sent, tensors)
-
-    def _scan_for(
-        self,
-        action: Callable[[OpEvent], object],
-        event: OpEvent,
-        scanned: list[Operand],
-        tensors: list[torch.Tensor],
-    ) -> None:
-        defers = self._defers(tensors)
-        self._queue.append(_Queued(event, [(measure.scan_stats(tensors), scanned)], action))
-        if not defers:
-            self.resolve()
+    def _run_simple(self, op: Any, call: OpInvocation, origin: Origin | None) -> Any:
+        """The same as the general way, with less Python for a finite result on the CPU."""
+        before: Any = _NOTHING
+        if call.info.written:
+            target = call.args[0]
+            if target.numel() > self.keeps_inputs_up_to and _is_known_finite(target):
+                before = {id(target): _Before(None, None)}
+            else:
+                before = self._safely(self._look_before, call)
+        call.result = result = op(*call.args, **call.kwargs)
+        if not _is_known_finite(result) and before is not None and not measure.capturing():
+            self._safely(self._look_after, op, call, origin, before)
+        return result
 
     def _safely(self, function: Callable[..., Any], *args: Any) -> Any:
         try:
@@ -235,16 +196,13 @@ class Tracer(compat.TorchDispatchMode):
             own_failure("an op could not be traced, and is not checked", error)
             return None
 
-    def _defers(self, tensors: list[torch.Tensor]) -> bool:
-        return self.may_defer and (bool(self._queue) or any(map(measure.is_deferred, tensors)))
-
     def _look_before(self, call: OpInvocation) -> dict[int, _Before] | Scan | None:
         if measure.capturing():
             return None
         if not call.info.written or call.info.role is not Role.COMPUTES:
             return {}
         overwritten = call.written(read_too=True)
-        if self._defers(overwritten):
+        if self.queue.defers(overwritten):
             return measure.scan_stats(overwritten)
         before = {}
         for tensor in overwritten:
@@ -261,7 +219,7 @@ class Tracer(compat.TorchDispatchMode):
         info = call.info
         if info.role is Role.EXPORTS:
             is_bad = type(call.result) is float and not math.isfinite(call.result)
-            return self._export(call.args[0], "item") if is_bad else None
+            return self._boundaries.export(call.args[0], "item") if is_bad else None
         if info.role is Role.REINTERPRETS:
             whole = compat.base(call.args[0])
             is_frozen = isinstance(whole, torch.nn.Parameter) and not whole.requires_grad
@@ -284,7 +242,7 @@ class Tracer(compat.TorchDispatchMode):
             call.info = dataclasses.replace(info, name=origin.op)
         if info.role in (Role.ALLOCATES, Role.COMMUNICATES):
             return self.note_unscanned(call, origin, outputs)
-        if isinstance(before, Scan) or self._defers(outputs):
+        if isinstance(before, Scan) or self.queue.defers(outputs):
             return self._enqueue(call, origin or self.origins.of(info.name), before)
         for item in call.items():
             self._examine(op, item, origin, before)
@@ -330,7 +288,7 @@ class Tracer(compat.TorchDispatchMode):
         if taint and taint.birth.event is event and taint.birth.kind is not BirthKind.DELIBERATE:
             names = {id(tensor): operand.name for operand, tensor in (*wrote, *read)}
             event.call = encode_call(op, call.args, call.kwargs, lambda t: names.get(id(t), ""))
-            _keep_values(values)
+            operands.keep_values(values)
             if taint.birth.kind is BirthKind.OUTSIDE:
                 event.batch = operands.batch_names(event.inputs)
         self._tell(event, taint)
@@ -361,9 +319,8 @@ class Tracer(compat.TorchDispatchMode):
         scans = [(measure.scan_stats([t for _, t in late]), [operand for operand, _ in late])]
         if isinstance(before, Scan):
             scans.append((before, [early[id(tensor)] for tensor in overwritten]))
-        self._queue += [_Queued(event, [] if n else scans) for n, event in enumerate(events)]
-        if len(self._queue) > _LONGEST_QUEUE:
-            self.resolve()
+        for number, event in enumerate(events):
+            self.queue.add(self._record, event, [] if number else scans, self.observe_finite)
 
     def _record(self, event: OpEvent) -> None:
         self._tell(event, self.provenance.record(event))
@@ -371,15 +328,6 @@ class Tracer(compat.TorchDispatchMode):
     def _tell(self, event: OpEvent, taint: Taint | None) -> None:
         if self.observer is not None and (taint is not None or self.observe_finite):
             self.observer(event, taint)
-
-
-def _keep_values(values: list[tuple[Operand, torch.Tensor]]) -> None:
-    for operand, tensor in values:
-        operand.tensor = tensor.clone() if tensor.numel() <= _LARGEST_COPY else tensor.detach()
-
-
-def _floating(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    return [tensor for tensor in tensors if tensor.is_floating_point()]
 
 
 def _unwraps(kind: Any) -> bool:
@@ -391,6 +339,11 @@ def _stats(tensor: torch.Tensor) -> TensorStats:
     return measure.scan_stats([tensor]).stats(0)
 
 
-def _writes_view(call: OpInvocation) -> bool:
-    target = call.args[0] if call.info.written[:1] == (0,) else None
+def _is_known_finite(result: Any) -> bool:
+    peak = measure.quick_peak(result)
+    return peak is not None and peak < math.inf
+
+
+def _writes_view(info: ops.OpInfo, args: Any) -> bool:
+    target = args[0] if info.written[0] == 0 and args else None
     return isinstance(target, torch.Tensor) and compat.base(target) is not target

@@ -42,7 +42,11 @@ class Debugger:
     def watch(self, tracer: Tracer) -> None:
         """The monitor sets the tracer up anew whenever the step's number changes."""
         if tracer.observer != self._see and not self.has_stopped:
-            self._observer, tracer.observer, tracer.may_defer = tracer.observer, self._see, False
+            self._observer, tracer.observer, tracer.queue.may_defer = (
+                tracer.observer,
+                self._see,
+                False,
+            )
             tracer.intercept = self._before_op  # type: ignore[method-assign]
 
     def _before_op(self, call: OpInvocation) -> None:
