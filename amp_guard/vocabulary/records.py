@@ -109,7 +109,8 @@ class Incident:
     dump: str | None = None
 
     harm: str = "loss"
-    """`loss`, `gradient`, `state`, `scale`, `output`, `strict`, `watchpoint` or `error`."""
+    """`loss`, `gradient`, `hyperparameter`, `state`, `scale`, `output`, `strict`, `watchpoint` or
+    `error`."""
     found_by: str = "scan"
     """`trace` (as it ran), `replay`, `rehearsal` (the update, redone on a copy), or `scan`."""
     count: int = 1
