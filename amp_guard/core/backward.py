@@ -8,13 +8,15 @@ import torch
 from torch import Tensor
 
 from amp_guard.core.context import Context
+from amp_guard.core.detectors import HeldFailure
 from amp_guard.core.gradients import Gradients, GradScan
 from amp_guard.core.handled import unhandled
 from amp_guard.core.judge import Judge, SyncPoint
 from amp_guard.core.optimizer_plan import parameters_of
 from amp_guard.core.registry import record_of
 from amp_guard.core.router import Finish
-from amp_guard.hooks import compat
+from amp_guard.diagnose.failure import BadTensor, Failure, FailureKind
+from amp_guard.hooks import call_sites, compat
 from amp_guard.trace.nested import tensors_in
 
 _CLEARS = ("zero_", "_foreach_zero_")
@@ -75,6 +77,8 @@ class BackwardHandlers:
             self._judge.sync(SyncPoint.ABANDONED, step.state_checks(context.run, step.site))
         elif any(unhandled(loss.failures(context.run), step) for loss in step.losses):
             return
+        if not (step.dropped or all(loss.scan.finite for loss in step.losses)):
+            context.run.count_stalled("the loop")
         self._judge.discard(step.losses)
         step.start_over(context.run)
 
@@ -96,6 +100,12 @@ class BackwardHandlers:
         if _argument(args, kwargs, 3, "error_if_nonfinite") and type(args[0]) is list:
             self._before_strict_norm(args[0])
         bound, gradients = _argument(args, kwargs, 1, "max_norm"), self._before_clipping(args)
+        if isinstance(bound, float) and bound != bound:
+            bad = [BadTensor("max_norm", None, value=bound)]
+            failure = Failure(
+                FailureKind.HYPERPARAMETER, self._context.run.step, call_sites.here(), bad
+            )
+            self._judge.add([HeldFailure(failure)])
         # The norm of finite gradients may overflow, and only inf / inf makes NaN of that.
         if type(bound) is float and bound == math.inf:
             return lambda norm, ok: gradients.note_clipping(bound, False, norm)

@@ -48,7 +48,7 @@ def _scan_plan(*key: Hashable) -> ScanPlan:
 
 
 class HeldFailure(Check):
-    """Diagnosed while the evidence was there, and waiting for the other ranks."""
+    """Known with no scan, or diagnosed while the evidence was there. It waits for the ranks."""
 
     concerns_all_ranks = is_failure = True
 
@@ -75,6 +75,9 @@ class LossCheck(Check):
 class _ValuesCheck(Check):
     """Of tensors that the check must not keep alive."""
 
+    _storages: Sequence[compat.StorageKey | None] = ()
+    _kept: Sequence[Tensor] = ()
+
     def __init__(self, values: list[tuple[Tensor, Reference | None]], scan: Scan, site: Site):
         self._values = [(compat.TensorRef(tensor), wanted) for tensor, wanted in values]
         self.scan, self.scans, self._site = scan, (scan,), site
@@ -88,10 +91,12 @@ class _ValuesCheck(Check):
         return [] if self.scan.finite else np.flatnonzero(~np.isfinite(self.scan.peaks)).tolist()
 
     def _failures(self, kind: FailureKind, step: int, labels: dict[int, str]) -> list[Failure]:
-        bad = [
-            BadTensor(label, compat.revive(self._values[index][0]), self._values[index][1])
-            for index, label in labels.items()
-        ]
+        bad = []
+        for index, label in labels.items():
+            reference, wanted = self._values[index]
+            each = BadTensor(label, compat.revive(reference), wanted, value=self.scan.peaks[index])
+            each.storage = each.storage or (self._storages[index] if self._storages else None)
+            bad.append(each)
         return [Failure(kind, step, self._site, bad)] if bad else []
 
 
@@ -109,6 +114,11 @@ class OutputCheck(_ValuesCheck):
             (tensor, recording.reference(tensor)) for tensor in outputs
         ]
         super().__init__(values, measure.scan_stats(outputs), site)
+
+    def keep_evidence(self, outputs: list[Tensor], *, traced: bool) -> None:
+        """It is judged when the loop has let go of them. Only those known to be bad are held."""
+        self._kept = [outputs[index] for index in self._bad()] if self.scan.ready else ()
+        self._storages = list(map(compat.storage_key, outputs)) if traced else ()
 
     def _bad(self) -> list[int]:
         stats = ((index, self.scan.stats(index)) for index in super()._bad())
@@ -148,7 +158,8 @@ class LeftoverCheck(_ValuesCheck):
         found: list[tuple[Tensor, Reference | None]] = []
         if tracer is not None:
             tracer.queue.resolve()
-            found += [(tensor, None) for tensor in tracer.provenance.alive()]
+            slots = {id(tensor): slot for tensor, slot in alive}
+            found += [(tensor, slots.get(id(tensor))) for tensor in tracer.provenance.alive()]
         found += [each for each in alive if not isinstance(each[1].call.function, nn.Module)]
         written = (old.tensor for old in recording.saved.values())
         found += [(tensor, tensor) for tensor in written if not isinstance(tensor, nn.Parameter)]

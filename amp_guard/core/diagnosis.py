@@ -74,9 +74,9 @@ def _find_cause(failures: list[Failure], context: Context) -> Diagnosis | None:
         diagnoser.loaded = set(
             map(compat.storage_key, tensors_in([b.data for b in context.batches.of(step)]))
         )
-        loss_is_bad = any(failure.kind is FailureKind.LOSS for failure in failures)
+        loss_is_finite = bool(step.losses) and all(check.scan.finite for check in step.losses)
         for failure in failures:
-            failure.loss_is_bad = loss_is_bad
+            failure.loss_is_finite = loss_is_finite
             failure.loss_scale = None if failure.kind is FailureKind.UPDATE else step.read_scale()
         diagnoser.losses = [(c.wanted, c.scan.value) for c in step.losses if c.scan.ready]
         diagnosis = diagnoser.first_diagnosis(failures)
@@ -171,6 +171,12 @@ def _add_what_else_is_bad(
         compat.storage_key(t): t for call in calls for t in call.written if not call.is_model
     }
     keys = (key for key, t in written.items() if key not in loaded and not measure.is_finite(t))
+    known = context.step.recording.history.known
+    for tensor in (tensor for call in calls for tensor, _ in call.inputs):
+        reference, writer = known.get(id(tensor), (None, None))
+        is_output = reference and writer and reference() is tensor and writer.from_model
+        # A loop that carries a model's output from step to step would carry this step's too.
+        diagnosis.lasts |= bool(is_output) or not tensor.is_leaf
     if name := next(filter(None, map(names.holder, keys)), None):
         incident.notes.append(f"`{name}`, which the loop has written, is not finite either")
         diagnosis.lasts = True

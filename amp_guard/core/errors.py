@@ -21,6 +21,7 @@ from amp_guard.vocabulary.errors import NumericsError, RankError
 
 _INNERMOST_FRAMES = 8
 _UNRELATED = (NumericsError, RankError, StopIteration, *OUT_OF_MEMORY)
+_NOT_ABOUT_VALUES = (OSError, ImportError, NameError, AttributeError, SyntaxError)
 
 
 def failure_behind(
@@ -46,12 +47,14 @@ def failure_behind(
 def _may_be_due_to_a_value(error: Exception, context: Context, pending: Sequence[Check]) -> bool:
     """So that a typing error costs no replay, and gets no note about a harmless NaN."""
     step, run = context.step, context.run
+    if isinstance(error, _NOT_ABOUT_VALUES) and type(error).__module__ == "builtins":
+        return False
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     # Inside a model, torch may have refused a value that no variable holds.
     if isinstance(error, RuntimeError) and any(f.f_code is MODULE_CALL_CODE for f in frames):
         return True
     results = (check for check in pending if isinstance(check, LossCheck | OutputCheck))
-    if step.recording.export or any(unhandled(check.failures(run), step) for check in results):
+    if step.recording.exports or any(unhandled(check.failures(run), step) for check in results):
         return True
     values = [*variables.in_frames(frames[-_INNERMOST_FRAMES:])]
     values += [tensor for tensor, slot in step.recording.alive() if not slot.call.tested]

@@ -37,7 +37,7 @@ def complete(
         )
     else:
         incident.state[:0] = _state_of_the_run(diagnosis, context, stops, diverging)
-    incident.state += _way_to_go_on(diagnosis, context, stops)
+    incident.state += [] if diverging else _way_to_go_on(diagnosis, context, stops)
     if earlier is not None and not incident.advice:
         incident.advice = list(earlier.advice)
     elif diverging and incident.phase in ("forward", "backward", "optimizer"):

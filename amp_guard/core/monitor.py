@@ -190,6 +190,7 @@ class Monitor:
             return None if context.waits_for_update() else judge.sync(SyncPoint.FLUSH)
         if step.backwards and context.covered:
             parameters = context.trainable()
+            step.leave_open()
             judge.sync_gradients(SyncPoint.BEFORE_UPDATE, parameters, agree=True)
             return leave_unfinished(context, parameters)
         checks = step.state_checks(context.run, site)

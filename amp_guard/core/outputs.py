@@ -44,6 +44,7 @@ def after_model(
     if with_grad:
         return step.probes.note(module, measure.scan_peaks(outputs))
     check = OutputCheck(outputs, step.recording, call.site)
+    check.keep_evidence(outputs, traced=context.tracer is not None)
     step.probes.note(module, check.scan)
     judge.add_outputs(check)
 

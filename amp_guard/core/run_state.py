@@ -135,9 +135,11 @@ class RunState:
     def count_skip(self, *, dropped: bool) -> None:
         self.skipped_steps += 1
         self.dropped_steps += dropped
+        self.count_stalled("the guard" if dropped else "the scaler")
+
+    def count_stalled(self, by: str) -> None:
         self.skipped_in_a_row += 1
         if self.skipped_in_a_row == _STALLED:
-            by = "the guard" if dropped else "the scaler"
             warn_once(
                 f"the last {_STALLED} steps, up to step {self.step:,}, were all skipped, the last "
                 f"one by {by}. The model is not being trained."

@@ -55,6 +55,8 @@ class Step:
     """Of the last backward or model call."""
     zeroed = _lacks_copies = False
     updated_by_hand = False
+    is_left_open = False
+    """The block has ended after a backward, with no update."""
     scale: Tensor | None = None
     last_update: tuple[weakref.ref[Optimizer], Incident | None, Outcome] | None = None
     """Kept until a backward follows it: another optimizer may step on the same gradients."""
@@ -104,6 +106,9 @@ class Step:
     def forget_caught_error(self) -> None:
         """The loop has caught the error, and is about to apply the gradients all the same."""
         self.incident = self.incident if self.dropped else None
+
+    def leave_open(self) -> None:
+        self.is_left_open = True
 
     def note_zeroing(self) -> None:
         self.zeroed = self.backwards > 0
@@ -224,7 +229,9 @@ class Step:
         roots = set(call.parents)
         losses = [(t, slot) for t, slot in alive if slot.call in roots and t.numel() == 1]
         self.losses += [LossCheck(t, slot, call.site) for t, slot in losses if t.dtype in FLOATING]
-        results = [(tensor, slot) for tensor, slot in alive if slot.call is call]
+        results = sorted(
+            (each for each in alive if each[1].call is call), key=lambda each: each[1].index
+        )
         return [] if call.tested else [*self.losses, ReturnedGradientCheck(results, call.site)]
 
     def missed_backward(self, parameters: list[Tensor]) -> bool:

@@ -16,6 +16,8 @@ from amp_guard.diagnose.incident_builder import IncidentBuilder
 from amp_guard.diagnose.intent import is_meant
 from amp_guard.diagnose.names import NameIndex
 from amp_guard.diagnose.sources import Sources
+from amp_guard.hooks import call_sites, data_flow
+from amp_guard.hooks.call_sites import Site
 from amp_guard.hooks.compat import StorageKey
 from amp_guard.hooks.model_tree import has_parameters
 from amp_guard.replay import escapes, optimizer_step
@@ -23,7 +25,7 @@ from amp_guard.replay.player import OUT_OF_MEMORY, ReplayedValue, ReplayInput, W
 from amp_guard.replay.recording import Slot
 from amp_guard.trace.events import BirthKind, Taint
 from amp_guard.trace.nested import tensors_in
-from amp_guard.trace.provenance import Provenance, earliest, is_literal
+from amp_guard.trace.provenance import Provenance, earliest, export_behind, is_literal
 from amp_guard.vocabulary.numbers import figure
 from amp_guard.vocabulary.options import GuardConfig
 from amp_guard.vocabulary.records import Incident
@@ -56,18 +58,17 @@ class Diagnoser:
     out_of_memory: bool = False
     _outcomes: dict[int, ReplayedValue | str] = field(default_factory=dict)
     _sent: Taint | None = None
-    _exported: Taint | None = None
+    _exports: list[Taint] = field(default_factory=list)
     _differs: str | None = None
+    _left_out: str | None = None
     _peaks: dict[nn.Module, float] = field(default_factory=dict)
 
     def first_diagnosis(self, failures: list[Failure]) -> Diagnosis | None:
         """None if every bad value was meant, or is excused by the lists."""
         if self.provenance is not None:
-            self._sent, self._exported = self.provenance.sent, self.provenance.exported
-            for bad_tensor in (
-                v for failure in failures for v in failure.bad_tensors if v.tensor is not None
-            ):
-                bad_tensor.taint = bad_tensor.taint or self.provenance.taint_of(bad_tensor.tensor)  # type: ignore[arg-type]
+            self._sent, self._exports = self.provenance.sent, self.provenance.exports
+            for bad_tensor in (each for failure in failures for each in failure.bad_tensors):
+                bad_tensor.taint = bad_tensor.taint or self.provenance.taint_at(bad_tensor.storage)
         self._replay([failure for failure in failures if self._needs_replay(failure)])
         unplaced = None
         for failure in failures:
@@ -101,7 +102,7 @@ class Diagnoser:
         if failure.kind in (FailureKind.STRICT, FailureKind.ERROR) or failure.stale:
             return False
         if failure.kind is FailureKind.HYPERPARAMETER:
-            return self.source.recording.export is not None
+            return bool(self.source.recording.exports)
         if failure.kind is FailureKind.UPDATE and not self._is_recorded_update(failure):
             return False
         taint = earliest(bad_tensor.taint for bad_tensor in failure.bad_tensors)
@@ -145,10 +146,8 @@ class Diagnoser:
             replayed.peaks,
             replayed.out_of_memory,
         )
-        self._sent, self._exported = (
-            replayed.sent or self._sent,
-            replayed.exported or self._exported,
-        )
+        self._sent, self._exports = replayed.sent or self._sent, replayed.exports or self._exports
+        self._left_out = replayed.left_out
         self.catalog.seen += filter(has_parameters, replayed.met)
         self._outcomes = dict(zip(map(id, bad_tensors), outcomes, strict=False))
         for (_, real), again in zip(self.losses, outcomes[len(bad_tensors) :], strict=True):
@@ -182,7 +181,7 @@ class Diagnoser:
             # A replay stops at a collective, and under FSDP a rank may spoil another's shard.
             taint, replayed = self._sent, self.provenance is None
         if failure.kind is FailureKind.HYPERPARAMETER:
-            taint, replayed = self._exported, self.provenance is None
+            taint, replayed = export_behind(failure.site, self._exports), self.provenance is None
         old = next(
             (v for v in bad_tensors if v.before is not None and not measure.is_finite(v.before)),
             None,
@@ -192,7 +191,7 @@ class Diagnoser:
             builder.blame_stale_gradients()
         elif failure.kind is FailureKind.HYPERPARAMETER and taint is None:
             builder.blame_hyperparameters()
-            self._point_to_export(builder.incident)
+            self._point_to_export(builder.incident, failure.site)
         elif failure.old_state is not None:
             builder.blame_site(failure.site)
             builder.blame_old_state(failure.old_state)
@@ -207,7 +206,7 @@ class Diagnoser:
             if birth.lifted_at or (
                 birth.kind is BirthKind.DELIBERATE and not is_literal(birth.event)
             ):
-                self._point_to_export(builder.incident)
+                self._point_to_export(builder.incident, birth.lifted_at or birth.event.origin.site)
             if replayed and self._differs:
                 builder.incident.notes.append(f"the replay did the same harm, but {self._differs}")
             if replayed and builder.incident.phase == "input" and (gaps := self._gaps()):
@@ -223,6 +222,7 @@ class Diagnoser:
         elif received is not None:
             through = place(received.birth)
             builder.incident.notes.append(f"the value came from another rank, through {through}")
+            builder.incident.advice.append("read the report of the rank that sent it")
         else:
             builder.incident.notes.append(self._why_unknown(bad_tensors))
         diagnosis = builder.finish(self._batch())
@@ -239,10 +239,10 @@ class Diagnoser:
                 self._advise(failure, taint, builder)
         return diagnosis
 
-    def _point_to_export(self, incident: Incident) -> None:
+    def _point_to_export(self, incident: Incident, site: Site) -> None:
         """A number from Python may have left torch in a step that cannot be replayed."""
         export = self.source.recording.history.export
-        if export is not None and self.provenance is None:
+        if export is not None and self.provenance is None and data_flow.may_reach(export, site):
             incident.notes.append(f"a non-finite value has left torch for Python{line_of(export)}")
             incident.advice.append('to follow it from there, run again with depth="op"')
 
@@ -274,7 +274,10 @@ class Diagnoser:
     def _advise(self, failure: Failure, taint: Taint, builder: IncidentBuilder) -> None:
         incident = builder.incident
         if failure.kind is FailureKind.UPDATE:
-            incident.advice = self._advise_on_update(failure, taint) or incident.advice
+            # Advice on how to write the op is of no use where the op is inside torch.
+            stack = (code.co_filename for code, _ in taint.birth.event.origin.site.stack)
+            own = call_sites.is_users(next(f for f in stack if not call_sites.is_call_wrapper(f)))
+            incident.advice = self._advise_on_update(failure, taint) or incident.advice * own
             if not incident.advice and incident.cause == "overflow":
                 incident.advice = ["clip the gradients, with torch.nn.utils.clip_grad_norm_"]
         elif (
@@ -299,6 +302,8 @@ class Diagnoser:
 
     def _advise_on_update(self, failure: Failure, taint: Taint | None) -> list[str]:
         parameter, optimizer = failure.bad_tensors[0].holder, failure.optimizer
+        if optimizer is not None and any(g.get("eps") == 0 for g in optimizer.param_groups):
+            return ["the optimizer's eps is 0: give it one above zero"]
         if parameter is None or optimizer is None or parameter.dtype != torch.float16:
             return []
         advice = ["keep the parameters in float32, and get float16 from autocast"]
@@ -319,7 +324,7 @@ class Diagnoser:
         failure = self.no_replay or next((o for o in outcomes if isinstance(o, str)), None)
         if failure:
             return f"the op is not known, because the step could not be replayed: {failure}"
-        reasons = [*filter(None, [self._differs]), *self._gaps()]
+        reasons = [*filter(None, [self._differs, self._left_out]), *self._gaps()]
         because = f" ({'; '.join(reasons)})" if reasons else ""
         return f"the op is not known: the fault was not reproduced in a replay{because}"
 

@@ -10,6 +10,7 @@ import torch
 from torch.optim import Optimizer
 
 from amp_guard.hooks.call_sites import Site
+from amp_guard.hooks.compat import StorageKey, storage_key
 from amp_guard.replay.player import Wanted
 from amp_guard.trace.events import Taint
 from amp_guard.vocabulary.records import Hit, Incident
@@ -22,10 +23,10 @@ class FailureKind(enum.Enum):
     """A parameter or optimizer state, written by the optimizer."""
     STRICT = enum.auto()
     LOSS = enum.auto()
+    HYPERPARAMETER = enum.auto()
     GRADIENT = enum.auto()
     SCALE = enum.auto()
     """Gradients overflow at the lowest loss scale."""
-    HYPERPARAMETER = enum.auto()
     STATE = enum.auto()
     """A buffer or parameter, written by the model or by the loop."""
     OUTPUT = enum.auto()
@@ -70,10 +71,16 @@ class BadTensor:
     key: Hashable = None
     """Under which the run remembers it."""
     value: object = None
-    """Of a hyperparameter."""
+    """A hyperparameter's value, or an output's peak."""
+    storage: StorageKey | None = None
+    """Where it lives, or lived."""
     taint: Taint | None = None
     deliberate: bool = False
     """Set by the diagnoser."""
+
+    def __post_init__(self) -> None:
+        if self.tensor is not None:
+            self.storage = storage_key(self.tensor)
 
 
 @dataclass(eq=False)
@@ -88,7 +95,8 @@ class Failure:
     """The gradients were non-finite before this step's backward began."""
     clipped: bool = False
     """Clipping by value has since hidden the infinities."""
-    loss_is_bad: bool = False
+    loss_is_finite: bool = False
+    """The step had a loss, and it was."""
     is_final: bool = False
     """A trainer has been handed the output, so the loop can no longer deal with it."""
     optimizer: Optimizer | None = None

@@ -141,17 +141,22 @@ class IncidentBuilder:
             and incident.phase == "forward"
             and cause.name != "unknown"
         ):
-            if in_backward and not self._failure.loss_is_bad:
+            if in_backward and self._failure.loss_is_finite and not event.is_old:
                 cause.explanation.append(
-                    "the loss drops this value, but backward multiplies by it: 0 * inf is NaN"
+                    "the loss drops this value, but backward multiplies by it, which gives NaN"
                 )
                 self.is_masked_in_forward = True
                 cause.advice = ["mask or clamp the op's input, not only its output"]
             elif not in_backward:
                 incident.phase = "optimizer"
-        elif in_backward and incident.phase == "input" and not self._failure.loss_is_bad:
-            cause.explanation.append("the loss drops it, but backward multiplies by it")
-            cause.advice = ["leave such values out before they meet the model's output"]
+        elif (
+            in_backward
+            and incident.phase == "input"
+            and self._failure.loss_is_finite
+            and not event.is_old
+        ):
+            cause.explanation.append("the loss is finite, but backward multiplies by that value")
+            cause.advice = ["clean or leave out such values before they are used, and not after"]
         if self._failure.kind is FailureKind.SCALE and (
             cause.name in ("overflow", "unknown") or birth.kind is not BirthKind.MADE
         ):

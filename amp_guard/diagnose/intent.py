@@ -26,7 +26,7 @@ def is_meant(bad_tensor: BadTensor, kind: FailureKind, *, reproduced: bool) -> b
             # No op made it: it is a view or a copy of data, such as labels with gaps.
             return reproduced or kind is FailureKind.LEFTOVER
         unwritten = kind is FailureKind.LEFTOVER and taint.birth.kind is BirthKind.UNINITIALISED
-        return unwritten or _is_handed_on(taint) or _is_a_metric(taint)
+        return unwritten or _is_handed_on(taint) or _is_a_metric(taint) or _is_auxiliary(taint)
     if kind is not FailureKind.STATE or bad_tensor.tensor is None:
         return False
     stats = measure.scan_stats([bad_tensor.tensor]).stats(0)
@@ -45,6 +45,13 @@ def _is_handed_on(taint: Taint) -> bool:
         taint.birth.kind is BirthKind.OUTSIDE and source is not None and not source.is_parameter
     )
     return is_data and all(ops.only_moves(step.origin.op) for step in taint.path())
+
+
+def _is_auxiliary(taint: Taint) -> bool:
+    """A kernel's second result, such as the log-sum-exp of a padded row, returned as it is."""
+    event = taint.birth.event
+    is_beside_a_result = event.info.is_custom and bool(event.outputs) and not event.outputs[0].bad
+    return is_beside_a_result and taint.length == 1 and not taint.has_nan
 
 
 def _is_a_metric(taint: Taint) -> bool:

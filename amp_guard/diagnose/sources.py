@@ -87,8 +87,12 @@ class Sources:
         if birth.may_be_later or (self.loaded and was_seen):
             return False
         # Data that the loop slices is as long as what it feeds to the model, a row for each sample.
+        history = self.recording.history
+        new = [t for t in fed if t.dim() > 1 and not history.find(compat.storage_key(t))]
         main = max(
-            fed, key=lambda t: (math.prod(t.shape[1:]), t.is_floating_point(), len(t)), default=None
+            new or fed,
+            key=lambda t: (math.prod(t.shape[1:]), t.is_floating_point(), len(t)),
+            default=None,
         )
         if main is not None and tensor.dim() and len(tensor) == len(main):
             return not (writer and writer.in_place) or any(tensor is each for each in fed)
@@ -148,7 +152,7 @@ class Sources:
             return Source("state", Cause("bad_state", [*said, _written_by(writer)], advice), blamed)
         if self.traced:
             said.append("no traced op wrote that value")
-            advice = ["put the code that makes or loads it inside the guard's block"]
+            advice = ["if it is made or loaded before the guard's block, move that code inside"]
         else:
             said.append("the line that made or last wrote it is not known")
             advice = ['to find it, run again with depth="op" and with that code inside the block']

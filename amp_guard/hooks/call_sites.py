@@ -115,12 +115,16 @@ def is_users(file: str) -> bool:
     return not file.startswith(_STDLIB)
 
 
-def users_frame(skip: int) -> FrameType | None:
-    """The frame that called a torch function, if it is the user's. `skip` is as for `here`."""
+def is_call_wrapper(file: str) -> bool:
+    return file.startswith(_WRAPPERS)
+
+
+def calling_frame(skip: int) -> FrameType | None:
+    """The frame that called a torch function. `skip` is as for `here`."""
     frame: FrameType | None = sys._getframe(1 + skip)
-    while frame is not None and frame.f_code.co_filename.startswith(_WRAPPERS):
+    while frame is not None and is_call_wrapper(frame.f_code.co_filename):
         frame = frame.f_back
-    return frame if frame is not None and is_users(frame.f_code.co_filename) else None
+    return frame
 
 
 def has_user_code(site: Site) -> bool:

@@ -78,8 +78,10 @@ class Replayed(NamedTuple):
     last: Taint | None
     """Of the last non-finite value that was not deliberate."""
     out_of_memory: bool
-    exported: Taint | None
+    exports: list[Taint]
     """The last that went to Python or NumPy."""
+    left_out: str | None
+    """Why an op was not run."""
 
 
 def obstacle(recording: Recording, models: Iterable[nn.Module]) -> str | None:
@@ -127,7 +129,8 @@ def replay(
             player.met,
             player.last,
             player.out_of_memory,
-            player.tracer.provenance.exported,
+            player.tracer.provenance.exports,
+            player.tracer.left_out,
         )
 
 
@@ -268,7 +271,7 @@ class _Player:
             if call.random is not None:
                 self._restore(call.random)
             function = call.function
-            if call is self.source.recording.export:
+            if call in self.source.recording.exports:
                 function, args, kwargs = (
                     self.tracer.note_export,
                     [args[0], call.name.strip("_")],

@@ -130,6 +130,10 @@ class Recorder(TorchFunctionMode):
         except BaseException:
             if call is not None:
                 call.function = _nothing
+            if traits.random and args:
+                # As when `multinomial` refuses a NaN: if the loop goes on, it has dealt with it.
+                with no_torch_function():
+                    self._recording.note_test(args[0])
             raise
         if call is not None:
             self._after(call, result)
@@ -137,9 +141,13 @@ class Recorder(TorchFunctionMode):
 
     def _tested(self, name: str, args: Any) -> None:
         is_test = name not in _SELF_TESTS or (len(args) > 1 and args[0] is args[1])
-        if is_test and call_sites.users_frame(2):
+        if is_test and (frame := call_sites.calling_frame(2)):
+            file = frame.f_code.co_filename
             with no_torch_function():
-                self._recording.note_test(args[0])
+                if call_sites.is_users(file):
+                    self._recording.note_test(args[0])
+                elif file == torch.distributions.constraints.__file__:
+                    self._recording.note_test(args[0], "validated")
 
     def _exported(
         self, function: Any, traits: _Traits, args: Any, kwargs: Any, result: Any
@@ -149,7 +157,7 @@ class Recorder(TorchFunctionMode):
             with no_torch_function():
                 if not args[0].is_floating_point() or np.isfinite(result).all():
                     return
-                if (frame := call_sites.users_frame(2)) and source_hints.tests_numbers(frame):
+                if (frame := call_sites.calling_frame(2)) and source_hints.tests_numbers(frame):
                     self._recording.note_test(args[0])
             if (call := self._before(function, traits, args, kwargs)) is not None:
                 self._recording.note_export(call)

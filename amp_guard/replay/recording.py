@@ -14,7 +14,7 @@ import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -86,6 +86,8 @@ class RecordedCall:
     """A model's output went into its result."""
     tested = False
     """The loop has looked for non-finite values in its result, or in what was computed from it."""
+    validated = False
+    """`torch.distributions` has done so, and raises an error for a NaN."""
     last_write: RecordedCall | None = None
     """The last call that changed its result in place."""
     objects: dict[int, Any] | None = None
@@ -171,8 +173,8 @@ class Recording:
     def _reset(self) -> None:
         self.differentiation: RecordedCall | None = None
         """The last call of `autograd.grad`."""
-        self.export: RecordedCall | None = None
-        """The last call that handed a non-finite value to Python or NumPy."""
+        self.exports: list[RecordedCall] = []
+        """The last calls that handed a non-finite value to Python or NumPy."""
         self.models: list[RecordedCall] = []
         """The calls of models."""
         self.saved: dict[int, OldValues] = {}
@@ -285,18 +287,18 @@ class Recording:
             call.writes += (_storage_of(owner)[0],)
             call.written += (owner,)
 
-    def note_test(self, tensor: Tensor) -> None:
+    def note_test(self, tensor: Tensor, mark: Literal["tested", "validated"] = "tested") -> None:
         slot = self.reference(tensor)
         calls = [slot.call] if isinstance(slot, Slot) else []
         while calls:
             call = calls.pop()
-            if not (call.tested or call.dropped):
-                call.tested = True
+            if not (getattr(call, mark) or call.dropped):
+                setattr(call, mark, True)
                 calls += call.parents
                 calls += [call.last_write] if call.last_write else ()
 
     def note_export(self, call: RecordedCall) -> None:
-        self.export, self.history.export = call, call.site
+        self.exports, self.history.export = [*self.exports[-7:], call], call.site
 
     def note_differentiation(self, call: RecordedCall) -> None:
         self.differentiation = call
@@ -365,13 +367,13 @@ class Recording:
 
         The next trim waits in proportion to what is left, so that all trims cost linear time.
         """
-        kept_anyway = self._settled or self.functions or self._edges or self.export
+        kept_anyway = self._settled or self.functions or self._edges or self.exports
         if not (alive or wanted or kept_anyway or self.writes_state):
             return self.clear()
         tail = self.calls[self._settled :]
         needed = self._with_graphs(alive)
         needed.update([slot.call for slot in wanted], [c for c in tail if c.writes_state])
-        needed = ancestors(tail, needed | ({self.export} if self.export else set()))
+        needed = ancestors(tail, needed.union(self.exports))
         # A new result with no graph, such as a teacher's, may be about to join one.
         new = ancestors(tail, {slot.call for _, slot in alive if not slot.call.survived})
         kept: list[RecordedCall] = []
@@ -475,8 +477,7 @@ class Recording:
         """What those calls made now counts as coming from outside."""
         self._made = {key: made for key, made in self._made.items() if not made[1].call.dropped}
         self.models = [call for call in self.models if not call.dropped]
-        if self.export is not None and self.export.dropped:
-            self.export = None
+        self.exports = [call for call in self.exports if not call.dropped]
         if self.differentiation is not None and self.differentiation.dropped:
             self.differentiation = None
         if self._edges:

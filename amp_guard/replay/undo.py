@@ -30,6 +30,8 @@ class UndoingTracer(Tracer):
         self.queue.may_defer = False
         self.made: list[weakref.ref[torch.Tensor]] | None = None
         """Where a list is given, every op's results go into it."""
+        self.left_out: str | None = None
+        """Why an op was not run."""
         self._with_all_ranks = with_all_ranks
         self._own: set[compat.StorageKey | None] = set()
         self._saved: dict[object, tuple[torch.Tensor, torch.Tensor]] = {}
@@ -47,7 +49,8 @@ class UndoingTracer(Tracer):
         if call.info.role is Role.COMMUNICATES and not self._with_all_ranks:
             # What it would have received may still be in its buffers, and was not born here.
             self._safely(self.note_unscanned, call, None, call.received())
-            raise ReplayError("it talks to other ranks, which are not replaying")
+            self.left_out = "it talks to other ranks, which are not replaying"
+            raise ReplayError(self.left_out)
         self.protect_generators(call.numbers())
         if call.info.role is Role.COMPUTES:
             for tensor in call.written():

@@ -57,9 +57,9 @@ class OpInvocation:
 
     def non_finite_constants(self) -> list[float]:
         # The order of a norm and the bounds of a clamp are never written to the output.
-        if "norm" in self.info.name or self.info.name == "_cdist_forward":
-            return []
-        return [n for n in self.numbers() if isinstance(n, float) and not math.isfinite(n)]
+        numbers = [n for n in self.numbers() if isinstance(n, float) and not math.isfinite(n)]
+        is_norm = "norm" in self.info.name or self.info.name == "_cdist_forward"
+        return list(filter(math.isnan, numbers)) if is_norm else numbers
 
     def sent(self) -> list[torch.Tensor]:
         """What a collective takes from this rank. A reduction in place may hold others' values."""

@@ -66,6 +66,8 @@ class OpInfo:
     """Positions at which a derivative takes those back."""
     is_simple: bool = False
     """It computes one tensor, or changes its first argument, and needs no special care."""
+    reads_constants: bool = False
+    """TorchScript may call it on a graph's constants."""
     fills: bool = False
     """It writes a number that it is handed, as it is."""
     is_custom: bool = False
@@ -111,6 +113,7 @@ def describe(op: Any) -> OpInfo:
         and [str(each.type) for each in schema.returns] == ["Tensor"]
         and (not written or (written == [0] and not unread))
         and "transformer" not in name,
+        reads_constants=name in ("equal", "is_nonzero", "item", "_local_scalar_dense"),
         fills=_FILLS.search(name) is not None,
         is_custom=namespace not in ("aten", "prims"),
     )

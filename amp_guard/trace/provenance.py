@@ -7,14 +7,14 @@ from collections.abc import Container, Iterable
 
 import torch
 
-from amp_guard.hooks import compat, source_hints
+from amp_guard.hooks import compat, data_flow, source_hints
 from amp_guard.hooks.call_sites import Site
 from amp_guard.hooks.compat import StorageKey
 from amp_guard.trace.events import Birth, BirthKind, Operand, OpEvent, Taint
 from amp_guard.trace.ops import Role
 from amp_guard.vocabulary.stats import TensorStats
 
-_LONGEST_PATH = 500
+_LONGEST_PATH, _MOST_EXPORTS = 500, 8
 _BLAME_ORDER = {BirthKind.DELIBERATE: 3, BirthKind.REMOTE: 2, BirthKind.UNINITIALISED: 0}
 
 
@@ -35,12 +35,12 @@ class Provenance:
             StorageKey | None, tuple[tuple[StorageKey | None, ...], Site | None]
         ] = {}
         """The `storages` and `lifted_at` of outside values that have only been moved so far."""
-        self.exported: Taint | None = None
-        """The last bad value that went to Python or NumPy."""
+        self.exports: list[Taint] = []
+        """The last bad values that went to Python or NumPy."""
 
     def taint_of(self, tensor: torch.Tensor) -> Taint | None:
         """Ask only about a non-finite tensor: a taint may be on another part of its storage."""
-        return self._known(compat.storage_key(tensor))
+        return self.taint_at(compat.storage_key(tensor))
 
     def alive(self) -> list[torch.Tensor]:
         """Tensors that came out of an op non-finite, and that something still holds."""
@@ -53,11 +53,8 @@ class Provenance:
         self.taints = {key: taint for key, taint in self.taints.items() if _lives(key)}
         self.packed = set(filter(_lives, self.packed))
         # A number that one step hands to Python is often used by the next.
-        if self.exported is not None and self.exported.birth.event.is_old:
-            self.exported = None
-        if self.exported is not None:
-            self.exported.birth.event.release()
-        for taint in self.taints.values():
+        self.exports = [taint for taint in self.exports if not taint.birth.event.is_old]
+        for taint in (*self.taints.values(), *self.exports):
             taint.birth.event.release()
 
     def enter_function(self, event: OpEvent) -> None:
@@ -105,9 +102,10 @@ class Provenance:
 
     def export(self, event: OpEvent) -> None:
         """Its input has gone to Python or NumPy, where no op is traced."""
-        taint = self._known(event.inputs[0].key) if event.inputs[0].bad else None
+        taint = self.taint_at(event.inputs[0].key) if event.inputs[0].bad else None
         if taint is not None and taint.birth.kind in (BirthKind.MADE, BirthKind.OUTSIDE):
-            self.exported = _passed_on(taint, event, taint.has_nan)
+            passed = _passed_on(taint, event, taint.has_nan)
+            self.exports = [*self.exports[1 - _MOST_EXPORTS :], passed]
 
     def record(self, event: OpEvent) -> Taint | None:
         """Taint the event's outputs, and return the taint of the first that is non-finite."""
@@ -142,7 +140,7 @@ class Provenance:
             first = first or taint
         return first
 
-    def _known(self, key: StorageKey | None) -> Taint | None:
+    def taint_at(self, key: StorageKey | None) -> Taint | None:
         return self.taints.get(key) or self.suspects.get(key)
 
     def _bad_inputs(self, event: OpEvent) -> list[tuple[Operand, Taint]]:
@@ -173,8 +171,9 @@ class Provenance:
         if event.info.role is Role.LIFTS:
             return self._lift(event, output, stats)
         if not carried:
-            if event.constants and self.exported and not is_literal(event):
-                return _passed_on(self.exported, event, has_nan)
+            exported = event.constants and export_behind(event.origin.site, self.exports)
+            if exported and not is_literal(event):
+                return _passed_on(exported, event, has_nan)
             handed = any(math.isnan(c) or not has_nan for c in event.constants)
             return self._born(BirthKind.DELIBERATE if handed else BirthKind.MADE, event, has_nan)
 
@@ -208,7 +207,7 @@ class Provenance:
 
     def _lift(self, event: OpEvent, output: Operand, stats: TensorStats) -> Taint | None:
         """Python or NumPy values become a tensor: a constant, data, or a value coming back."""
-        has_nan, exported = stats.num_nan > 0, self.exported
+        has_nan, exported = stats.num_nan > 0, export_behind(event.origin.site, self.exports)
         has_numbers = stats.num_negative + stats.num_positive > 0
         is_constant = not is_numpy(output.key) and not (has_nan and has_numbers)
         if is_constant and source_hints.spells_non_finite(event.origin.site):
@@ -228,11 +227,11 @@ class Provenance:
         return None
 
     def _carried(self, operand: Operand, event: OpEvent) -> Taint:
-        if (taint := self._known(operand.key)) is not None:
+        if (taint := self.taint_at(operand.key)) is not None:
             return taint
-        exported = self.exported
         is_array = is_numpy(operand.key) and not (operand.is_parameter or is_mask(operand.stats))
-        if exported and is_array and not exported.birth.event.is_old:
+        exported = is_array and export_behind(event.origin.site, self.exports)
+        if exported and not exported.birth.event.is_old:
             return exported
         masks = event.info.takes_masks and is_mask(operand.stats)
         taint = self._born(BirthKind.DELIBERATE if masks else BirthKind.OUTSIDE, event)
@@ -269,6 +268,11 @@ def earliest(taints: Iterable[Taint | None]) -> Taint | None:
     """The one to blame: the earliest birth that is not deliberate."""
     known = (taint for taint in taints if taint is not None)
     return min(known, key=lambda taint: (_standing(taint.birth), taint.birth.order), default=None)
+
+
+def export_behind(site: Site, exports: list[Taint]) -> Taint | None:
+    """The last of them that the user's code may have passed on to this line."""
+    return next((t for t in exports[::-1] if data_flow.may_reach(t.origin.site, site)), None)
 
 
 def is_literal(event: OpEvent) -> bool:

@@ -32,6 +32,7 @@ _AUTOCAST_INSIDE = {
     for name in ("_transformer_encoder_layer_fwd", "_native_multi_head_attention")
     if hasattr(torch.ops.aten, name)
 }
+_NUMBERS = (int, float, bool)
 _IGNORED = Role.IGNORED  # looking up an enum's member is slow
 _NOTHING: dict[int, Any] = {}
 _TRACED_WHOLE = ("torch.nested", "torch._subclasses")
@@ -84,9 +85,12 @@ class Tracer(compat.TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        info = ops.describe(func)
+        if info.reads_constants:
+            # TorchScript's constants reach a mode as numbers, which these ops refuse.
+            args = [torch.as_tensor(each) if type(each) in _NUMBERS else each for each in args]
         if self._is_off():
             return func(*args, **kwargs)
-        info = ops.describe(func)
         origin = self.origins.note(
             info.name, writes_view=bool(info.written) and _writes_view(info, args)
         )

@@ -157,3 +157,20 @@ def test_an_infinite_bound_among_the_hyperparameters_is_no_harm():
     with amp_guard.check() as guard:
         train(model, batches(), optimizer)
     assert guard.incidents == []
+
+
+def test_a_nan_bound_for_clipping_is_named():
+    def clip(parameters, _):
+        nn.utils.clip_grad_norm_(parameters, float("nan"))
+
+    with caught() as info:
+        train(net(), batches(), clip=clip)
+    assert info.value.incident.explanation == ["max_norm is nan"]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+def test_a_traced_model_runs_at_op_depth():
+    model = torch.jit.trace(net(norm=True), torch.ones(8, 4), check_trace=False)
+    with amp_guard.check(depth="op") as guard:
+        train(model, batches())
+    assert (guard.incidents, guard.run.step) == ([], 6)

@@ -143,3 +143,42 @@ def test_an_optimizer_that_tests_gradients_and_applies_them_has_its_weights_put_
         train(model, batches(bad={2: BACKWARD}), OnlyLooks(model.parameters(), lr=0.01))
     assert (info.value.incident.step, line_of(info.value.incident)) == (2, "pole")
     assert amp_guard.all_finite(model.state_dict())
+
+
+def test_a_last_batch_that_the_loop_drops_is_no_harm():
+    model = net()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    with amp_guard.check() as guard:
+        for x, y in batches(3, {2: FORWARD}):
+            optimizer.zero_grad()
+            (loss := F.mse_loss(model(x), y)).backward()
+            if loss.isfinite():
+                optimizer.step()
+    assert guard.incidents == []
+
+
+def test_a_loop_that_drops_step_after_step_is_told():
+    model, ((x, y),) = net(), batches(1, {0: FORWARD})
+    with pytest.warns(amp_guard.GuardWarning, match="by the loop"), amp_guard.check():
+        for _ in range(52):
+            model.zero_grad()
+            (loss := F.mse_loss(model(x), y)).backward()
+            assert loss.isnan()
+
+
+@pytest.mark.parametrize(
+    "sample",
+    [
+        lambda out: torch.distributions.Categorical(logits=out).sample(),
+        lambda out: out.softmax(1).multinomial(1),
+    ],
+)
+def test_an_output_whose_error_the_loop_catches_is_no_harm(sample):
+    model, refused = net(), 0
+    with amp_guard.check() as guard, torch.no_grad():
+        for x, _ in batches(4, {1: FORWARD}):
+            try:
+                sample(model(x))
+            except (ValueError, RuntimeError):
+                refused += 1
+    assert (refused, guard.incidents) == (1, [])

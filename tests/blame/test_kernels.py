@@ -157,3 +157,10 @@ def test_tracing_changes_no_custom_function_s_result():
     with amp_guard.check(depth="op") as guard:
         Exp.apply(x, "empty").sum().backward()
     assert (x.grad.tolist(), guard.incidents) == ([1.0] * 4, [])
+
+
+def test_an_auxiliary_result_that_a_model_returns_is_no_harm(depth):
+    model = nn.Sequential(nn.Linear(4, 4), Apply(attend))
+    with amp_guard.check(depth=depth) as guard, torch.no_grad():
+        model(torch.ones(2, 4))
+    assert guard.incidents == []

@@ -74,3 +74,22 @@ def test_the_option_that_is_named_lets_the_run_go_on():
 )
 def test_skipping_is_not_offered_where_the_fault_would_stay(name):
     assert "skip_bad_steps" not in " ".join(fail(load(name))[1].state)
+
+
+def test_a_fault_inside_adam_gets_advice_about_adam():
+    model = nn.Embedding(5, 2)
+    optimizer = torch.optim.Adam(model.parameters(), eps=0)
+    with caught() as info:
+        model(torch.tensor([1, 2])).sum().backward()
+        optimizer.step()
+    assert info.value.incident.advice == ["the optimizer's eps is 0: give it one above zero"]
+
+
+def test_skipping_is_not_offered_where_the_loop_carries_the_bad_output_on():
+    model, hidden = nn.GRUCell(4, 2), torch.zeros(8, 2)
+    optimizer = torch.optim.SGD(model.parameters())
+    with caught() as info:
+        for x, _ in batches(bad={2: torch.nan}):
+            (hidden := model(x, hidden.detach())).sum().backward()
+            optimizer.step()
+    assert "skip_bad_steps" not in " ".join(info.value.incident.state)

@@ -233,3 +233,43 @@ def test_an_error_in_a_healthy_step_costs_no_replay():
     with pytest.raises(KeyError) as info, amp_guard.check():
         {}[model(batches(1)[0][0]).dim()]
     assert (calls, hasattr(info.value, "__notes__")) == ([1], False)
+
+
+@pytest.mark.parametrize("way", ["number", "array"])
+def test_a_nan_that_is_only_logged_takes_no_blame(way, depth):
+    model, weights = nn.Linear(4, 1), np.array([1, 1, np.nan], "float32")
+
+    def loss_at(step):
+        out = model(torch.ones(3, 4))
+        logged = out[out > 100].mean().item()  # noqa: F841
+        weight = (
+            float(weights[step]) if way == "number" else torch.tensor(weights[: step + 1]).sum()
+        )
+        return out.sum() * weight
+
+    with caught(depth=depth) as info:
+        fit(model, loss_at)
+    assert (info.value.incident.step, info.value.incident.op) in [(2, "mul"), (2, "sum")]
+    assert "has left torch" not in str(info.value)
+
+
+def test_a_missing_file_gets_no_note_about_a_nan():
+    with pytest.raises(FileNotFoundError) as info, amp_guard.check():
+        out = net()(batches(1, {0: FORWARD})[0][0])
+        torch.load(f"no-such-{len(out)}")
+    assert not hasattr(info.value, "__notes__")
+
+
+def test_op_depth_finds_a_write_to_a_cache_whose_outputs_are_gone():
+    class Reader(nn.Linear):
+        def forward(self, cache):
+            cache.values = torch.cat([cache.values, super().forward(cache.values[:1])])
+            return cache.values.mean(0)
+
+    model, cache = Reader(4, 4), type("Cache", (), {})()
+    cache.values = torch.ones(1, 4)
+    with caught(depth="op") as info, torch.no_grad():
+        for step in range(20):
+            cache.values[0] /= torch.tensor(float(step != 2))  # write
+            model(cache).argmax()
+    assert line_of(info.value.incident) == "write"
