@@ -99,7 +99,8 @@ class BackwardHandlers:
     def clip_norm(self, function: Any, args: Any, kwargs: Any) -> Finish | None:
         if _argument(args, kwargs, 3, "error_if_nonfinite") and type(args[0]) is list:
             self._before_strict_norm(args[0])
-        bound, gradients = _argument(args, kwargs, 1, "max_norm"), self._before_clipping(args)
+        bound = _argument(args, kwargs, 1, "max_norm")
+        gradients = self._before_clipping(args, bound)
         if isinstance(bound, float) and bound != bound:
             bad = [BadTensor("max_norm", None, value=bound)]
             failure = Failure(
@@ -115,17 +116,19 @@ class BackwardHandlers:
     def clip_with_norm(self, function: Any, args: Any, kwargs: Any) -> None:
         bound = _argument(args, kwargs, 1, "max_norm")
         norm = _argument(args, kwargs, 2, "total_norm")
-        self._before_clipping(args).note_clipping(bound, False, norm)
+        self._before_clipping(args, bound).note_clipping(bound, False, norm)
 
     def clip_value(self, function: Any, args: Any, kwargs: Any) -> None:
         bound = _argument(args, kwargs, 1, "clip_value")
-        self._before_clipping(args).note_clipping(bound, True, None)
+        self._before_clipping(args, bound).note_clipping(bound, True, None)
 
-    def _before_clipping(self, args: Any) -> Gradients:
+    def _before_clipping(self, args: Any, bound: object) -> Gradients:
         context, gradients = self._context, self._context.step.gradients
         if context.step.backwards and args and type(args[0]) is list:
             # One scan serves a loop that clips layer by layer.
             context.scan_gradients(context.trainable() if gradients.is_clipped else args[0], True)
+            if context.listeners:
+                context.tell("before_clipping", args[0], bound)
         return gradients
 
     def _before_strict_norm(self, parameters: list[Tensor]) -> None:

@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch import Tensor
 
 from amp_guard.core.batches import Batches
 from amp_guard.core.blocks import Blocks
 from amp_guard.core.distributed import Ranks, has_peers
+from amp_guard.core.listener import StepListener
 from amp_guard.core.observers import Observers
 from amp_guard.core.optimizer_plan import parameters_of
 from amp_guard.core.run_state import RunState
 from amp_guard.core.step import Step
 from amp_guard.diagnose.names import NameIndex
 from amp_guard.trace.tracer import Tracer
+from amp_guard.vocabulary.errors import NumericsError, RankError
+from amp_guard.vocabulary.notices import own_failure
 from amp_guard.vocabulary.options import GuardConfig
 
 
@@ -29,6 +34,8 @@ class Context:
     batches: Batches = field(default_factory=Batches)
     observers: Observers | None = None
     tracer: Tracer | None = None
+    listeners: Sequence[StepListener] = ()
+    """Those that want this step."""
     covered: bool = False
     """The options ask for this step to be checked."""
     probing: bool = False
@@ -40,6 +47,16 @@ class Context:
     """No update has begun, and it can still be kept from happening."""
     updated: bool = False
     """The step's update has been made, so its buffers go with the new weights."""
+
+    def tell(self, event: str, *args: Any) -> None:
+        """Call each listener's method of that name. One that fails does not stop the others."""
+        for listener in self.listeners:
+            try:
+                getattr(listener, event)(self, *args)
+            except (NumericsError, RankError):
+                raise
+            except Exception as error:
+                own_failure(f"a step was left out of the guard's {type(listener).__name__}", error)
 
     def has_peers(self) -> bool:
         return self.config.sync_ranks and has_peers()

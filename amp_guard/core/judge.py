@@ -212,6 +212,11 @@ class Judge:
         if accepted:
             _resolve(failures, False, self._context)
 
+    def report(self, failure: Failure | None, can_skip: bool, ranks: Ranks | None) -> None:
+        """Act on a listener's finding. With `ranks`, all call this, and only some may have one."""
+        context = dataclasses.replace(self._context, ranks=ranks)
+        _resolve([failure] if failure else [], can_skip, context)
+
     def see_op(self, event: OpEvent, taint: Taint | None) -> None:
         """The tracer's observer, under `strict` and at levels 2 and 3."""
         context, step = self._context, self._context.step

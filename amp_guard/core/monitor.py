@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from amp_guard import measure
-from amp_guard.core import discovery, outputs
+from amp_guard.core import discovery, listening, outputs
 from amp_guard.core.backward import BackwardHandlers
 from amp_guard.core.blocks import Block, Blocks, GuardData
 from amp_guard.core.context import Context
@@ -48,6 +48,8 @@ class Monitor:
         self._judge = judge = Judge(self._context)
         self._backward = backward = BackwardHandlers(self._context, judge)
         self._update: Update | None = None
+        self._listeners_due = 0
+        """The step at which to ask them again."""
         self._redirecting: nn.Module | None = None
         """The wrapper through which Lightning is running a `training_step`."""
         writes = backward.gradient_write, self._parameter_write, backward.other_write, self._trim
@@ -139,7 +141,7 @@ class Monitor:
         self._judge.clear()
         context.batches.clear()
         self._update = self._redirecting = context.observers = context.tracer = None
-        context.step = Step(self._recording)
+        context.step, context.listeners = Step(self._recording), ()
         step.probes.unhook()
         if update is not None:
             update.put_back_gradients()
@@ -166,6 +168,8 @@ class Monitor:
     def _follow_step_number(self) -> None:
         context, config, run = self._context, self._context.config, self._context.run
         context.covered = self._recorder.active = covered = config.covers(run.step)
+        listeners, self._listeners_due = listening.awake(run, config)
+        context.listeners = listeners if covered else ()
         context.probing = covered and config.probes_modules
         self._router.report_inner_modules(context.probing)
         self._modes.set_tracing(covered and (config.depth == "op" or run.step < run.trace_until))
@@ -363,6 +367,8 @@ class Monitor:
                     skipping = context.config.skip_bad_steps > 0
                     judge.add_baselines(step.hold(model, skipping, late=True))
         update.judge(context, judge, scaling, is_new)
+        if context.listeners:
+            context.tell("before_update", judge, update)
 
     def _end_update(self, result: Any, ok: bool) -> None:
         update, self._update = self._update, None
@@ -378,6 +384,8 @@ class Monitor:
 
     def _parameter_write(self, parameter: Tensor) -> None:
         step, run = self._context.step, self._context.run
+        if self._context.listeners:
+            self._context.tell("before_write", parameter)
         is_update = parameter.requires_grad and not run.optimizers
         if is_update and not step.backwards and self._recording.differentiation:
             self._note_training()
@@ -387,6 +395,7 @@ class Monitor:
                 self._judge.sync_gradients(
                     SyncPoint.DURING_UPDATE, self._context.trainable(), agree=True
                 )
+                self._context.tell("before_update", self._judge, None)
         elif self._recorder.records_parameter_writes:
             step.written[id(parameter)] = parameter
             if run.is_first_write(parameter):
@@ -426,6 +435,8 @@ class Monitor:
                     self._judge.sync(
                         SyncPoint.AFTER_UPDATE, [check_by_hand(run, parameters, step.site)]
                     )
+                if context.listeners:
+                    context.tell("after_update", self._judge, update)
         finally:
             if context.covered:
                 step.commit(run, context.config.depth != "step", self._judge.holds_failure())
@@ -438,5 +449,7 @@ class Monitor:
         context.batches.begin_step(step)
         if context.tracer is not None:
             context.tracer.end_step()
-        if context.config.steps or context.run.trace_until or context.tracer is not None:
+        run = context.run
+        changes = context.config.steps or run.trace_until or run.step >= self._listeners_due
+        if changes or context.tracer is not None:
             self._follow_step_number()

@@ -7,7 +7,7 @@ import math
 from collections import deque
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary, WeakSet
 
 import numpy as np
@@ -29,6 +29,7 @@ _LIVE_STEPS, _MOST_LIVE_TRACES = 20, 3
 _STALLED = 50
 
 _serials = itertools.count()
+Listener = TypeVar("Listener")
 
 
 class PeakHistory:
@@ -112,6 +113,7 @@ class RunState:
     groups_met: set[Hashable] = field(default_factory=set)
     serial: int = field(default_factory=_serials.__next__)
     _watchers: dict[tuple[Watch, ...], Watcher] = field(default_factory=dict)
+    _listeners: dict[type, Any] = field(default_factory=dict)
 
     def state_dict(self) -> dict[str, int]:
         return {name: int(getattr(self, name)) for name in COUNTERS}
@@ -233,6 +235,11 @@ class RunState:
         if watches not in self._watchers:
             self._watchers[watches] = Watcher(watches)
         return self._watchers[watches]
+
+    def listener(self, kind: type[Listener]) -> Listener:
+        if kind not in self._listeners:
+            self._listeners[kind] = kind()
+        return self._listeners[kind]
 
     def metrics(self) -> dict[str, float]:
         """Only what has been measured."""

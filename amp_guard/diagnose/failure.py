@@ -34,6 +34,8 @@ class FailureKind(enum.Enum):
     """Still alive at the end of a block that ran no backward."""
     ERROR = enum.auto()
     """An exception may be due to the value."""
+    SPIKE = enum.auto()
+    """Finite harm. Its failure comes with its diagnosis."""
     WATCHPOINT = enum.auto()
 
     @property

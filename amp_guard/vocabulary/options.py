@@ -67,6 +67,19 @@ class Options:
     """The run's first step becomes this dump's step, traced at op depth. The run then stops."""
     debugger: bool = False
     """With `from_dump`: `breakpoint()` in the frame of the blamed line."""
+    alerts: str = "warn"
+    """What a silent fault does: `warn` logs it once, `raise` ends the run, `off` does not look."""
+    audit_steps: Sequence[int] | int = ()
+    """These steps are audited against float32, op by op. Findings are alerts."""
+    log_layers: bool = False
+    """Each top-level block's gradient norm, weight peak and update size join the metrics."""
+    spikes: bool = False
+    """Finite harm, once an experiment has confirmed it, is an incident like any other."""
+    recover: int = 0
+    """How many repairs may be made in one stretch of trouble before `level` applies.
+    Implies `spikes`."""
+    snapshot_every: int | None = None
+    """Steps between the snapshots that `recover` keeps. None picks it from their cost."""
 
 
 @dataclass(frozen=True)
@@ -83,6 +96,7 @@ class GuardConfig(Options):
         watch: Sequence[Watch] = ()
         dump_dir: str | None = None
         from_dump: str | None = None
+        audit_steps: tuple[int, ...] = ()
     else:
         # Named again here, the fields can also be given by position.
         __annotations__ = Options.__annotations__
@@ -90,6 +104,8 @@ class GuardConfig(Options):
     def __post_init__(self) -> None:
         for key, parse in _PARSERS.items():
             object.__setattr__(self, key, parse(key, parsing.plain(getattr(self, key))))
+        if self.recover:
+            object.__setattr__(self, "spikes", True)
         if self.strict:
             object.__setattr__(self, "depth", "op")
         elif self.depth == "step" and any(watch.target == "outputs" for watch in self.watch):
@@ -183,6 +199,21 @@ def _steps(key: str, value: object) -> tuple[int, int] | None:
     raise OptionError(f"{key}={value!r} is not valid. It takes [start, stop] with start < stop.")
 
 
+def _alerts(key: str, value: object) -> str:
+    # YAML reads a bare `off` as false.
+    spelt = {"false": "off", "true": "warn"}.get(str(value).lower(), value)
+    return parsing.choice(key, spelt, choices=("warn", "raise", "off"))
+
+
+def _step_numbers(key: str, value: object) -> tuple[int, ...]:
+    given = value if isinstance(value, range) else parsing.items(value)
+    return tuple(sorted({parsing.integer(key, step) for step in given}))
+
+
+def _interval(key: str, value: object) -> int | None:
+    return None if parsing.is_none(value) else parsing.integer(key, value, least=1)
+
+
 def _boolean_or_none(key: str, value: object) -> bool | None:
     return None if parsing.is_none(value) else parsing.boolean(key, value)
 
@@ -228,4 +259,10 @@ _PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "save_state": _boolean_or_none,
     "from_dump": _folder,
     "debugger": parsing.boolean,
+    "alerts": _alerts,
+    "audit_steps": _step_numbers,
+    "log_layers": parsing.boolean,
+    "spikes": parsing.boolean,
+    "recover": parsing.integer,
+    "snapshot_every": _interval,
 }

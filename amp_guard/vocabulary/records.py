@@ -100,7 +100,8 @@ class Incident:
     """`input`, `state`, `forward`, `backward` or `optimizer`."""
     cause: str
     """`overflow`, `divide_by_zero`, `invalid`, `bad_input`, `bad_state`, `scale_collapse`,
-    `watchpoint` or `unknown`."""
+    `watchpoint` or `unknown`. A spike may also have `learning_rate`, `precision` or
+    `attention_logits`. An alert has the name of its kind."""
     rank: int = 0
     op: str | None = None
     module: str | None = None
@@ -109,8 +110,8 @@ class Incident:
     dump: str | None = None
 
     harm: str = "loss"
-    """`loss`, `gradient`, `hyperparameter`, `state`, `scale`, `output`, `strict`, `watchpoint` or
-    `error`."""
+    """`loss`, `gradient`, `hyperparameter`, `state`, `scale`, `output`, `strict`, `watchpoint`,
+    `error`, `spike` or `alert`."""
     found_by: str = "scan"
     """`trace` (as it ran), `replay`, `rehearsal` (the update, redone on a copy), or `scan`."""
     count: int = 1
@@ -170,6 +171,10 @@ class Incident:
     """Those at fault. Empty where none stands out."""
     command: str | None = None
     """Runs the step again, where its dump holds what that takes."""
+    onset: int | None = None
+    """The step at which the trouble began, if the history shows an earlier one."""
+    remedy: str | None = None
+    """What `recover` did: `skip`, `float32` or `rollback`."""
 
     def __repr__(self) -> str:
         said = self.headline or f"{self.cause} at step {self.step:,} ({self.phase})"

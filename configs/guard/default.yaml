@@ -25,3 +25,9 @@ stack_depth: 30
 save_state: null
 from_dump: null
 debugger: false
+alerts: warn
+audit_steps: []
+log_layers: false
+spikes: false
+recover: 0
+snapshot_every: null

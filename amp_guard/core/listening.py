@@ -1,0 +1,19 @@
+"""Which listeners a step has."""
+
+from amp_guard.core.alerts import Alerts
+from amp_guard.core.audit_step import StepAudit
+from amp_guard.core.listener import NEVER, StepListener
+from amp_guard.core.recovery import Recovery
+from amp_guard.core.run_state import RunState
+from amp_guard.core.series import BlockSeries
+from amp_guard.core.spikes import Spikes
+from amp_guard.vocabulary.options import GuardConfig
+
+_KINDS = Alerts, StepAudit, BlockSeries, Spikes, Recovery
+
+
+def awake(run: RunState, config: GuardConfig) -> tuple[list[StepListener], int]:
+    """Those that want the run's present step, and the next step at which to ask again."""
+    asked = [(each, each.next_step(run.step, config)) for each in map(run.listener, _KINDS)]
+    soonest = min((step for _, step in asked), default=NEVER)
+    return [each for each, step in asked if step <= run.step], soonest
