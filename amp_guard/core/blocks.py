@@ -42,6 +42,8 @@ class GuardData:
     """The last of those, and how many there were in a row."""
     incidents: list[Incident] = field(default_factory=list)
     """In order. Of more than 100, the first and the last 50."""
+    alerts: list[Incident] = field(default_factory=list)
+    """Faults that show no NaN, in order. Each is listed once."""
     hits: list[Hit] = field(default_factory=list)
     """Watchpoint hits, in order. Of more than 2,000, the first and the last 1,000."""
 
@@ -124,6 +126,10 @@ class Blocks(list[Block]):
     def add_incident(self, incident: Incident) -> None:
         for guard in {block.guard for block in self}:
             _append(guard.incidents, [incident], _MOST_INCIDENTS)
+
+    def add_alert(self, alert: Incident) -> None:
+        for guard in {block.guard for block in self}:
+            _append(guard.alerts, [alert], _MOST_INCIDENTS)
 
     def add_hits(self, hits: list[Hit]) -> None:
         for guard in {block.guard for block in self}:

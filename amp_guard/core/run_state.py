@@ -23,7 +23,7 @@ from amp_guard.watch import Watcher
 HISTORY = 200
 COUNTERS = ("skipped_steps", "dropped_steps", "dropped_in_a_row", "incidents", "excused", "dumps")
 
-_MOST_FAULTS = 1000
+_MOST_FAULTS, _MOST_ALERTS = 1000, 100
 _LIVE_STEPS, _MOST_LIVE_TRACES = 20, 3
 # A scaler that starts far too high skips about 20 steps.
 _STALLED = 50
@@ -85,6 +85,10 @@ class RunState:
 
     seen: dict[object, Incident] = field(default_factory=dict)
     """The latest incident of each fault."""
+    alerts: dict[Hashable, Incident] = field(default_factory=dict)
+    """By kind and place."""
+    held_alert: Incident | None = None
+    """To be raised when the ranks next agree."""
     logged_hits: set[Hashable] = field(default_factory=set)
     latest: Incident | None = None
     """Of the present streak of harmful steps."""
@@ -194,6 +198,21 @@ class RunState:
         if incident.harm != "strict":
             self.streak = self.streak + 1 if earlier and earlier is self.latest else 1
             self.latest, self.ruined = incident, 0
+
+    def add_alert(self, place: Hashable, alert: Incident) -> bool:
+        """Returns whether it is new."""
+        if (earlier := self.alerts.get(place)) is not None:
+            earlier.count += 1
+        elif is_kept := len(self.alerts) < _MOST_ALERTS:
+            self.alerts[place] = alert
+        return earlier is None and is_kept
+
+    def hold_alert(self, alert: Incident) -> None:
+        self.held_alert = self.held_alert or alert
+
+    def take_held_alert(self) -> Incident | None:
+        alert, self.held_alert = self.held_alert, None
+        return alert
 
     def add_repeat(self) -> None:
         self.incidents += 1
