@@ -68,7 +68,7 @@ def test_the_watchpoint_warns_long_before_the_overflow(capsys):
 def test_the_plain_loop_survives_its_corrupt_batch(capsys, caplog):
     example("plain_loop.py", "__main__")
     assert re.match(r"final loss \d.*'dropped_steps': 1,", capsys.readouterr().out)
-    assert "sample 5 of 16" in caplog.text
+    assert "sample   row 5\n" in caplog.text
 
 
 @pytest.mark.parametrize(

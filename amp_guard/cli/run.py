@@ -32,6 +32,7 @@ def run(
     from amp_guard.vocabulary.options import make_config
 
     config = make_config(None, dict(map(_setting, settings or ())))
+    config.require_dump_for_debugger()
     target = Script(script, module, args or [], settings or [])
     target.require_exists()
     context.obj.append(lambda: run_guarded(target, config, tally))

@@ -96,6 +96,8 @@ class Guard(GuardData):
         if self.config.enabled:
             if self.config.from_dump and _current.rerun is None:
                 _current.rerun = Rerun(self, by_trainer=not judges_leftovers)
+            if _current.rerun is None:
+                self.config.require_dump_for_debugger()
             _current.monitor = _current.monitor or Monitor(self)
             _current.monitor.enter(Block(self, judges_leftovers))
             if _current.rerun is not None:

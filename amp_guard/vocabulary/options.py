@@ -120,6 +120,14 @@ class GuardConfig(Options):
     def can_drop(self) -> bool:
         return self.skip_bad_steps > 0 or any(watch.action == "skip" for watch in self.watch)
 
+    def require_dump_for_debugger(self) -> None:
+        """Not checked on construction, because a guard around this one may have the dump."""
+        if self.debugger and not self.from_dump:
+            raise OptionError(
+                "debugger=True needs from_dump. Run without it until the fault writes a dump, "
+                "and then set from_dump=DUMP and debugger=True."
+            )
+
     def covers(self, step: int) -> bool:
         return self.steps is None or self.steps[0] <= step < self.steps[1]
 

@@ -411,7 +411,7 @@ def test_a_row_that_torch_refuses():
     model = net()
     with pytest.raises(ValueError) as error, amp_guard.check():
         for batch in DataLoader(Clips({29: -20.0}), 6):
-            torch.distributions.Categorical(logits=model(batch["x"]))
+            torch.distributions.Categorical(logits=model(batch["x"]), validate_args=True)
     assert "row 5: dataset index 29" in error.value.__notes__[0]
 
 

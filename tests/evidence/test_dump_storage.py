@@ -107,10 +107,9 @@ def test_a_url_that_went_through_pathlib_is_still_a_url(tmp_path):
     os.rename("a::b", "plain")
 
 
-def test_an_unknown_file_system_costs_only_the_dump(cli):  # noqa: F811
-    with pytest.warns(amp_guard.GuardWarning, match="cannot write a dump in nowhere://b"):
-        incident = fail("nowhere://b")
-    assert (incident.op, incident.dump) == ("log", None)
+def test_an_unknown_file_system_is_refused_before_the_run(cli):  # noqa: F811
+    with pytest.raises(ValueError, match=r"dump_dir='nowhere://b' cannot be used: .*not known"):
+        amp_guard.check(dump_dir="nowhere://b")
     cli("show", "nowhere://b").assert_refused("nowhere://b", "not known")
 
 

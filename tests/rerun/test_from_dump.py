@@ -278,3 +278,14 @@ def test_for_a_backward_fault_it_has_the_forward_lines_variables(monkeypatch):
     ((_, line, names),) = stops
     assert line == dump.incident.line and not names["x"][0].any()
     assert not names["op_output"].isfinite().all()
+
+
+def test_the_debugger_without_a_dump_is_an_error():
+    with pytest.raises(ValueError, match="needs from_dump"), amp_guard.check(debugger=True):
+        pytest.fail("the block has run")
+
+
+def test_the_debugger_may_be_asked_for_by_a_guard_inside(monkeypatch):
+    dump, stops = failed(train), note_breakpoints(monkeypatch)
+    assert_fails_alike(amp_guard.check(debugger=True)(train), dump)
+    assert len(stops) == 1

@@ -19,7 +19,8 @@ def told(caplog):
 
 
 def refuse_a_nan():
-    torch.distributions.Normal(net()(batches(1, {0: FORWARD})[0][0]), 1.0)
+    # The first use of torch.compile switches the default validation off for the whole process.
+    torch.distributions.Normal(net()(batches(1, {0: FORWARD})[0][0]), 1.0, validate_args=True)
 
 
 def evaluate(model, data):

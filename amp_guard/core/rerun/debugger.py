@@ -48,6 +48,7 @@ class Debugger:
                 False,
             )
             tracer.intercept = self._before_op  # type: ignore[method-assign]
+            tracer.intercepts = True
 
     def _before_op(self, call: OpInvocation) -> None:
         frame = inspect.currentframe()

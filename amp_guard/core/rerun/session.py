@@ -52,7 +52,6 @@ class Rerun:
         assert guard.config.from_dump is not None
         self.guard, self._by_trainer, self._thread = guard, by_trainer, threading.get_ident()
         self._use(source.load_source(guard.config.from_dump))
-        self._wants_debugger = guard.config.debugger
         self._configs: dict[GuardData, GuardConfig] = {}
         """Each guard's own options."""
         self._undo = contextlib.ExitStack()
@@ -191,7 +190,7 @@ class Rerun:
             stop_trainers_saving()
             self._report.begin()
             self._wrap(nn.Module, "__call__", self._call_model)
-            if self._wants_debugger:
+            if any(config.debugger for config in self._configs.values()):
                 on_quit = functools.partial(self._stop, _FAILED)
                 self._debugger = Debugger(self._dump.incident, self._context, on_quit)
         self._passes, given = set(), self._context.blocks.model
