@@ -84,6 +84,12 @@ def scan_checkpoint(
             raise DumpError(refusals[0])
         why = "every tensor in it is ignored" if result.ignored else "holds no tensors"
         raise DumpError(f"{', '.join(result.files[:3]) or 'the checkpoint'}: {why}")
+    if result.unchecked and not result.values:
+        name, reason = next(iter(result.unchecked.items()))
+        raise DumpError(
+            f"{', '.join(result.files[:3])}: no floating-point value could be checked: "
+            f"{name} is {reason}"
+        )
     return result
 
 

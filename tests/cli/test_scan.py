@@ -352,3 +352,9 @@ for size in "small", "large":
     printed = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True)
     small, large = (int(kibibytes) / 1024 for kibibytes in printed.split())
     assert large - small < 32  # MiB: one of the four tensors
+
+
+def test_a_checkpoint_of_which_nothing_can_be_checked_is_not_clean(cli, tmp_path):
+    torch.save({"w": torch.ones(2, device="meta"), "step": torch.tensor(3)}, tmp_path / "meta.pt")
+    result = cli("scan", tmp_path / "meta.pt")
+    assert result.code == 2 and "no floating-point value could be checked: w is" in result.err
