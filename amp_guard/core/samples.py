@@ -1,11 +1,8 @@
 """Says which batch, and which of its rows, an incident goes back to."""
 
 import dataclasses
-import functools
-import inspect
 import os
 from collections.abc import Iterator, Mapping
-from types import CodeType
 from typing import Any
 
 import numpy as np
@@ -14,6 +11,7 @@ from torch.utils.data import default_collate
 
 from amp_guard.core.batches import MicroBatch
 from amp_guard.core.context import Context
+from amp_guard.diagnose.collate_order import Order, order_of
 from amp_guard.diagnose.failure import Diagnosis, Failure, FailureKind
 from amp_guard.diagnose.rows import Found, RowFinder, harmed
 from amp_guard.diagnose.rows_layout import Loaded
@@ -23,9 +21,6 @@ from amp_guard.replay.recording import Slot
 from amp_guard.vocabulary.records import Sample
 
 _MOST_SAMPLES, _MOST_FIELDS, _LONGEST_TEXT = 100, 16, 1000
-_REORDERING = frozenset(
-    {"sort", "sorted", "argsort", "shuffle", "randperm", "permutation", "reverse", "reversed"}
-)
 
 
 def name_samples(diagnosis: Diagnosis, failures: list[Failure], context: Context) -> None:
@@ -43,7 +38,10 @@ def name_samples(diagnosis: Diagnosis, failures: list[Failure], context: Context
             loaded = list(map(_loaded, batches))
             finder = RowFinder(diagnosis, failures, step.replay_input(), loaded)
             found = finder.find()
-            samples = [_sample(each, batches) for each in found[:_MOST_SAMPLES]]
+            orders = {
+                n: order_of(batches[n].collate) for n in {f.batch for f in found} if n is not None
+            }
+            samples = [_sample(each, batches, orders) for each in found[:_MOST_SAMPLES]]
         incident.samples = list({(s.micro_batch, s.row): s for s in samples}.values())
         incident.notes += dict.fromkeys(finder.notes)
         if len(found) > _MOST_SAMPLES:
@@ -62,12 +60,14 @@ def _loaded(batch: MicroBatch) -> Loaded:
     return Loaded.of(batch.data, size, batch.collate is default_collate)
 
 
-def _sample(found: Found, batches: list[MicroBatch]) -> Sample:
+def _sample(found: Found, batches: list[MicroBatch], orders: Mapping[int, Order]) -> Sample:
     if found.batch is None:
         return Sample(found.row, found.micro_batch)
+    if (order := orders[found.batch]) is Order.JOINED:
+        return Sample(found.row, found.batch)
     batch, index = batches[found.batch], None
     fields: dict[str, Any] = {}
-    if batch.indices and len(batch.indices) == found.size and not _may_reorder(batch.collate):
+    if batch.indices and len(batch.indices) == found.size and order is Order.KEPT:
         index = batch.indices[found.row]
         if type(index) is not int:
             fields["key"], index = str(index)[:_LONGEST_TEXT], None
@@ -122,21 +122,3 @@ def _scalar(value: Any) -> str | int | float | bool | None:
     if isinstance(value, str):
         return str(value[:_LONGEST_TEXT])
     return value if type(value) in (int, float, bool) else None
-
-
-def _may_reorder(collate: Any, depth: int = 2) -> bool:
-    """Sorting by length is common in a collate function, and then rows are not in the sampler's
-    order. Only its code can tell: loading the samples again would run the user's dataset."""
-    while isinstance(collate, functools.partial):
-        collate = collate.func
-    if not inspect.isroutine(collate):
-        collate = type(collate).__call__ if callable(collate) else None
-    if not isinstance(code := getattr(collate, "__code__", None), CodeType):
-        return False
-    codes, names = [code], set[str]()
-    for code in codes:
-        names.update(code.co_names)
-        codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
-    called = (collate.__globals__.get(name) for name in names if depth)
-    own = (f for f in called if inspect.isfunction(f) and f.__module__ == collate.__module__)
-    return not names.isdisjoint(_REORDERING) or any(_may_reorder(f, depth - 1) for f in own)
