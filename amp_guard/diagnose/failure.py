@@ -139,6 +139,12 @@ class Diagnosis:
     may_replay: bool = False
     """This rank may replay the step again, on its own."""
     hit: Hit | None = None
+    float32: list[str] = field(default_factory=list)
+    """Modules that cured the step when they were kept in float32."""
+    float32_model: int = 0
+    """Their model's place in `NameIndex.models`."""
+    incurable: bool = False
+    """The cause would still be there after a rollback, as growing attention logits are."""
 
     @property
     def signature(self) -> tuple[object, ...]:
