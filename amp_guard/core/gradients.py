@@ -4,7 +4,7 @@ import gc
 import math
 from collections.abc import Callable, Iterable, Sequence
 from itertools import compress, repeat
-from operator import attrgetter, is_not, not_
+from operator import attrgetter, is_, is_not, not_
 from types import NoneType
 from typing import NamedTuple
 
@@ -25,7 +25,7 @@ from amp_guard.replay.recording import GradientOf
 from amp_guard_kernels.rows import Rows
 
 _MOST_CLAMPED = 64
-_grad, _scan, _peak = attrgetter("grad"), attrgetter("scan"), attrgetter("peak")
+_grad = attrgetter("grad")
 
 
 class GradScan:
@@ -36,7 +36,7 @@ class GradScan:
     def __init__(
         self, parameters: list[Tensor], how: Callable[[list[Tensor]], Scan], scaled: bool = False
     ) -> None:
-        self.asked, self.scaled = list(map(id, parameters)), scaled
+        self.asked, self.scaled = parameters, scaled
         gradients = list(map(_grad, parameters))
         if NoneType in map(type, gradients):
             present = list(map(is_not, gradients, repeat(None)))
@@ -48,6 +48,10 @@ class GradScan:
     @classmethod
     def of_peaks(cls, parameters: list[Tensor]) -> "GradScan":
         return cls(parameters, scan_plan("peaks", parameters).peaks)
+
+    def is_of(self, parameters: list[Tensor]) -> bool:
+        asked = self.asked
+        return len(parameters) == len(asked) and all(map(is_, parameters, asked))
 
     def bad(self) -> set[int]:
         if self.scan.finite:
@@ -76,7 +80,7 @@ class Gradients:
     def scan(self, parameters: list[Tensor], scaled: bool, full: bool) -> GradScan | None:
         """Scan those that have not been yet. `full` asks for all statistics, not only norms."""
         for done in self.scans:
-            if list(map(id, parameters)) == done.asked and not self.edited:
+            if done.is_of(parameters) and not self.edited:
                 return None
             scanned = map(set(map(id, done.parameters)).__contains__, map(id, parameters))
             parameters = list(compress(parameters, map(not_, scanned)))
@@ -139,20 +143,8 @@ class GradientCheck(Check):
         self._edited = GradScan.of_peaks([*own, *partners]) if gradients.edited else None
         self.riders = [scale] if scale is not None else []
         self.riders += [*(self._found or ()), *gradients.clip_norms]
-        self.scans = list(
-            map(
-                _scan,
-                filter(
-                    None,
-                    [
-                        *gradients.scans,
-                        *gradients.clamped_earlier,
-                        gradients.leftover,
-                        self._edited,
-                    ],
-                ),
-            )
-        )
+        taken = *gradients.scans, *gradients.clamped_earlier, gradients.leftover, self._edited
+        self.scans = [each.scan for each in taken if each is not None]
         self._riders_scan: Scan | None = None
 
     def attach(self, scan: Scan) -> None:
@@ -178,9 +170,11 @@ class GradientCheck(Check):
     def failures(self, run: RunState) -> list[Failure]:
         gradients, scaling = self._gradients, self._scaling
         scale, scalars = None, []
-        finite = math.isfinite(sum(map(_peak, self.scans)))
+        finite = True
+        for scan in self.scans:
+            finite &= scan.finite
         if self._riders_scan is not None and (self._has_scale or self._found or not finite):
-            scalars = self._riders_scan.peaks[-len(self.riders) :].tolist()
+            scalars = self._riders_scan.last_peaks(len(self.riders))
             self.loss_scale = scale = scalars.pop(0) if self._has_scale else None
             self.overflowed = any(scalars[: len(self._found or ())])
         if finite and not self.overflowed:
@@ -216,7 +210,7 @@ class GradientCheck(Check):
     def sizes(self) -> tuple[float, float | None]:
         """The unscaled norm and peak, from before any edit."""
         scans = self._gradients.scans
-        if len(scans) == 1 and not self._flat_share and scans[0].asked == list(map(id, self._own)):
+        if len(scans) == 1 and not self._flat_share and scans[0].is_of(self._own):
             scan, scale = scans[0].scan, (self.loss_scale if scans[0].scaled else None) or 1.0
             if scan.finite and compat.PLAIN_TYPES.issuperset(map(type, self._own)):
                 return math.sqrt(scan.total_squares) / scale, scan.peak / scale
@@ -237,8 +231,10 @@ class GradientCheck(Check):
     def applied_peak(self) -> float:
         """No gradient that the optimizer works with is larger, whether it is scaled or not."""
         scans = self._gradients.scans if self._edited is None else [self._edited]
-        # A sum, because `max` may drop a NaN.
-        return sum(map(_peak, map(_scan, scans))) / min(self.loss_scale or 1.0, 1.0)
+        total = 0.0
+        for each in scans:
+            total += each.scan.peak  # A sum, because `max` may drop a NaN.
+        return total / self.loss_scale if self.loss_scale and self.loss_scale < 1 else total
 
 
 class _Part(NamedTuple):

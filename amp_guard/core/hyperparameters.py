@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -21,19 +20,21 @@ _NEVER_INFINITE = frozenset(
     {"lr", "betas", "weight_decay", "momentum", "dampening", "alpha", "rho", "lr_decay"}
 )
 _PLAIN = frozenset({bool, int, float, str, tuple, list, type(None)})
-_is_float, _is_tuple = float.__instancecheck__, tuple.__instancecheck__
 
 
 def check(optimizer: Optimizer, site: Site) -> list[Check]:
     """Empty if every setting is a plain, finite number."""
+    total = 0.0
     for group in optimizer.param_groups:
-        pairs = filter(_is_tuple, group.values())
-        values = [*group.values(), *chain(group.get("betas") or (), *pairs)]
-        if not (
-            _PLAIN.issuperset(map(type, values)) and math.isfinite(sum(filter(_is_float, values)))
-        ):
-            found = HyperparameterCheck(optimizer, site)
-            return [found] if found.values else []
+        for value in (*group.values(), *(group.get("betas") or ())):
+            kind = type(value)
+            if kind is float:
+                total += value
+            elif kind not in _PLAIN or (kind is tuple and value is not group.get("betas")):
+                total = math.nan
+    if not math.isfinite(total):
+        found = HyperparameterCheck(optimizer, site)
+        return [found] if found.values else []
     return []
 
 

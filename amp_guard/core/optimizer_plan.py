@@ -4,8 +4,8 @@ import math
 import weakref
 from collections import deque
 from collections.abc import Hashable, Iterable, Sequence
-from itertools import chain, starmap, zip_longest
-from operator import is_not, itemgetter
+from itertools import chain
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -133,7 +133,7 @@ class OptimizerPlan:
         if not all(isinstance(number, int | float) for number in rates + decays):
             return False
         self._decay = sum(map(abs, decays))
-        self._settings = list(chain.from_iterable(settings))
+        self._settings = settings
         if not all(0 <= rate <= 1 for rate in rates):
             self._settings = []
         return bool(self._settings)
@@ -144,10 +144,15 @@ class OptimizerPlan:
             return False
         if list(map(id, _state_values(optimizer))) != self._state_ids:
             return False
-        settings = list(map(_BOUNDED[type(optimizer)], optimizer.param_groups))
+        settings, known = (
+            list(map(_BOUNDED[type(optimizer)], optimizer.param_groups)),
+            self._settings,
+        )
         # By identity, since one may have become a tensor. Schedulers leave most of them alone.
-        pairs = zip_longest(chain.from_iterable(settings), self._settings)
-        if any(starmap(is_not, pairs)) and not self._accept(settings):
+        same = len(settings) == len(known)
+        for now, before in zip(settings, known):  # noqa: B905
+            same = same and now[0] is before[0] and now[1] is before[1]
+        if not (same or self._accept(settings)):
             return False
         return grad_peak + (self._decay and self._decay * self.weight_peak) < self._largest_safe
 

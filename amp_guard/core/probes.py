@@ -32,7 +32,8 @@ class Probes:
     def note_at_once(self, module: nn.Module, outputs: list[torch.Tensor]) -> bool:
         """False unless they are all finite, and that can be told with no table and no wait."""
         largest = self.peaks.get(module, 0.0)
-        for peak in map(measure.quick_peak, outputs):
+        for output in outputs:
+            peak = measure.quick_peak(output)
             if peak is None or not peak < math.inf:
                 return False
             if peak > largest:
@@ -70,7 +71,11 @@ class Probes:
 
     @property
     def largest(self) -> float | None:
-        return max(filter(math.isfinite, self.peaks.values()), default=None)
+        largest = None
+        for peak in self.peaks.values():
+            if (largest or 0.0) <= peak < math.inf:
+                largest = peak
+        return largest
 
     def unhook(self) -> None:
         while self.hooks:

@@ -1,8 +1,6 @@
 """Reads a step's numbers in one wait, the other ranks' summary included, and runs the checks."""
 
 from collections.abc import Sequence
-from itertools import chain
-from operator import attrgetter
 from typing import NamedTuple
 
 import torch
@@ -17,8 +15,6 @@ from amp_guard.diagnose.failure import Failure
 from amp_guard.measure import Scan
 from amp_guard.vocabulary.notices import own_failure
 from amp_guard.vocabulary.records import Hit
-
-_scans = attrgetter("scans")
 
 
 class Reading(NamedTuple):
@@ -44,7 +40,9 @@ def read(
     hits: list[Hit] = []
     summary = None
     try:
-        scans = list(chain.from_iterable(map(_scans, checks)))
+        scans: list[Scan] = []
+        for check in checks:
+            scans += check.scans
         # Watchpoints are evaluated on the host, so their verdict cannot be summed in advance.
         if ranks and observers is None and ranks.have_met(run.groups_met) and ranks.defers:
             summary = _summarize_on_device(checks, scans, gradients, step, ranks)

@@ -3,7 +3,6 @@
 import enum
 import weakref
 from collections.abc import Iterable, Sequence
-from operator import attrgetter
 from typing import Any
 
 from torch import Tensor, nn
@@ -32,7 +31,6 @@ from amp_guard.trace.nested import tensors_in
 from amp_guard.vocabulary.notices import own_failure
 from amp_guard.vocabulary.records import Incident
 
-_value = attrgetter("scan.value")
 _MOST_SCALED = 16
 _SNAPSHOT_CAP = MEMORY_CAP // 2
 
@@ -207,7 +205,7 @@ class Step:
         self.site = site = call_sites.here(5)
         given = args[0] if args else kwargs.get("tensors")
         roots = [given] if isinstance(given, Tensor) else tensors_in(given)
-        losses = list(zip(roots, map(self.recording.reference, roots), strict=True))
+        losses = [(root, self.recording.reference(root)) for root in roots]
         if scaled := self._scaled:
             exact = [each for each in scaled if any(each[0]() is root for root in roots)]
             losses, self._scaled = [each[1:] for each in exact or scaled[-1:]], []
@@ -263,7 +261,8 @@ class Step:
         for parameter in candidates:
             if parameter is not None and parameter.is_leaf and parameter.grad is not None:
                 if not zero.takes_gradient(parameter):
-                    self._sample = parameter, *compat.versions([parameter, parameter.grad])
+                    versions = compat.version(parameter), compat.version(parameter.grad)
+                    self._sample = parameter, *versions
                 return True
         return False
 
@@ -393,7 +392,9 @@ class Step:
 
     def record(self, number: int) -> tuple[Any, ...]:
         """The fields of its `StepRecord`. Call only when the scans have been read back."""
-        loss = sum(map(_value, self.losses)) if self.losses else None
+        loss = None
+        for check in self.losses:
+            loss = (loss or 0.0) + check.scan.value
         peaks = self.grad_peak, self.probes.largest, None
         return number, loss, self.loss_scale, self.grad_norm, *peaks, bool(self.outcome)
 

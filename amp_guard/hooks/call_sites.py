@@ -8,8 +8,6 @@ import sys
 import sysconfig
 import weakref
 from collections.abc import Callable
-from itertools import accumulate, takewhile
-from operator import attrgetter
 from pathlib import PurePath
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -58,23 +56,16 @@ def call_from(site: Site, function: Callable[..., Any], args: Any, kwargs: Any) 
 
 
 _RESUME_CODE = call_from.__code__
-_SPECIAL = frozenset({id(MODULE_CALL_CODE), id(_RESUME_CODE)})
-_BACK: Any = itertools.repeat("f_back")
-_code, _place = attrgetter("f_code"), attrgetter("f_code", "f_lasti")
 _new = tuple.__new__  # a NamedTuple's own constructor is a Python function
 
 
 def here(skip: int = 0, *, frame: FrameType | None = None, in_backward: bool = False) -> Site:
     """The current site, less `skip` callers that are our own. With `in_backward`, only its part
     inside the autograd engine."""
-    # Iterators and not a loop: a trainer's stack is deep, and this runs for every recorded call.
     frame = frame or sys._getframe(1 + skip)
-    frames = list(takewhile(bool, accumulate(_BACK, getattr, initial=frame)))
-    if not in_backward and _SPECIAL.isdisjoint(map(id, map(_code, frames))):
-        return _new(Site, (list(map(_place, frames)), []))
     stack: list[tuple[CodeType, int]] = []
     modules = []
-    for frame in frames:
+    while frame is not None:
         code = frame.f_code
         if code is MODULE_CALL_CODE:
             modules.append(weakref.ref(frame.f_locals["module"]))
@@ -84,6 +75,7 @@ def here(skip: int = 0, *, frame: FrameType | None = None, in_backward: bool = F
             break
         else:
             stack.append((code, frame.f_lasti))
+        frame = frame.f_back
     return _new(Site, (stack, modules))
 
 

@@ -101,6 +101,9 @@ class Scan:
             self._peak = peak
         return self._peak
 
+    def last_peaks(self, count: int) -> list[float]:
+        return self.peaks[-count:].tolist()
+
     @property
     def finite(self) -> bool:
         """Whether every value of every tensor is finite."""
@@ -173,6 +176,9 @@ class HostScan(Scan):
         total = sum(peaks)  # `max` may drop a NaN
         self.peak = peak = max(peaks) if total == total else total  # type: ignore[misc]
         self.finite = peak < math.inf  # type: ignore[misc]
+
+    def last_peaks(self, count: int) -> list[float]:
+        return (self._numbers if self.kind is _PEAK else self._numbers[::2])[-count:]
 
     def _assemble(self) -> Rows:
         return np.array(self._numbers).reshape(self._count, -1)

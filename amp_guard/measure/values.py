@@ -1,16 +1,14 @@
 """Small tensors that come back whole, in the same transfer as the scans' rows."""
 
-import ctypes
 import math
-import struct
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from amp_guard.hooks.compat import dispatch_depth, in_functorch
 from amp_guard.hooks.hiding import hidden, no_torch_function, uncompiled
 from amp_guard.hooks.tensor_parts import parts_of
 from amp_guard.measure import backends
@@ -22,15 +20,6 @@ from amp_guard_kernels.rows import Kind, Rows
 from amp_guard_kernels.transfer import widest_float
 
 _PEAK = Kind.PEAK  # looking up an enum's member is slow
-_HALF, _SINGLE, _DOUBLE = map(struct.Struct, "efd")
-_TWO, _FOUR, _EIGHT = (ctypes.c_char * size for size in (2, 4, 8))
-# From an address to its number. `Tensor.item` would need `hidden`, which costs more than all else.
-_READERS: dict[torch.dtype, Callable[[int], tuple[float, ...]]] = {
-    torch.float16: lambda at: _HALF.unpack(_TWO.from_address(at)),
-    torch.bfloat16: lambda at: struct.unpack(">f", _bits(at).to_bytes(2, "big") + b"\0\0"),
-    torch.float32: lambda at: _SINGLE.unpack(_FOUR.from_address(at)),
-    torch.float64: lambda at: _DOUBLE.unpack(_EIGHT.from_address(at)),
-}
 
 
 class ValueScan(Scan):
@@ -69,8 +58,9 @@ class _HostValue(HostScan):
     __slots__ = ("value",)
 
     def __init__(self, value: float) -> None:
-        self.kind, self._count, self._numbers, self._rows = _PEAK, 1, [abs(value)], None
-        self.value, self.peak, self.finite = value, abs(value), abs(value) < math.inf  # type: ignore[misc]
+        peak = abs(value)
+        self.kind, self._count, self._numbers, self._rows = _PEAK, 1, [peak], None
+        self.value, self.peak, self.finite = value, peak, peak < math.inf  # type: ignore[misc]
 
 
 class _VectorScan(Scan):
@@ -94,8 +84,9 @@ def scan_value(tensor: Tensor) -> Scan:
     with no_torch_function():
         plain = is_plain(tensor) and tensor.numel() == 1 and tensor.dtype in CODES
         at_hand = plain and tensor.is_cpu and not backends.deferring_on_cpu
-        if at_hand and (read := _READERS.get(tensor.dtype)):
-            return _HostValue(read(tensor.data_ptr())[0])
+        # With no mode or transform to hide from, the cost of `hidden` can be spared.
+        if at_hand and tensor.is_floating_point() and not (dispatch_depth() or in_functorch()):
+            return _HostValue(tensor.item())
     with hidden():
         try:
             parts = [tensor] if plain else [part.values for part in parts_of(tensor)]
@@ -115,10 +106,6 @@ def scan_of(tensor: Tensor) -> Scan:
             tensor = tensor.to(widest_float(tensor.device))
         # A range scan is the kind with one column that is not a peak.
         return _VectorScan(Kind.RANGE, tensor.numel(), [_segment(tensor)], {})
-
-
-def _bits(address: int) -> int:
-    return ctypes.c_uint16.from_address(address).value
 
 
 def _copy(part: Tensor, as_complex: bool) -> Tensor:

@@ -5,7 +5,6 @@ import re
 import sys
 from collections.abc import Callable
 from math import isfinite
-from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,7 +22,6 @@ from amp_guard.vocabulary.notices import own_failure
 
 _EXACT = frozenset({torch.bool, torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64})
 _WITH_EFFECTS = ("torch.distributed.distributed_c10d", "torch.autograd", "torch.nn.init")
-_first, _code_name = itemgetter(0), attrgetter("co_name")
 _REDUCTIONS = frozenset({"all_reduce", "all_reduce_coalesced"})
 _RANDOM = re.compile(
     r"rand|drop|bernoulli|multinomial|normal|uniform|gumbel|poisson|rrelu|sample|"
@@ -226,10 +224,11 @@ class Recorder(TorchFunctionMode):
         site = call_sites.here(3)
         if len(sys.modules) != patches.modules_seen:
             patches.notice_imports()
-        if compat.COMPILED_FRAME in map(_code_name, map(_first, site.stack)):
-            # Generated code, of which we would see the allocations and miss the kernels.
-            recording.gaps.add("a compiled function was not recorded")
-            return None
+        for code, _ in site.stack:
+            if code.co_name == compat.COMPILED_FRAME:
+                # Generated code, of which we would see the allocations and miss the kernels.
+                recording.gaps.add("a compiled function was not recorded")
+                return None
         if owners:
             if not self.records_parameter_writes and any(isinstance(o, Parameter) for o in owners):
                 return None

@@ -13,7 +13,6 @@ import functools
 import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from operator import itemgetter
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -38,8 +37,9 @@ _TRIM_CALLS, _TRIM_MODELS, _TRIM_BYTES = 2000, 6, 2**25
 # Leaves room for the calls that are added before the next trim.
 _INPUT_CAP = MEMORY_CAP - 2 * _TRIM_BYTES
 _LONGEST_CARRY = 3
-_AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps")
-_first = itemgetter(0)
+_ACCELERATOR = torch.accelerator.current_accelerator()
+"""The one that torch was built for. Asking for it starts no driver."""
+_AUTOCAST_DEVICES = ("cpu",) if _ACCELERATOR is None else ("cpu", _ACCELERATOR.type)
 _ALIASES = frozenset({"data", "detach"})
 
 
@@ -49,15 +49,16 @@ class Modes(NamedTuple):
     autocast: tuple[tuple[str, torch.dtype], ...]
 
 
-_modes = functools.cache(Modes)
+_new = tuple.__new__  # a NamedTuple's own constructor is a Python function
 
 
 def current_modes() -> Modes:
     autocast: tuple[tuple[str, torch.dtype], ...] = ()
     if compat.any_autocast():
-        for device in filter(torch.is_autocast_enabled, _AUTOCAST_DEVICES):
-            autocast += ((device, torch.get_autocast_dtype(device)),)
-    return _modes(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast)
+        for device in _AUTOCAST_DEVICES:
+            if torch.is_autocast_enabled(device):
+                autocast += ((device, torch.get_autocast_dtype(device)),)
+    return _new(Modes, (torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast))
 
 
 class RecordedCall:
@@ -204,14 +205,14 @@ class Recording:
         )
 
     def add(self, function: Any, name: str, args: Any, kwargs: Any, site: Site) -> RecordedCall:
-        call = RecordedCall(function, name, site)
-        args, kwargs = list(args), dict(kwargs)
-        for position, value in enumerate(args):
+        call, given = RecordedCall(function, name, site), []
+        for value in args:
+            given.append(value if type(value) in ATOMS else self._refer(call, value))
+        kwargs = {**kwargs}
+        for key, value in kwargs.items():
             if type(value) not in ATOMS:
-                args[position] = self._refer(call, value)
-        if kwargs and not ATOMS.issuperset(map(type, kwargs.values())):
-            kwargs = self._refer(call, kwargs)
-        call.arguments = args, kwargs
+                kwargs[key] = self._refer(call, value)
+        call.arguments = given, kwargs
         self.calls.append(call)
         self.held_bytes += _CALL_BYTES
         if len(self.calls) >= self._trim_at_calls or self.held_bytes >= self._trim_at_bytes:
@@ -271,10 +272,12 @@ class Recording:
             # An in-place op returns its argument, which keeps the reference that it has.
             if (key in self._made and self._made[key][0]() is tensor) or key in self.gradients:
                 continue
-            if key not in map(id, map(_first, call.inputs)) and (
-                type(tensor) is Tensor or not isinstance(tensor, nn.Parameter)
-            ):
-                self._made[key] = TensorRef(tensor), Slot(call, index)
+            for given, _ in call.inputs:
+                if given is tensor:
+                    break
+            else:
+                if type(tensor) is Tensor or not isinstance(tensor, nn.Parameter):
+                    self._made[key] = TensorRef(tensor), Slot(call, index)
         return results
 
     def note_write(self, call: RecordedCall, owner: Reference) -> None:
