@@ -228,6 +228,12 @@ class GradientCheck(Check):
             squares, peak = squares + total / scale / scale, max(peak, largest / scale)
         return math.sqrt(squares), peak
 
+    @property
+    def pending_scale(self) -> float:
+        """What the scaler has yet to divide the gradients by."""
+        is_scaled = self._scaling is not None and self._found is None
+        return (self.loss_scale if is_scaled else None) or 1.0
+
     def applied_peak(self) -> float:
         """No gradient that the optimizer works with is larger, whether it is scaled or not."""
         scans = self._gradients.scans if self._edited is None else [self._edited]

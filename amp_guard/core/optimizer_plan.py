@@ -144,13 +144,10 @@ class OptimizerPlan:
             return False
         if list(map(id, _state_values(optimizer))) != self._state_ids:
             return False
-        settings, known = (
-            list(map(_BOUNDED[type(optimizer)], optimizer.param_groups)),
-            self._settings,
-        )
+        settings = list(map(_BOUNDED[type(optimizer)], optimizer.param_groups))
         # By identity, since one may have become a tensor. Schedulers leave most of them alone.
-        same = len(settings) == len(known)
-        for now, before in zip(settings, known):  # noqa: B905
+        same = len(settings) == len(self._settings)
+        for now, before in zip(settings, self._settings, strict=False):
             same = same and now[0] is before[0] and now[1] is before[1]
         if not (same or self._accept(settings)):
             return False

@@ -80,6 +80,8 @@ class RunState:
 
     history: deque[tuple[Any, ...]] = field(default_factory=lambda: deque(maxlen=HISTORY))
     """The fields of a `StepRecord` for each step. Making the records takes ten times as long."""
+    gradient_scans: dict[int, tuple[int, Any]] = field(default_factory=dict)
+    """The last steps' numbers and scans, which have each tensor's norm, by `step % HISTORY`."""
     peaks: PeakHistory = field(default_factory=PeakHistory)
     largest_output: float | None = None
 

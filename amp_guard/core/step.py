@@ -21,7 +21,7 @@ from amp_guard.core.gradients import GradientCheck, Gradients, GradScan
 from amp_guard.core.model_plan import ModelPlan
 from amp_guard.core.probes import Probes
 from amp_guard.core.registry import Record, record_of
-from amp_guard.core.run_state import RunState
+from amp_guard.core.run_state import HISTORY, RunState
 from amp_guard.hooks import call_sites, compat, model_tree, zero
 from amp_guard.hooks.call_sites import NOWHERE, Site
 from amp_guard.replay.player import ReplayInput
@@ -363,6 +363,8 @@ class Step:
     def commit(self, run: RunState, with_peaks: bool, held: bool) -> None:
         harmful, dropped = held or self.incident is not None, self.outcome is Outcome.DROPPED
         run.commit(self.record(run.step), bool(self.outcome), dropped, harmful)
+        if self.gradients.scans:
+            run.gradient_scans[run.step % HISTORY] = run.step, self.gradients.scans[0].scan
         if with_peaks and self.probes.peaks:
             run.add_peaks(self.probes.peaks, self.probes.largest)
 

@@ -168,7 +168,7 @@ class HostScan(Scan):
     segments = ()  # type: ignore[assignment]
     unchecked = MappingProxyType[int, str]({})  # type: ignore[assignment]
 
-    def __init__(self, kind: Kind, count: int, numbers: list[float]) -> None:
+    def __init__(self, kind: Kind, count: int, numbers: Sequence[float]) -> None:
         self.kind, self._count, self._numbers, self._rows = kind, count, numbers, None
         peaks = numbers
         if kind is not _PEAK:
@@ -178,7 +178,7 @@ class HostScan(Scan):
         self.finite = peak < math.inf  # type: ignore[misc]
 
     def last_peaks(self, count: int) -> list[float]:
-        return (self._numbers if self.kind is _PEAK else self._numbers[::2])[-count:]
+        return list((self._numbers if self.kind is _PEAK else self._numbers[::2])[-count:])
 
     def _assemble(self) -> Rows:
         return np.array(self._numbers).reshape(self._count, -1)

@@ -2,7 +2,7 @@
 
 import functools
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -75,13 +75,13 @@ class Rescan:
         small = table.pieces() is None and table.elements < 2 * ELEMENTS_PER_THREAD
         return cls(kind, table) if small else None
 
-    def run(self, addresses: list[int] | None) -> list[float]:
+    def run(self, addresses: list[int] | None) -> Sequence[float]:
         """The rows, one after another. `addresses` is None if they have not moved."""
         if addresses is not None:
             self._table.point_at(addresses)
         self._table.words[CURSOR], self._numbers[:] = 0, self._zeros
         self._kernel(*self._arguments)
-        return self._numbers.tolist()
+        return self._numbers[:]
 
 
 def load_peak() -> Callable[[int, int, int], float]:
