@@ -1,10 +1,11 @@
-"""Carries out a decision. Nothing else drops a step, writes a dump, logs an incident or raises."""
+"""Carries out a decision. Nothing else drops a step, repairs, dumps, logs an incident or raises."""
 
 from amp_guard.core import dumping, findings, policy, telling
 from amp_guard.core.context import Context
 from amp_guard.core.distributed import own_rank
-from amp_guard.core.policy import Action, Decision, Reason
+from amp_guard.core.policy import Action, Decision, Reason, Repairs
 from amp_guard.core.position import Position
+from amp_guard.core.recovery import Recovery, wording
 from amp_guard.core.stage import stage_without_trainer
 from amp_guard.diagnose.failure import Diagnosis
 from amp_guard.evidence.message import headline, render_message
@@ -13,11 +14,20 @@ from amp_guard.vocabulary.notices import logger, warn_once
 from amp_guard.vocabulary.records import Hit, Incident
 from amp_guard.watch import describe
 
+_SKIPS = (Action.SKIP, Action.KEEP_FLOAT32)
+_REMEDIES = {Action.SKIP: "skip", Action.KEEP_FLOAT32: "float32", Action.ROLL_BACK: "rollback"}
+_NO_REPAIRS = Repairs()
 
-def apply(decision: Decision, diagnosis: Diagnosis | None, context: Context) -> None:
+
+def apply(
+    decision: Decision,
+    diagnosis: Diagnosis | None,
+    context: Context,
+    repairs: Repairs = _NO_REPAIRS,
+) -> None:
     action, reason = decision
     run, step = context.run, context.step
-    if action is Action.SKIP and not step.dropped:
+    if action in _SKIPS and not step.dropped:
         step.drop()
         if reason is not Reason.WATCHPOINT:
             run.count_drop()
@@ -32,7 +42,7 @@ def apply(decision: Decision, diagnosis: Diagnosis | None, context: Context) -> 
     elif diagnosis is None:
         return
     elif diagnosis.hit is None or action is Action.RAISE:
-        _report(diagnosis, action, context)
+        _report(diagnosis, decision, repairs, context)
     elif action is Action.SKIP:
         logger.warning("amp_guard: %s; the step was dropped", describe(diagnosis.hit))
     else:
@@ -61,8 +71,8 @@ def log_hits(hits: list[Hit], context: Context) -> None:
             logger.warning("amp_guard: %s", describe(hit))
 
 
-def _report(diagnosis: Diagnosis, action: Action, context: Context) -> None:
-    incident, blocks = diagnosis.incident, context.blocks
+def _report(diagnosis: Diagnosis, decision: Decision, repairs: Repairs, context: Context) -> None:
+    incident, blocks, action = diagnosis.incident, context.blocks, decision.action
     position = _place(incident, context)
     if context.ranks is None and incident.harm == "output" and blocks.has_dropped(position):
         return  # A later output of the same batch, such as its loss.
@@ -72,10 +82,27 @@ def _report(diagnosis: Diagnosis, action: Action, context: Context) -> None:
         views = context.ranks.gather((incident.rank == own_rank(), incident.stage, in_a_row))
         _, incident.stage, in_a_row = max(views)
     stops = action is Action.RAISE and not in_a_row
-    incident.skipped = action is Action.SKIP or in_a_row > 0
-    _record(diagnosis, context, stops=stops, bad_batches=in_a_row)
+    incident.skipped = action in _SKIPS or in_a_row > 0
+    snapshot = repairs.latest if action is Action.ROLL_BACK else None
+    if stops and decision.reason is Reason.BEYOND_REPAIR:
+        snapshot = repairs.best
+    if context.config.recover:
+        incident.remedy = "skip" if incident.skipped else None
+        incident.remedy = _REMEDIES.get(
+            action if snapshot is None else Action.ROLL_BACK, incident.remedy
+        )
+    outcome = wording.Outcome(decision, repairs, snapshot, in_a_row)
+    # The dump holds the state that failed, so it comes before any repair.
+    _record(diagnosis, context, stops=stops, outcome=outcome)
     if stops and not context.updated:
         context.step.restore()
+    if snapshot is not None:
+        _roll_back(snapshot, diagnosis, context)
+    if decision.reason is Reason.REPAIR:
+        recovery = context.run.listener(Recovery)
+        recovery.count_repair()
+        if diagnosis.float32:
+            recovery.kept.keep(context.names().models, diagnosis.float32_model, diagnosis.float32)
     (telling.log_stop if stops else telling.log_going_on)(incident)
     telling.call_listeners(incident, blocks)
     if stops:
@@ -83,6 +110,16 @@ def _report(diagnosis: Diagnosis, action: Action, context: Context) -> None:
             # A launcher kills the other ranks as soon as one exits: let their dumps finish.
             context.ranks.gather(None)
         raise NumericsError(render_message(incident), incident)
+
+
+def _roll_back(snapshot: int, diagnosis: Diagnosis, context: Context) -> None:
+    step = context.step
+    if not context.updated and (step.backwards or any(step.models.values())):
+        step.drop()  # Its gradients are those of the damaged weights.
+    elif not context.updated:
+        step.report(None)  # It has yet to begin, and may have a fault of its own.
+    context.run.listener(Recovery).roll_back(snapshot, context)
+    diagnosis.ruined = False
 
 
 def _place(incident: Incident, context: Context) -> Position:
@@ -103,13 +140,18 @@ def _drop_batch(position: Position, harm: str, context: Context) -> int:
     return blocks.drop_batch(position) if drops and not blocks.has_dropped(position) else 0
 
 
-def _record(diagnosis: Diagnosis, context: Context, *, stops: bool, bad_batches: int = 0) -> None:
+def _record(
+    diagnosis: Diagnosis, context: Context, *, stops: bool, outcome: wording.Outcome | None = None
+) -> None:
     """Complete the incident, remember it, and dump it if it is new or the run `stops`."""
     run, incident = context.run, diagnosis.incident
     earlier = run.seen.get(diagnosis.signature)
     incident.count = 1 if earlier is None else earlier.count + 1
     incident.headline = headline(incident)
-    findings.complete(diagnosis, earlier, context, stops, bad_batches)
+    state = list(incident.state)
+    findings.complete(diagnosis, earlier, context, stops, outcome.bad_batches if outcome else 0)
+    if outcome is not None and context.config.recover:
+        wording.complete(diagnosis, context, outcome, state)
     run.add_incident(diagnosis.signature, incident)
     if incident.harm not in ("strict", "output"):
         context.step.report(incident)

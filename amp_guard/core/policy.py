@@ -4,11 +4,20 @@ import enum
 from typing import NamedTuple
 
 from amp_guard.core.run_state import RunState
-from amp_guard.diagnose.failure import FailureKind
+from amp_guard.diagnose.failure import Diagnosis, FailureKind
 from amp_guard.vocabulary.options import GuardConfig
 
 # After this many harmful steps in a row, only every `_RETRY`th is diagnosed.
 _STREAK, _RETRY = 3, 50
+# After this many dropped steps in a row with no batch to blame, the weights are suspected.
+_SKIPS_BEFORE_ROLLBACK = 2
+REPAIRABLE = frozenset(FailureKind) - {
+    FailureKind.STRICT,
+    FailureKind.OUTPUT,
+    FailureKind.LEFTOVER,
+    FailureKind.ERROR,
+    FailureKind.WATCHPOINT,
+}
 
 
 class Action(enum.IntEnum):
@@ -17,6 +26,9 @@ class Action(enum.IntEnum):
     CONTINUE = enum.auto()
     WARN = enum.auto()
     SKIP = enum.auto()
+    KEEP_FLOAT32 = enum.auto()
+    """And skip the step."""
+    ROLL_BACK = enum.auto()
     DIAGNOSE = enum.auto()
     """Find the cause, and ask again."""
     RAISE = enum.auto()
@@ -27,6 +39,10 @@ class Reason(enum.IntEnum):
     """The fault of the step before goes on. It is counted, and is no new incident."""
     INCIDENT = enum.auto()
     WATCHPOINT = enum.auto()
+    REPAIR = enum.auto()
+    """It counts against `recover`."""
+    BEYOND_REPAIR = enum.auto()
+    """The best snapshot is put back before the run stops."""
 
 
 class Decision(NamedTuple):
@@ -42,6 +58,36 @@ class Fault(NamedTuple):
     """As far as is known, dropping the step would leave the run as if its batch had never come."""
     diagnosed: bool = False
     watch_action: str | None = None
+    from_outside: bool = False
+    """The batch or a hyperparameter is at fault, and not the weights."""
+    has_cure: bool = False
+    """Some modules cure it in float32."""
+    incurable: bool = False
+
+    @classmethod
+    def of(cls, diagnosis: Diagnosis) -> "Fault":
+        incident, action = diagnosis.incident, diagnosis.hit.action if diagnosis.hit else None
+        from_outside = not diagnosis.ruined and (
+            incident.cause in ("bad_input", "learning_rate")
+            or diagnosis.kind is FailureKind.HYPERPARAMETER
+            or bool(incident.samples)
+        )
+        found = from_outside, bool(diagnosis.float32), diagnosis.incurable
+        return cls(diagnosis.kind, diagnosis.can_drop, True, action, *found)
+
+
+class Repairs(NamedTuple):
+    """What `recover` can do about a diagnosed fault. The ranks have agreed on it."""
+
+    left: int | None = None
+    """In this stretch of trouble. None where `recover` has no part in the fault."""
+    latest: int | None = None
+    """The number of the snapshot to go on from."""
+    best: int | None = None
+    """The number of the snapshot to stop on."""
+    has_rolled_back: bool = False
+    is_alone: bool = False
+    """Other ranks hold the model too, and have not heard of the fault."""
 
 
 class Situation(NamedTuple):
@@ -50,6 +96,7 @@ class Situation(NamedTuple):
     dropped: bool
     reported: bool
     """This step has its incident already."""
+    repairs: Repairs = Repairs()
 
 
 def decide(fault: Fault, situation: Situation, run: RunState, config: GuardConfig) -> Decision:
@@ -61,8 +108,15 @@ def decide(fault: Fault, situation: Situation, run: RunState, config: GuardConfi
         return Decision(action, Reason.WATCHPOINT)
     skips = can_skip and (situation.dropped or run.dropped_in_a_row < config.skip_bad_steps)
     if fault.diagnosed:
-        otherwise = Action.RAISE if config.level == 0 else Action.WARN
-        return Decision(Action.SKIP if skips else otherwise)
+        repair = _repair(fault, can_skip, situation.repairs, run)
+        if skips and repair in (None, Action.SKIP):
+            return Decision(Action.SKIP)
+        if repair is not None:
+            return Decision(repair, Reason.REPAIR)
+        if config.level > 0:
+            return Decision(Action.WARN)
+        restores = situation.repairs.best is not None and not (can_skip and fault.from_outside)
+        return Decision(Action.RAISE, Reason.BEYOND_REPAIR if restores else Reason.INCIDENT)
     if fault.kind in (FailureKind.STRICT, FailureKind.WATCHPOINT):
         return Decision(Action.DIAGNOSE)
     if situation.reported:
@@ -77,11 +131,25 @@ def drops_batch(stage: str, harm: str, bad_before: int, config: GuardConfig) -> 
 
     `bad_before` counts the bad batches that came just before this one.
     """
-    return stage != "train" and harm == "output" and bad_before < config.skip_bad_steps
+    limit = max(config.skip_bad_steps, config.recover)
+    return stage != "train" and harm == "output" and bad_before < limit
+
+
+def _repair(fault: Fault, can_skip: bool, repairs: Repairs, run: RunState) -> Action | None:
+    if not repairs.left or fault.incurable:
+        return None
+    can_roll_back = repairs.latest is not None
+    if not can_skip:
+        return Action.ROLL_BACK if can_roll_back else None
+    if fault.has_cure:
+        return Action.KEEP_FLOAT32
+    lasts = run.dropped_in_a_row >= _SKIPS_BEFORE_ROLLBACK and not fault.from_outside
+    rolls_back = lasts and can_roll_back and not repairs.has_rolled_back
+    return Action.ROLL_BACK if rolls_back else Action.SKIP
 
 
 def _is_repeat(fault: Fault, run: RunState, skips: bool) -> bool:
-    if run.latest is None:
+    if run.latest is None or run.latest.remedy is not None:
         return False
     if run.ruined:
         return True

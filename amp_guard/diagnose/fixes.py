@@ -2,7 +2,9 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -13,6 +15,11 @@ from amp_guard.trace.events import Birth, BirthKind
 from amp_guard.trace.provenance import earliest
 
 _MOST_MODULES = 6
+_Place = tuple[int, str]
+
+
+def _alone(item: Any) -> list[Any]:
+    return [item]
 
 
 class FixTrial:
@@ -47,7 +54,7 @@ def for_overflow(
         return [f"{too_large}bound the op's input, or use a stable form"]
     origin = birth.event.origin
     advice = []
-    names = _modules_to_keep(birth, catalog, trial) if trial else None
+    names = Float32Search(catalog, trial).from_birth(birth)[1] if trial else None
     if names:
         these = "this module" if len(names) == 1 else "these modules"
         advice += [f"run {these} in float32 (tried on this step, and it stays finite):"]
@@ -71,21 +78,70 @@ def for_overflow(
     return advice
 
 
-def _modules_to_keep(birth: Birth | None, catalog: NameIndex, trial: FixTrial) -> list[str] | None:
-    """A value that float32 can hold often overflows in the next module: follow it."""
-    names: list[str] = []
-    model = None
-    while birth is not None and birth.kind is BirthKind.MADE and len(names) < _MOST_MODULES:
-        origin = birth.event.origin
-        module = catalog.running(origin.forward or origin.site)
-        if module is None or (model is not None and catalog.model_of(module) is not model):
+@dataclass
+class Float32Search:
+    """A value that float32 can hold often overflows in the next module: follow it.
+
+    Its results are a model's place in the catalog and names in it, which are empty if none cure.
+    """
+
+    catalog: NameIndex
+    trial: FixTrial
+    most_trials: int = _MOST_MODULES
+    widens: bool = False
+    """A module that does not cure gives way to its parent, up to the whole model."""
+    gather: Callable[[Any], list[Any]] = _alone
+    """Through which the ranks search as one."""
+
+    def from_birth(self, birth: Birth) -> tuple[int, list[str]]:
+        return self._follow({self._place(birth)})
+
+    def from_the_start(self) -> tuple[int, list[str]]:
+        """A cure proves nothing unless the step fails again without it."""
+        cured, places = self._try(0, [])
+        return (0, []) if cured else self._follow(places)
+
+    def _follow(self, places: set[_Place | None]) -> tuple[int, list[str]]:
+        names: list[str] = []
+        model = None
+        for _ in range(self.most_trials):
+            found = sorted(filter(None, places))
+            model = found[0][0] if found and model is None else model
+            if model is None or "" in names or {place for place, _ in found} != {model}:
+                break
+            for name in [self._next_name(name, names) for _, name in found]:
+                if name is None:
+                    return 0, []
+                names = [kept for kept in names if not _is_inside(kept, name)] + [name]
+            cured, places = self._try(model, names)
+            if cured:
+                return model, names
+        return 0, []
+
+    def _next_name(self, name: str, names: list[str]) -> str | None:
+        outer = next((kept for kept in names if _is_inside(name, kept)), None)
+        if not self.widens:
+            return name if name and outer is None else None
+        return name if outer is None else outer.rpartition(".")[0]
+
+    def _try(self, model: int, names: list[str]) -> tuple[bool, set[_Place | None]]:
+        try:
+            with keep_float32(self.catalog.models[model], names):
+                cured, birth = self.trial.run()
+            view = cured, self._place(birth)
+        except Exception:  # The other ranks are waiting for this one's answer.
+            view = False, None
+        views = self.gather(view)
+        return all(cured for cured, _ in views), {place for _, place in views}
+
+    def _place(self, birth: Birth | None) -> _Place | None:
+        if birth is None or birth.kind is not BirthKind.MADE:
             return None
-        model, name = catalog.model_of(module), catalog.modules[module]
-        if not name or any(f"{name}.".startswith(f"{kept}.") for kept in names):
+        origin, catalog = birth.event.origin, self.catalog
+        if (module := catalog.running(origin.forward or origin.site)) is None:
             return None
-        names = [kept for kept in names if not kept.startswith(f"{name}.")] + [name]
-        with keep_float32(model, names):
-            cured, birth = trial.run()
-        if cured:
-            return names
-    return None
+        return catalog.models.index(catalog.model_of(module)), catalog.modules[module]
+
+
+def _is_inside(name: str, outer: str) -> bool:
+    return not outer or f"{name}.".startswith(f"{outer}.")

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import difflib
 import inspect
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from fnmatch import fnmatchcase
 from typing import Any
@@ -73,6 +74,17 @@ class Float32Handle:
         """Modules that another handle also holds stay in float32 until that one is removed."""
         while self._held:
             self._held.pop().release()
+
+    def weak_remove(self) -> Callable[[], None]:
+        """`remove`, for a holder that must not keep the modules alive."""
+        references = list(map(weakref.ref, self._held))
+
+        def remove() -> None:
+            while references:
+                if (forward := references.pop()()) is not None:
+                    forward.release()
+
+        return remove
 
     def __enter__(self) -> Float32Handle:
         return self

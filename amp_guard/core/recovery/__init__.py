@@ -1,7 +1,5 @@
-"""Repairs."""
+"""`recover`: snapshots on healthy steps, and the repairs that `actions.apply` makes with them."""
 
-from amp_guard.core.listener import StepListener
+from amp_guard.core.recovery.recovery import Recovery
 
-
-class Recovery(StepListener):
-    pass
+__all__ = ["Recovery"]

@@ -1,0 +1,84 @@
+"""The modules that `recover` keeps in float32: finding them, holding them, saving their names."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from torch import nn
+
+from amp_guard.core.context import Context
+from amp_guard.diagnose import fixes
+from amp_guard.diagnose.failure import Failure, FailureKind
+from amp_guard.float32.keep import keep_float32
+from amp_guard.hooks import model_tree
+from amp_guard.replay.player import obstacle
+from amp_guard.vocabulary.errors import OptionError
+from amp_guard.vocabulary.notices import warn_once
+
+_FROM_BACKWARD = (FailureKind.GRADIENT, FailureKind.SCALE)
+# T5 overflows in one module of every layer.
+_MOST_TRIALS = 96
+
+
+class KeptModules:
+    """They stay in float32 after the guard exits, as the weights that are trained so need that."""
+
+    def __init__(self) -> None:
+        self._names: dict[int, list[str]] = {}
+        self._waiting: dict[int, list[str]] = {}
+        """From a checkpoint, until their model is known. Both are by the model's place."""
+        self._removers: list[Callable[[], None]] = []
+
+    @property
+    def is_waiting(self) -> bool:
+        return bool(self._waiting)
+
+    def keep(self, models: list[nn.Module], place: int, names: list[str]) -> None:
+        known = self._names.get(place, [])
+        self._removers.append(keep_float32(models[place], names).weak_remove())
+        self._names[place] = list(dict.fromkeys([*known, *names]))
+
+    def resume(self, models: list[nn.Module]) -> None:
+        for place in [place for place in self._waiting if place < len(models)]:
+            for name in self._waiting.pop(place):
+                try:
+                    self.keep(models, place, [name])
+                except OptionError:
+                    warn_once(
+                        f"the checkpoint keeps {name!r} in float32, and "
+                        f"{type(models[place]).__name__} has no such module. It is left out."
+                    )
+
+    def remove(self) -> None:
+        while self._removers:
+            self._removers.pop()()
+        self._names, self._waiting = {}, {}
+
+    def state_dict(self) -> list[dict[str, Any]]:
+        places = self._names | self._waiting
+        return [{"model": place, "modules": list(names)} for place, names in places.items()]
+
+    def load_state_dict(self, saved: Iterable[Mapping[str, Any]]) -> None:
+        self._waiting = {int(each["model"]): list(map(str, each["modules"])) for each in saved}
+
+
+def find_cure(failures: list[Failure], context: Context, widens: bool) -> tuple[int, list[str]]:
+    """A model's place, and modules of it with which the step stays finite on every rank.
+
+    With ranks, all must call. `widens` lets a module that does not cure give way to its parent.
+    """
+    step, ranks = context.step, context.ranks
+    gather: Callable[[Any], list[Any]] = ranks.gather if ranks else lambda item: [item]
+    mine = model_tree.needs_all_ranks(step.models), obstacle(step.recording, step.models)
+    together, obstacles = map(any, zip(*gather(mine), strict=True))
+    if obstacles or (together and ranks is None):
+        return 0, []
+    wanted = [
+        bad.wanted
+        for failure in failures[:1]
+        for bad in failure.bad_tensors
+        if bad.wanted is not None
+    ]
+    backward = any(failure.kind in _FROM_BACKWARD for failure in failures[:1])
+    trial = fixes.FixTrial(step.replay_input(with_all_ranks=together), wanted, backward)
+    search = fixes.Float32Search(context.names(), trial, _MOST_TRIALS, widens, gather)
+    return search.from_the_start()

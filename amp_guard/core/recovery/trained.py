@@ -1,0 +1,91 @@
+"""What training changes, and so what a snapshot holds. Frozen weights are left out."""
+
+from collections.abc import Callable, Iterable
+from operator import attrgetter, is_not
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from torch import Tensor, nn
+
+from amp_guard.core.optimizer_plan import optimizers_in, parameters_of
+from amp_guard.hooks import compat
+
+_requires_grad = attrgetter("requires_grad")
+_SCHEDULED = ("params", "lr")
+
+
+class Trained:
+    """Knows a run's weights and optimizers, and keeps none of them alive."""
+
+    def __init__(self) -> None:
+        self._weights: dict[int, compat.TensorRef] = {}
+        self._masks: WeakKeyDictionary[Any, bytes] = WeakKeyDictionary()
+        """Which of each optimizer's parameters required a gradient at its last step."""
+        self.optimizers: WeakKeyDictionary[Any, set[str]] = WeakKeyDictionary()
+        """With the entries of its groups that it writes itself, as Prodigy does its `d`."""
+        self._groups: list[dict[str, Any]] = []
+        self._written: dict[int, tuple[Callable[[], Tensor | None], int]] = {}
+        """Other parameters that the loop has written, each with the step of its first write."""
+
+    def weights(self) -> list[Tensor]:
+        alive = {key: compat.revive(reference) for key, reference in self._weights.items()}
+        self._weights = {key: self._weights[key] for key, t in alive.items() if t is not None}
+        return [tensor for tensor in alive.values() if tensor is not None]
+
+    def add(self, weights: Iterable[Tensor]) -> list[Tensor]:
+        """Returns those that are new."""
+        new = {id(weight): weight for weight in weights if not self._has(weight)}
+        self._weights |= {key: compat.TensorRef(weight) for key, weight in new.items()}
+        return list(new.values())
+
+    def before_update(self, optimizer: Any, parameters: list[Tensor]) -> list[Tensor]:
+        """Returns the weights that are about to be updated for the first time."""
+        self._groups = list(map(_settings, optimizer.param_groups))
+        mask = bytes(map(_requires_grad, parameters))
+        if self._masks.get(optimizer) == mask:
+            return []
+        self._masks[optimizer] = mask
+        optimizers = optimizers_in(optimizer)
+        for each in optimizers:
+            self.optimizers.setdefault(each, set())
+        # A master weight has a gradient and need not require one.
+        return self.add(
+            p for p in parameters_of(optimizers) if p.requires_grad or p.grad is not None
+        )
+
+    def after_update(self, optimizer: Any) -> None:
+        groups, self._groups = self._groups, []
+        for before, group in zip(groups, optimizer.param_groups, strict=False):
+            now = _settings(group)
+            if len(now) != len(before) or any(map(is_not, now.values(), before.values())):
+                written = (key for key, value in now.items() if before.get(key) is not value)
+                self.optimizers[optimizer].update(written)
+
+    def note_write(self, parameter: Tensor, step: int) -> list[Tensor]:
+        """The loop is about to write it. Returns it if it now counts as trained.
+
+        A moving average is written in step after step. What is only initialised is not, and must
+        never go back to the values that it had before.
+        """
+        if self._has(parameter) or not isinstance(parameter, nn.Parameter):
+            return []
+        return [] if self._first_write(parameter, step) == step else self.add([parameter])
+
+    def _first_write(self, parameter: Tensor, step: int) -> int:
+        key = id(parameter)
+        reference, first = self._written.get(key, (type(None), step))
+        if reference() is parameter:
+            return first
+        written = self._written
+        written[key] = compat.TensorRef(parameter, lambda _: written.pop(key, None)), step
+        return step
+
+    def _has(self, weight: Tensor) -> bool:
+        return self._weights.get(id(weight), type(None))() is weight
+
+
+def _settings(group: dict[str, Any]) -> dict[str, Any]:
+    settings = dict(group)
+    for key in _SCHEDULED:
+        settings.pop(key, None)
+    return settings
