@@ -166,13 +166,14 @@ class Tracer(compat.TorchDispatchMode):
 
     def _is_quiet(self, info: ops.OpInfo, args: Any) -> bool:
         """Whether an op with a finite result would leave nothing to note."""
+        taints = self.provenance.taints
         return not (
             self.observe_finite
             or self.queue
             or self._roundings.near
             or self.provenance.functions
-            or (info.written and self.provenance.taints)
-            or (info.has_epsilon and float in map(type, args))
+            or (info.written and taints and compat.storage_key(args[0]) in taints)
+            or (info.has_epsilon and float in map(type, args) and _may_lose_constant(info, args))
             or torch.is_inference_mode_enabled()
         )
 
@@ -346,6 +347,12 @@ def _stats(tensor: torch.Tensor) -> TensorStats:
 def _is_known_finite(result: Any) -> bool:
     peak = measure.quick_peak(result)
     return peak is not None and peak < math.inf
+
+
+def _may_lose_constant(info: ops.OpInfo, args: Any) -> bool:
+    """A float32 input makes a result at least as wide, unless it is a lone number."""
+    is_wide = isinstance(args[0], torch.Tensor) and args[0].dtype is torch.float32 and args[0].dim()
+    return not is_wide or lost_constant(info.name, torch.float32, args) is not None
 
 
 def _writes_view(info: ops.OpInfo, args: Any) -> bool:
