@@ -61,9 +61,12 @@ class Context:
     def has_peers(self) -> bool:
         return self.config.sync_ranks and has_peers()
 
+    def may_skip(self) -> bool:
+        return self.config.skip_bad_steps > 0 or self.config.recover > 0
+
     def waits_for_update(self) -> bool:
         """Whether harm is left for the update to judge, which can drop the step or agree on it."""
-        return self.config.skip_bad_steps > 0 or self.has_peers()
+        return self.may_skip() or self.has_peers()
 
     def names(self) -> NameIndex:
         return NameIndex(self.blocks.model, {**self.run.models, **self.step.models})

@@ -17,7 +17,8 @@ from amp_guard.core.errors import failure_behind
 from amp_guard.core.gradients import GradientCheck, Scaling
 from amp_guard.core.handled import unhandled
 from amp_guard.core.optimizer_plan import UpdateCheck
-from amp_guard.core.policy import Action, Decision, Fault, Situation
+from amp_guard.core.policy import Action, Decision, Fault, Repairs, Situation
+from amp_guard.core.recovery import Recovery
 from amp_guard.core.strict import OpDetector
 from amp_guard.diagnose.failure import Diagnosis, Failure, FailureKind
 from amp_guard.hooks import compat, patches
@@ -274,13 +275,13 @@ def _resolve(
     step, run, context = context.step, context.run, dataclasses.replace(context, can_skip=can_skip)
 
     def decide(fault: Fault | None) -> Decision:
-        situation = Situation(can_skip, step.dropped, step.incident is not None)
+        situation = Situation(can_skip, step.dropped, step.incident is not None, repairs)
         decision = Decision(Action.CONTINUE)
         if fault is not None:
             decision = policy.decide(fault, situation, run, context.config)
         return decision if context.ranks is None else max(context.ranks.gather(decision))
 
-    fault, diagnosis = None, None
+    fault, diagnosis, repairs = None, None, Repairs()
     if failures:
         # The last incident may have ruined the model since, or the loop may have restored it.
         worst, latest = failures[0], run.latest
@@ -292,9 +293,10 @@ def _resolve(
     if decision.action is Action.DIAGNOSE:
         if (diagnosis := diagnose(failures, context, watch=watch)) is None:
             return None
-        watch_action = diagnosis.hit.action if diagnosis.hit else None
-        decision = decide(Fault(diagnosis.kind, diagnosis.can_drop, True, watch_action))
-    actions.apply(decision, diagnosis, context)
+        if context.config.recover:
+            repairs = run.listener(Recovery).examine(diagnosis, failures, context)
+        decision = decide(Fault.of(diagnosis))
+    actions.apply(decision, diagnosis, context, repairs)
     if diagnosis is not None and diagnosis.ruined:
         run.note_damage(count_damage(run))
     return diagnosis

@@ -38,3 +38,6 @@ class StepListener:
 
     def after_update(self, context: Context, judge: Judge, update: Update | None) -> None:
         """The step has been measured and is still recorded. It may have been skipped."""
+
+    def before_exit(self, context: Context) -> None:
+        """The thread's last block is ending, and nothing will be told until the next begins."""

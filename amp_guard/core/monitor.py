@@ -137,6 +137,7 @@ class Monitor:
     def _let_go(self) -> None:
         """Of the model and the batch, now: this object waits for the garbage collector."""
         context, step, update = self._context, self._context.step, self._update
+        context.tell("before_exit")
         self._recording.clear()
         self._judge.clear()
         context.batches.clear()
@@ -203,7 +204,9 @@ class Monitor:
                 self._recording, self._recording.alive(), context.tracer, site
             )
         # Replicas come to one verdict on an update, so a guard for each step need not ask twice.
-        asks = block.run and (block.agreements > 1 or model_tree.needs_all_ranks(block.run.models))
+        # A repair, though, has to be agreed on.
+        must_agree = block.agreements > 1 or context.config.recover > 0
+        asks = block.run and (must_agree or model_tree.needs_all_ranks(block.run.models))
         if asks and context.has_peers():
             judge.flush(block.ranks)
         judge.sync(SyncPoint.FLUSH, checks)
@@ -229,7 +232,7 @@ class Monitor:
             if step.models.get(model, -1) < trained:
                 self._adopt(model, trained)
             if model not in step.plans and context.covered and (with_grad or root.training):
-                self._judge.add_baselines(step.hold(model, context.config.skip_bad_steps > 0))
+                self._judge.add_baselines(step.hold(model, context.may_skip()))
             if with_grad and compat.has_process_group():
                 record_of(model).note_wrappers(self._redirecting or root)
         if not context.covered:
@@ -364,8 +367,7 @@ class Monitor:
                 self._adopt(model, True)
                 if step.backwards and model not in step.plans:
                     discovery.note_hidden(model, step)
-                    skipping = context.config.skip_bad_steps > 0
-                    judge.add_baselines(step.hold(model, skipping, late=True))
+                    judge.add_baselines(step.hold(model, context.may_skip(), late=True))
         update.judge(context, judge, scaling, is_new)
         if context.listeners:
             context.tell("before_update", judge, update)

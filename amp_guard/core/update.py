@@ -109,7 +109,7 @@ class Update:
             point = SyncPoint.TRIAL
         elif self.shares_step or self._closures > 1:
             point = SyncPoint.DURING_UPDATE
-        elif source_hints.step_tests_gradients(kind) and not context.config.skip_bad_steps:
+        elif source_hints.step_tests_gradients(kind) and not context.may_skip():
             point = SyncPoint.SELF_TESTING
         judge.sync(point, step.state_checks(run, self._site, check), check, self.ranks)
         if judge.trial:
@@ -172,7 +172,7 @@ def leave_unfinished(context: Context, parameters: list[Tensor]) -> None:
     run.leave_unfinished(dropped=step.dropped, abandoned=step.abandoned)
     if step.dropped:
         step.restore()
-    elif context.config.skip_bad_steps:
+    elif context.may_skip():
         for model, plan in step.plans.items():
             plan.snapshot.keep_while_accumulating(model)
     if not step.dropped or step.abandoned:
