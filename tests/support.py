@@ -105,7 +105,10 @@ def assert_same(left, right):
 def patched_places():
     """Each as an object and the name of its attribute."""
     names = {
-        nn.Module: ["__call__", "zero_grad", "state_dict", "load_state_dict", "__getstate__"],
+        nn.Module: [
+            *("__call__", "zero_grad", "state_dict", "load_state_dict", "__getstate__"),
+            *("half", "to", "type"),
+        ],
         nn.MultiheadAttention: ["forward"],
         nn.TransformerEncoder: ["forward"],
         nn.TransformerEncoderLayer: ["forward"],

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from amp_guard.core import alerts
 from amp_guard.core.context import Context
 from amp_guard.core.detectors import HeldFailure
 from amp_guard.core.gradients import Gradients, GradScan
@@ -57,6 +58,8 @@ class BackwardHandlers:
             leftover = GradScan.of_peaks(context.trainable())
         losses = step.begin_backward(function, args, kwargs, leftover)
         self._judge.add(losses)
+        if context.listeners:
+            context.tell("before_backward", args[0] if args else kwargs.get("tensors"))
         if context.observers is not None and context.observers.wants("loss"):
             for loss in losses:
                 context.observers.show("loss", ["loss"], [loss.tensor])
@@ -67,6 +70,8 @@ class BackwardHandlers:
             return
         if not step.end_backward():
             step.take_sample(context.trainable())
+        if step.restarts:
+            alerts.after_restart(context)
         if context.run.hidden_updates:
             self._judge.sync_gradients(SyncPoint.DURING_UPDATE, context.trainable())
 
@@ -77,8 +82,6 @@ class BackwardHandlers:
             self._judge.sync(SyncPoint.ABANDONED, step.state_checks(context.run, step.site))
         elif any(unhandled(loss.failures(context.run), step) for loss in step.losses):
             return
-        if not (step.dropped or all(loss.scan.finite for loss in step.losses)):
-            context.run.count_stalled("the loop")
         self._judge.discard(step.losses)
         step.start_over(context.run)
 

@@ -136,7 +136,7 @@ class GradientCheck(Check):
         flat_share: float = 0.0,
     ) -> None:
         """`partners` are updated from the same backward pass, and `unclaimed` may be."""
-        self._gradients, self._site, self._scaling = gradients, site, scaling
+        self._gradients, self._site, self.scaling = gradients, site, scaling
         self._own, self._partners, self._unclaimed = own, partners, unclaimed
         self._flat_share = flat_share
         self._has_scale, self._found = scale is not None, scaling.found_inf if scaling else None
@@ -168,7 +168,7 @@ class GradientCheck(Check):
         return sum(float(scan.squares[shares > 0] @ shares[shares > 0]) for scan, shares in weights)
 
     def failures(self, run: RunState) -> list[Failure]:
-        gradients, scaling = self._gradients, self._scaling
+        gradients, scaling = self._gradients, self.scaling
         scale, scalars = None, []
         finite = True
         for scan in self.scans:
@@ -231,7 +231,7 @@ class GradientCheck(Check):
     @property
     def pending_scale(self) -> float:
         """What the scaler has yet to divide the gradients by."""
-        is_scaled = self._scaling is not None and self._found is None
+        is_scaled = self.scaling is not None and self._found is None
         return (self.loss_scale if is_scaled else None) or 1.0
 
     def applied_peak(self) -> float:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from amp_guard import measure
 from amp_guard.core import actions, discovery, policy, readback
+from amp_guard.core.alerts.report import stop_together
 from amp_guard.core.context import Context
 from amp_guard.core.detectors import Check, HeldFailure, OutputCheck
 from amp_guard.core.diagnosis import count_damage, diagnose
@@ -249,11 +250,12 @@ def _act_on(
     failures = sorted(reading.failures, key=lambda failure: failure.kind.value)
     acting = filter(readback.acts, reading.hits)
     watches = [Failure(FailureKind.WATCHPOINT, hit.step, NOWHERE, [], hit=hit) for hit in acting]
-    views = [(bool(failures), bool(watches), reading.overflowed, context.step.dropped)]
+    alert = context.ranks is not None and context.run.held_alert is not None
+    views = [(bool(failures), bool(watches), reading.overflowed, context.step.dropped, alert)]
     if context.ranks is not None:
         # What this rank did not flag, it cannot bring up now: the others have gone on.
-        views = context.ranks.gather(views[0]) if reading.ranks_must_talk else [(False,) * 4]
-    harmful, alarmed, overflowed, dropped = map(any, zip(*views, strict=True))
+        views = context.ranks.gather(views[0]) if reading.ranks_must_talk else [(False,) * 5]
+    harmful, alarmed, overflowed, dropped, alert = map(any, zip(*views, strict=True))
     if dropped:
         actions.apply(Decision(Action.SKIP), None, context)
     elif overflowed:
@@ -266,6 +268,8 @@ def _act_on(
         _resolve(failures, point.can_skip, context)
     if alarmed:
         _resolve(watches, point.can_skip, context, watch=True)
+    if alert and context.ranks is not None:
+        stop_together(context, context.ranks)
 
 
 def _resolve(

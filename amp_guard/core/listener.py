@@ -26,6 +26,9 @@ class StepListener:
         """The first step, from this one on, on which it wants to be called."""
         return NEVER
 
+    def before_backward(self, context: Context, roots: object) -> None:
+        """`roots` is the first argument of `backward`."""
+
     def before_clipping(self, context: Context, parameters: list[Tensor], bound: object) -> None:
         pass
 
@@ -38,6 +41,9 @@ class StepListener:
 
     def after_update(self, context: Context, judge: Judge, update: Update | None) -> None:
         """The step has been measured and is still recorded. It may have been skipped."""
+
+    def end_block(self, context: Context) -> None:
+        """A block is ending with no error. What followed its last update is still recorded."""
 
     def before_exit(self, context: Context) -> None:
         """The thread's last block is ending, and nothing will be told until the next begins."""

@@ -16,4 +16,4 @@ def awake(run: RunState, config: GuardConfig) -> tuple[list[StepListener], int]:
     """Those that want the run's present step, and the next step at which to ask again."""
     asked = [(each, each.next_step(run.step, config)) for each in map(run.listener, _KINDS)]
     soonest = min((step for _, step in asked), default=NEVER)
-    return [each for each, step in asked if step <= run.step], soonest
+    return [each for each, step in asked if step <= run.step], max(soonest, run.step + 1)

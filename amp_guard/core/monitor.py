@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from amp_guard import measure
-from amp_guard.core import discovery, listening, outputs
+from amp_guard.core import alerts, discovery, listening, outputs
 from amp_guard.core.backward import BackwardHandlers
 from amp_guard.core.blocks import Block, Blocks, GuardData
 from amp_guard.core.context import Context
@@ -20,7 +20,7 @@ from amp_guard.core.judge import Judge, SyncPoint
 from amp_guard.core.observers import Observers
 from amp_guard.core.phase import Phase
 from amp_guard.core.registry import is_root, record_of, run_of
-from amp_guard.core.router import Finish, Router
+from amp_guard.core.router import Finish, Handler, Router
 from amp_guard.core.run_state import RunState
 from amp_guard.core.step import Step
 from amp_guard.core.update import Update, check_by_hand, leave_unfinished
@@ -58,7 +58,7 @@ class Monitor:
         )
         self._recorder = Recorder(self._recording, WriteHandlers(*shielded))
         self._modes = ModeStack(self._recorder, self._make_tracer)
-        handlers = {
+        handlers: dict[Event, Handler] = {
             Event.MODULE: self._model_call,
             Event.FUNCTION: self._model_call,
             Event.INNER_MODULE: self._inner_module_call,
@@ -81,6 +81,7 @@ class Monitor:
             # A checkpoint with NaN in it must not replace a good one.
             Event.CHECKPOINT: lambda *call: judge.flush(),
             Event.LOAD: self._load_state_dict,
+            Event.CAST: partial(alerts.before_cast, self._context),
         }
         self._router = Router(self._modes, handlers, is_root)
         patches.attach(self._router)
@@ -190,6 +191,10 @@ class Monitor:
         self._count_update_by_hand()
         context, judge, block = self._context, self._judge, self.blocks[-1]
         step, site = context.step, call_sites.here()
+        if context.listeners:
+            context.tell("end_block")
+        if self._recording.last_tested is not None and len(self.blocks) == 1:
+            alerts.after_tests(context)
         if step.backwards and len(self.blocks) > 1:
             # The outer block will see the update, or judge in its place.
             return None if context.waits_for_update() else judge.sync(SyncPoint.FLUSH)
@@ -267,6 +272,8 @@ class Monitor:
     def _trim(self) -> None:
         """Keep the recording short where no update comes to release it, as in validation."""
         context, recording, judge = self._context, self._recording, self._judge
+        if recording.last_tested is not None:
+            alerts.after_tests(context)
         step, alive, leftovers = context.step, recording.alive(), []
         if alive and self.blocks.check_leftovers:
             leftovers = LeftoverCheck.of(recording, alive)
@@ -303,7 +310,16 @@ class Monitor:
 
     def _load_state_dict(self, function: Any, args: Any, kwargs: Any) -> Finish:
         self._judge.flush()
-        return lambda result, ok: self._recording.history.note_load(args[0], call_sites.here())
+
+        def loaded(result: Any, ok: bool) -> None:
+            if isinstance(args[0], nn.Module):
+                self._recording.history.note_load(args[0], call_sites.here())
+            else:
+                self._listeners_due = 0  # A resumed run is sampled as closely as a new one.
+            if ok:
+                alerts.after_load(self._context, args[0], [*args[1:], kwargs.get("state_dict")][0])
+
+        return loaded
 
     # Updates
 
@@ -423,8 +439,10 @@ class Monitor:
         try:
             if context.covered:
                 step.measure(None if update is None else update.gradients)
-                if step.outcome and step.dropped:
-                    step.restore()
+                if step.outcome:
+                    if step.dropped:
+                        step.restore()
+                    alerts.after_skip(context)
                 if context.observers is not None:
                     try:
                         context.observers.after_update(step, optimizer, parameters)

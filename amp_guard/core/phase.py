@@ -29,7 +29,7 @@ _STARTS = {
     Event.NEXT_BATCH: Phase.LOADING,
 }
 # A model may train itself in its forward pass.
-_NOT_IN_FORWARD = (Event.MODULE, Event.FUNCTION, Event.NEXT_BATCH, Event.OTHER)
+_NOT_IN_FORWARD = (Event.MODULE, Event.FUNCTION, Event.NEXT_BATCH, Event.CAST, Event.OTHER)
 
 TRANSITIONS: dict[Phase, dict[Event, Phase]] = {
     Phase.IDLE: _STARTS,

@@ -10,7 +10,6 @@ from amp_guard.core.context import Context
 from amp_guard.core.detectors import Check
 from amp_guard.core.distributed import Ranks
 from amp_guard.core.gradients import GradientCheck
-from amp_guard.core.step import Step
 from amp_guard.diagnose.failure import Failure
 from amp_guard.measure import Scan
 from amp_guard.vocabulary.notices import own_failure
@@ -45,7 +44,7 @@ def read(
             scans += check.scans
         # Watchpoints are evaluated on the host, so their verdict cannot be summed in advance.
         if ranks and observers is None and ranks.have_met(run.groups_met) and ranks.defers:
-            summary = _summarize_on_device(checks, scans, gradients, step, ranks)
+            summary = _summarize_on_device(checks, scans, gradients, context, ranks)
             scans.append(summary)
         scans += step.probes.scans() if step.probes.unread else ()
         scans += tracer.queue.pending() if tracer else ()
@@ -72,7 +71,9 @@ def read(
     if ranks is None:
         return Reading(failures, hits, overflowed) if failures or hits or overflowed else None
     if summary is None:
-        flag = bool(failures or overflowed or step.dropped) or any(map(acts, hits))
+        flag = bool(failures or overflowed or step.dropped or run.held_alert) or any(
+            map(acts, hits)
+        )
         squares = gradients.own_shard_squares() if gradients else 0.0
         with torch.inference_mode(False), measure.hidden():
             mine = torch.tensor([flag, squares], dtype=torch.float64, device=ranks.device)
@@ -91,11 +92,12 @@ def _summarize_on_device(
     checks: Sequence[Check],
     scans: list[Scan],
     gradients: GradientCheck | None,
-    step: Step,
+    context: Context,
     ranks: Ranks,
 ) -> Scan:
     tolerated = {check.scans[0]: rows for check in checks if (rows := check.known_infinite())}
-    flag = step.dropped or any(check.is_failure for check in checks)
+    flag = context.step.dropped or context.run.held_alert is not None
+    flag = flag or any(check.is_failure for check in checks)
     weights = gradients.shard_weights() if gradients else {}
     with torch.inference_mode(False):
         mine = measure.summarize(scans, tolerated, weights, flag, ranks.device)

@@ -49,6 +49,8 @@ class Step:
     trained = False
     """A model in training has decided whose run this is."""
     backwards = 0
+    restarts = 0
+    """How often the loop has thrown its gradients away."""
     site = NOWHERE
     """Of the last backward or model call."""
     zeroed = _lacks_copies = False
@@ -271,7 +273,7 @@ class Step:
         if self.dropped:
             run.count_skip(dropped=True)
             self.restore()
-        self.incident, self.outcome = None, Outcome.OPEN
+        self.incident, self.outcome, self.restarts = None, Outcome.OPEN, self.restarts + 1
         self.forget_backward()
 
     def forget_backward(self) -> None:

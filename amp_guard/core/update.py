@@ -37,7 +37,7 @@ class Update:
         self.optimizer, self._site = optimizer, call_sites.here(3)
         self.parameters = parameters_of([optimizer])
         self.record = record_of(optimizer)
-        self._had_state = bool(getattr(optimizer, "state", None))
+        self.had_state = bool(getattr(optimizer, "state", None))
         self._hidden: list[tuple[Tensor, Tensor]] = []
         self._states: list[tuple[dict[str, Any], dict[str, Any]]] = []
 
@@ -136,7 +136,7 @@ class Update:
 
     def put_back_gradients(self) -> None:
         """As zeros, because the loop may read them, or may add to them."""
-        if self._states and not self._had_state:
+        if self._states and not self.had_state:
             self.optimizer.state.clear()
         while self._states:
             state, before = self._states.pop()
@@ -150,7 +150,7 @@ class Update:
         peak = self.gradients.applied_peak() if self.gradients else None
         plan = self.record.optimizer_plan
         check = plan.check(run, self.optimizer, self.parameters, self._site, peak)
-        check.had_state = self._had_state
+        check.had_state = self.had_state
         return check
 
 

@@ -55,6 +55,7 @@ class Event(enum.StrEnum):
     NEXT_BATCH = enum.auto()
     CHECKPOINT = enum.auto()
     LOAD = enum.auto()
+    CAST = enum.auto()
     OTHER = enum.auto()
     """Nothing to check, and too slow under the recorder."""
 
@@ -291,7 +292,7 @@ _ZERO_EVENTS = {
 _ENGINE_EVENTS = {"_backward_epilogue": Event.OTHER, "save_checkpoint": Event.CHECKPOINT}
 _CHECKPOINT_CALLS = (
     (nn.Module, ("state_dict", "__getstate__")),
-    (Optimizer, ("state_dict", "load_state_dict")),
+    (Optimizer, ("state_dict",)),
     (torch, ("save",)),
 )
 # These leave their fast path, which has other results, when they see a torch function mode.
@@ -304,7 +305,8 @@ _patches = [
     _Patch(torch.Tensor, "backward", _reporting(Event.BACKWARD)),
     _Patch(Optimizer, "zero_grad", _reporting(Event.ZERO_GRAD)),
     _Patch(nn.Module, "zero_grad", _reporting(Event.ZERO_GRAD)),
-    _Patch(nn.Module, "load_state_dict", _reporting(Event.LOAD)),
+    *(_Patch(kind, "load_state_dict", _reporting(Event.LOAD)) for kind in (nn.Module, Optimizer)),
+    *(_Patch(nn.Module, name, _reporting(Event.CAST)) for name in ("half", "to", "type")),
     _Patch(GradScaler, "__init__", _noticing_subclasses),
     *(_Patch(kind, "forward", _reporting(_FUNCTION, bound=True)) for kind in _FAST_PATH_MODULES),
     *(_Patch(kind, "__next__", _reporting(Event.NEXT_BATCH)) for kind in compat.loader_iterators()),

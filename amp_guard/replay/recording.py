@@ -174,6 +174,8 @@ class Recording:
     def _reset(self) -> None:
         self.differentiation: RecordedCall | None = None
         """The last call of `autograd.grad`."""
+        self.last_tested: tuple[Slot, Tensor | None] | None = None
+        """The last result that the loop tested for NaN, with its value if that is one number."""
         self.exports: list[RecordedCall] = []
         """The last calls that handed a non-finite value to Python or NumPy."""
         self.models: list[RecordedCall] = []
@@ -293,6 +295,8 @@ class Recording:
     def note_test(self, tensor: Tensor, mark: Literal["tested", "validated"] = "tested") -> None:
         slot = self.reference(tensor)
         calls = [slot.call] if isinstance(slot, Slot) else []
+        if isinstance(slot, Slot) and mark == "tested":
+            self.last_tested = slot, tensor.detach() if tensor.numel() == 1 else None
         while calls:
             call = calls.pop()
             if not (getattr(call, mark) or call.dropped):

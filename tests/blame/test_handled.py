@@ -159,11 +159,12 @@ def test_a_last_batch_that_the_loop_drops_is_no_harm():
 
 def test_a_loop_that_drops_step_after_step_is_told():
     model, ((x, y),) = net(), batches(1, {0: FORWARD})
-    with pytest.warns(amp_guard.GuardWarning, match="by the loop"), amp_guard.check():
+    with amp_guard.check() as guard:
         for _ in range(52):
             model.zero_grad()
             (loss := F.mse_loss(model(x), y)).backward()
             assert loss.isnan()
+    assert [(alert.cause, alert.op) for alert in guard.alerts] == [("no_progress", "log")]
 
 
 @pytest.mark.parametrize(

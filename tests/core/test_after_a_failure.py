@@ -95,11 +95,9 @@ def test_a_bad_batch_is_still_skipped_after_the_loop_s_own_restore(bad_at):
 
 def test_a_watch_that_drops_every_step_says_so():
     watch = [amp_guard.Watch("threshold", target="loss", max_gt=0, action="skip")]
-    with (
-        pytest.warns(amp_guard.GuardWarning, match="not being trained"),
-        amp_guard.check(watch=watch),
-    ):
+    with amp_guard.check(watch=watch) as guard:
         train(net(), batches(60))
+    assert [alert.cause for alert in guard.alerts] == ["no_progress"]
 
 
 class FitsOnlyCompiled(nn.Linear):

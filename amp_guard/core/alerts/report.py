@@ -2,10 +2,27 @@
 
 from amp_guard.core import telling
 from amp_guard.core.context import Context
-from amp_guard.core.distributed import own_rank
+from amp_guard.core.distributed import Ranks, own_rank
 from amp_guard.evidence.message import render_message
+from amp_guard.hooks import call_sites
+from amp_guard.hooks.call_sites import Site
 from amp_guard.vocabulary.errors import NumericsError
 from amp_guard.vocabulary.records import Incident
+
+
+def describe(kind: str, title: str, phase: str, site: Site, context: Context) -> Incident:
+    """An alert at the user's line in `site`, which has yet to be given its evidence."""
+    incident = Incident(context.run.step, phase, kind, harm="alert")
+    incident.headline = headline(title, context)
+    incident.stack = call_sites.frames(site, context.config.stack_depth)
+    if frame := call_sites.user_frame(site):
+        incident.frame, incident.file, incident.line = frame, frame.file, frame.line
+        incident.context = call_sites.surroundings(frame)
+    return incident
+
+
+def headline(title: str, context: Context) -> str:
+    return f"{title} at step {context.run.step:,} (alert, rank {own_rank()})"
 
 
 def report(incident: Incident, context: Context) -> None:
@@ -15,10 +32,8 @@ def report(incident: Incident, context: Context) -> None:
     one that raised alone would leave the others waiting in a collective.
     """
     run, mode = context.run, context.config.alerts
-    place = incident.cause, incident.file, incident.line, incident.op
-    if mode == "off" or not run.add_alert(
-        place if incident.file else (*place, incident.module), incident
-    ):
+    place = (incident.file, incident.line) if incident.file else incident.module
+    if mode == "off" or not run.add_alert((incident.cause, incident.op, place), incident):
         return
     incident.harm, incident.rank = "alert", own_rank()
     if (positions := context.blocks.positions) and (told := positions.of(incident)):
@@ -32,11 +47,16 @@ def report(incident: Incident, context: Context) -> None:
         run.hold_alert(incident)
 
 
+def stop_together(context: Context, ranks: Ranks) -> None:
+    """Every rank is here, and one or more of them hold an alert."""
+    held = context.run.held_alert
+    first = next(filter(None, ranks.gather(held)))
+    stop(held or first, context)
+
+
 def stop(incident: Incident, context: Context) -> None:
-    """Raise an alert, which may be another rank's."""
-    held = context.run.take_held_alert()
     telling.log_stop(incident)
-    if held is None or held.rank != incident.rank:
+    if context.run.take_held_alert() is None:
         context.blocks.add_alert(incident)
         telling.call_listeners(incident, context.blocks)
     raise NumericsError(render_message(incident), incident)

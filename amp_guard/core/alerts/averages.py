@@ -1,0 +1,145 @@
+"""Averages and target networks that the loop updates, in steps too small for their 16 bits."""
+
+from collections.abc import Iterator
+from itertools import chain, islice
+from operator import attrgetter, itemgetter
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from amp_guard.core.alerts import loop_code, sampling
+from amp_guard.core.alerts.report import describe, report
+from amp_guard.core.alerts.sampling import NARROW, Sample
+from amp_guard.core.context import Context
+from amp_guard.core.optimizer_plan import parameters_of
+from amp_guard.hooks import compat
+from amp_guard.hooks.call_sites import Site
+from amp_guard.replay.recording import RecordedCall
+from amp_guard.vocabulary.names import dtype_name
+from amp_guard.vocabulary.numbers import counted
+
+_ELEMENTS, _TENSORS, _CANDIDATES, _LINES = 128, 12, 96, 4
+_LEAST_STEPS, _LEAST_SAMPLES = 20, 3
+_SPACINGS, _SHARE_OF_VALUE = 8, 0.05
+"""By both of these, a value must differ from the weight that it follows."""
+_LEAST_VALUES, _STUCK = 8, 0.6
+_inputs, _tensor, _dtype = attrgetter("inputs"), itemgetter(0), attrgetter("dtype")
+
+
+class _Pair(NamedTuple):
+    weight: Tensor
+    old: Tensor
+    new: Tensor
+    """The average before and after. They are one tensor where it is written in place."""
+
+
+class _Window(NamedTuple):
+    """Samples of the averages that one line updates."""
+
+    weights: list[int]
+    steps: list[int]
+    samples: list[Sample]
+
+
+class LostAverages:
+    """An average may follow at first, while its decay warms up, so each window is judged anew."""
+
+    def __init__(self) -> None:
+        self._windows: dict[object, _Window | None] = {}
+        """By line. None once it has had its alert."""
+
+    def look(self, context: Context) -> None:
+        calls = [call for call in context.step.recording.calls if not call.from_model]
+        if NARROW.isdisjoint(map(_dtype, map(_tensor, chain.from_iterable(map(_inputs, calls))))):
+            return
+        lines: dict[object, tuple[Site, dict[int, _Pair]]] = {}
+        for call, pair in _updates(context):
+            pairs = lines.setdefault(tuple(call.site.stack[:2]), (call.site, {}))[1]
+            pairs.setdefault(id(pair.weight), pair)
+        for line, (site, pairs) in islice(lines.items(), _LINES):
+            if self._windows.get(line, ()) is not None:
+                self._follow(line, site, sampling.spread(list(pairs.values()), _TENSORS), context)
+
+    def _follow(self, line: object, site: Site, pairs: list[_Pair], context: Context) -> None:
+        step, weights = context.run.step, [id(pair.weight) for pair in pairs]
+        window = self._windows.get(line)
+        if window is None or window.weights != weights or window.steps[-1] > step:
+            window = self._windows[line] = _Window(weights, [], [])
+        elif window.steps[-1] == step:
+            return
+        window.steps.append(step)
+        window.samples.append(Sample(list(chain.from_iterable(pairs)), _ELEMENTS))
+        steps = step - window.steps[0]
+        if len(window.steps) < _LEAST_SAMPLES or steps < _LEAST_STEPS:
+            return
+        first, before, now = sampling.read([window.samples[0], *window.samples[-2:]])
+        self._windows[line] = _Window(weights, [step], window.samples[-1:])
+        behind, stuck = np.zeros((2, len(pairs)), np.int64)
+        for number, pair in enumerate(pairs):
+            weight, old, new = now[3 * number : 3 * number + 3]
+            gap, earlier_gap = weight - new, before[3 * number] - new
+            least = _SPACINGS * sampling.spacing(new, pair.new.dtype)
+            least = np.maximum(least, _SHARE_OF_VALUE * abs(new))
+            lags = (abs(gap) >= least) & (gap * earlier_gap > 0) & (new != 0)
+            behind[number] = lags.sum()
+            stuck[number] = (lags & (new == old) & (new == first[3 * number + 2])).sum()
+        if stuck.sum() >= max(_LEAST_VALUES, _STUCK * behind.sum()):
+            self._windows[line] = None
+            harmed = [pair for pair, count in zip(pairs, stuck, strict=True) if count]
+            _report(harmed, int(stuck.sum()), int(behind.sum()), steps, site, context)
+
+
+def _updates(context: Context) -> Iterator[tuple[RecordedCall, _Pair]]:
+    """Where a narrow tensor becomes a weighted sum of itself and of one trained weight."""
+    recording, optimizers = context.step.recording, context.run.optimizers
+    trained = parameters_of(optimizers) or [p for p in context.trainable() if p.grad is not None]
+    weights = {_place(weight): weight for weight in trained if sampling.can_sample(weight)}
+    made = ((slot.call, slot.index, tensor) for tensor, slot in recording.alive())
+    candidates = [
+        (call, index, new)
+        for call, index, new in chain(loop_code.writes(recording), made)
+        if new.dtype in NARROW and not call.from_model and call.gradient_of is None
+    ]
+    by_line: dict[object, list[tuple[RecordedCall, int, Tensor]]] = {}
+    for each in candidates:
+        by_line.setdefault(tuple(each[0].site.stack[:2]), []).append(each)
+    for same_line in by_line.values():
+        for call, index, new in sampling.spread(same_line, _CANDIDATES):
+            terms = loop_code.terms_of(call, index)
+            if terms is None or terms.gradients or 0 in terms.factors:
+                continue
+            if not all(map(sampling.can_sample, [new, *terms.tensors])):
+                continue
+            sources = {_place(tensor): tensor for tensor in terms.tensors}
+            followed = [weights[place] for place in sources if place in weights]
+            others = [tensor for place, tensor in sources.items() if place not in weights]
+            if len(followed) == len(others) == 1 and _place(new) not in weights:
+                pair = _Pair(followed[0], others[0], new)
+                if len({compat.local(tensor).shape for tensor in pair}) == 1:
+                    yield call, pair
+
+
+def _place(tensor: Tensor) -> tuple[int, torch.device]:
+    """The same for a parameter and for its entry in a `state_dict`."""
+    local = compat.local(tensor)
+    return local.data_ptr(), local.device
+
+
+def _report(
+    pairs: list[_Pair], stuck: int, behind: int, steps: int, site: Site, context: Context
+) -> None:
+    dtype, names = dtype_name(pairs[0].new.dtype), context.names()
+    title = f"updates of an average round away in {dtype}"
+    alert = describe("lost_updates", title, "state", site, context)
+    alert.harmed_names = [f"the average of {names.tensor(pair.weight)}" for pair in pairs]
+    alert.event = f"the result is stored in {dtype}"
+    alert.explanation = [
+        f"of {counted(behind, 'sampled value')} that are {_SHARE_OF_VALUE:.0%} or more away from "
+        f"the weights that they follow, {stuck:,} are where they were {steps:,} steps ago",
+        f"{dtype} loses a change of less than half its spacing, which is at least "
+        f"{torch.finfo(pairs[0].new.dtype).eps / 4:.2%} of the value",
+    ]
+    alert.advice = ["keep the average in float32, and cast a copy of it where you need one"]
+    report(alert, context)

@@ -1,0 +1,83 @@
+"""A few elements of each of some tensors, copied on the device and read when they are needed."""
+
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from amp_guard import measure
+from amp_guard.hooks import compat
+
+Item = TypeVar("Item")
+Values = NDArray[np.float64]
+
+NARROW = frozenset({torch.float16, torch.bfloat16})
+
+
+class Sample:
+    """Tensors of one size are sampled at the same places."""
+
+    def __init__(self, tensors: Sequence[Tensor], most: int) -> None:
+        by_device: dict[torch.device, dict[int, Tensor]] = {}
+        with measure.hidden():
+            for index, tensor in enumerate(tensors):
+                part = _elements(compat.local(tensor).detach(), most)
+                by_device.setdefault(part.device, {})[index] = part
+            self._copies = [
+                ({i: len(part) for i, part in parts.items()}, torch.cat([*parts.values()]))
+                for parts in by_device.values()
+            ]
+
+
+def read(samples: Sequence[Sample]) -> list[list[Values]]:
+    """For each sample, the elements of each of its tensors, with one wait for all."""
+    copies = [sample._copies for sample in samples]  # noqa: SLF001
+    scans = [[measure.scan_of(copy) for _, copy in each] for each in copies]
+    measure.read_back(scan for each in scans for scan in each)
+    results = []
+    for groups, scanned in zip(copies, scans, strict=True):
+        found: dict[int, Values] = {}
+        for (lengths, _), scan in zip(groups, scanned, strict=True):
+            ends = np.cumsum(list(lengths.values()))
+            found.update(zip(lengths, np.split(scan.rows.ravel(), ends[:-1]), strict=True))
+        results.append([found[index] for index in range(len(found))])
+    return results
+
+
+def can_sample(tensor: Any) -> bool:
+    """Whether it holds plain floating-point numbers, on this rank and at this moment."""
+    if not isinstance(tensor, Tensor):
+        return False
+    local = compat.local(tensor)
+    return (
+        type(local) in compat.PLAIN_TYPES
+        and local.layout is torch.strided
+        and local.is_floating_point()
+        and local.itemsize > 1
+        and not (local.is_meta or local.is_nested or compat.is_packed(tensor))
+        and local.numel() > 0
+        and compat.has_memory(local)
+    )
+
+
+def spread(items: Sequence[Item], most: int) -> list[Item]:
+    """Up to `most` of them, evenly spaced."""
+    count = min(len(items), most)
+    return [items[number * len(items) // count] for number in range(count)]
+
+
+def spacing(values: Values, dtype: torch.dtype) -> Values:
+    """From each value to the next larger one of the dtype."""
+    info = torch.finfo(dtype)
+    return np.ldexp(info.eps / 2, np.frexp(np.maximum(np.abs(values), info.tiny))[1])
+
+
+def _elements(tensor: Tensor, most: int) -> Tensor:
+    # An odd stride does not stay in one column of a matrix whose width is a power of two.
+    stride = -(-tensor.numel() // most) | 1
+    if tensor.is_contiguous():
+        return tensor.view(-1)[::stride]
+    return tensor.take(torch.arange(0, tensor.numel(), stride, device=tensor.device))
