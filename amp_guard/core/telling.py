@@ -24,6 +24,8 @@ def log_going_on(incident: Incident) -> None:
     )
     if incident.count == 1:
         text = render_message(incident)
+    elif incident.remedy in ("float32", "rollback"):
+        text = f"{incident.headline}; {'; '.join(incident.state)}"
     elif incident.skipped:
         outcome = "the step was dropped" if incident.stage == "train" else "the run goes on"
         text = f"{incident.headline}; {outcome}"
