@@ -89,6 +89,19 @@ def _refill(container: Any, contents: Any) -> None:
 
 
 @contextlib.contextmanager
+def gradients_aside(leaves: Iterable[torch.Tensor]) -> Iterator[None]:
+    """Their gradients are None inside, and what they were on exit."""
+    saved = [(leaf, leaf.grad) for leaf in leaves]
+    for leaf, _ in saved:
+        leaf.grad = None
+    try:
+        yield
+    finally:
+        for leaf, gradient in saved:
+            leaf.grad = gradient
+
+
+@contextlib.contextmanager
 def preserved(modules: Iterable[nn.Module], *, values: bool = True) -> Iterator[None]:
     """On exit, put back RNG and the modules' attributes, gradients and buffers.
 
@@ -102,18 +115,14 @@ def preserved(modules: Iterable[nn.Module], *, values: bool = True) -> Iterator[
     parameters = {
         p: None for part in parts for p in parameter_table(part).values() if p is not None
     }
-    gradients = [(parameter, parameter.grad) for parameter in parameters]
     tensors = []
     if values:
         held += [buffer for part in parts for buffer in buffer_table(part).values()]
         tensors = [(value, value.detach().clone()) for value in held if is_copyable(value)]
-    for parameter, _ in gradients:
-        parameter.grad = None
     try:
-        yield
+        with gradients_aside(parameters):
+            yield
     finally:
-        for parameter, gradient in gradients:
-            parameter.grad = gradient
         for tensor, saved in tensors:
             if tensor.shape != saved.shape:
                 tensor.data = saved
