@@ -6,7 +6,7 @@ import functools
 import inspect
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import TracebackType
 from typing import Any, ParamSpec, TypeVar
 
@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from amp_guard.core.blocks import Block, GuardData
 from amp_guard.core.monitor import Monitor
 from amp_guard.core.position import Position, Positions
+from amp_guard.core.recovery import Recovery, saved_state
 from amp_guard.core.registry import run_of
 from amp_guard.core.rerun import Rerun
 from amp_guard.core.run_state import RunState
@@ -79,6 +80,21 @@ class Guard(GuardData):
     def metrics(self) -> dict[str, float]:
         """Counters, and the last step's loss scale, gradient norm and float16 headroom."""
         return self.run.metrics()
+
+    def state_dict(self) -> dict[str, Any]:
+        """For a checkpoint: counters, the spike detector's state and the modules in float32."""
+        return saved_state.save(self.run, self.config)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """With `check(model)`, the modules go back into float32 at once; else after a step."""
+        if saved_state.is_readable(state_dict):
+            saved_state.load(self.run, state_dict)
+            if self.config.recover and self.model is not None:
+                self.run.listener(Recovery).kept.resume([self.model])
+
+    def remove_float32(self) -> None:
+        """Give the modules that `recover` keeps in float32 their own precision back."""
+        self.run.listener(Recovery).kept.remove()
 
     def __enter__(self) -> Guard:
         self.open()

@@ -35,14 +35,10 @@ def name_samples(diagnosis: Diagnosis, failures: list[Failure], context: Context
     failed = batches
     if incident.op is not None and incident.phase in ("input", "forward", "backward"):
         with patches.unobserved():
-            loaded = list(map(_loaded, batches))
+            loaded = list(map(loaded_of, batches))
             finder = RowFinder(diagnosis, failures, step.replay_input(), loaded)
             found = finder.find()
-            orders = {
-                n: order_of(batches[n].collate) for n in {f.batch for f in found} if n is not None
-            }
-            samples = [_sample(each, batches, orders) for each in found[:_MOST_SAMPLES]]
-        incident.samples = list({(s.micro_batch, s.row): s for s in samples}.values())
+            incident.samples = samples_of(found, batches)
         incident.notes += dict.fromkeys(finder.notes)
         if len(found) > _MOST_SAMPLES:
             incident.notes.append(f"{len(found):,} samples are at fault; the first are listed")
@@ -54,7 +50,13 @@ def name_samples(diagnosis: Diagnosis, failures: list[Failure], context: Context
         incident.epoch, incident.batch_index = failed[-1].epoch, failed[-1].batch_index
 
 
-def _loaded(batch: MicroBatch) -> Loaded:
+def samples_of(found: list[Found], batches: list[MicroBatch]) -> list[Sample]:
+    orders = {n: order_of(batches[n].collate) for n in {f.batch for f in found} if n is not None}
+    samples = [_sample(each, batches, orders) for each in found[:_MOST_SAMPLES]]
+    return list({(s.micro_batch, s.row): s for s in samples}.values())
+
+
+def loaded_of(batch: MicroBatch) -> Loaded:
     texts = (len(value) for _, value in _columns(batch.data) if _holds_text(value))
     size = len(batch.indices) if batch.indices else next(texts, None)
     return Loaded.of(batch.data, size, batch.collate is default_collate)

@@ -118,7 +118,8 @@ class GuardConfig(Options):
 
     @property
     def can_drop(self) -> bool:
-        return self.skip_bad_steps > 0 or any(watch.action == "skip" for watch in self.watch)
+        skips = self.skip_bad_steps > 0 or self.recover > 0
+        return skips or any(watch.action == "skip" for watch in self.watch)
 
     def require_dump_for_debugger(self) -> None:
         """Not checked on construction, because a guard around this one may have the dump."""
