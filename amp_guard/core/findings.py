@@ -8,9 +8,11 @@ import numpy as np
 
 from amp_guard import measure
 from amp_guard.core.context import Context
+from amp_guard.core.onset import Onset, find_onset, layers_at
 from amp_guard.core.optimizer_plan import parameters_of, state_of
 from amp_guard.diagnose.failure import Diagnosis, FailureKind
 from amp_guard.hooks import compat
+from amp_guard.vocabulary.notices import own_failure
 from amp_guard.vocabulary.numbers import figure, listed
 from amp_guard.vocabulary.records import Incident, StepRecord
 
@@ -29,7 +31,8 @@ def complete(
     """`earlier` is the same fault's last incident. `bad_batches` have been outlived in a row."""
     run, incident = context.run, diagnosis.incident
     _add_history(incident, context)
-    diverging = _diverging(incident)
+    onset = _add_onset(incident, context)
+    diverging = _diverging(incident, onset)
     limit = context.config.skip_bad_steps
     if bad_batches:
         incident.state.insert(
@@ -40,9 +43,18 @@ def complete(
     incident.state += [] if diverging else _way_to_go_on(diagnosis, context, stops)
     if earlier is not None and not incident.advice:
         incident.advice = list(earlier.advice)
+    elif onset is not None and onset.is_sudden:
+        # Unless float16 was too narrow for it, the op that met the NaN is not what needs mending.
+        is_float16 = any(output.dtype == "float16" for output in incident.outputs)
+        incident.advice[: 0 if is_float16 else None] = [
+            f"look at the batch of step {onset.step:,}, and at what changed just before it",
+            "go back to a checkpoint from before that step; with spikes=True the guard tries such "
+            "a step at once, and names its cause",
+        ]
     elif diverging and incident.phase in ("forward", "backward", "optimizer"):
         incident.advice.insert(0, "the run was diverging before this: lower the learning rate")
-    if incident.op is None and incident.cause in ("unknown", "scale_collapse"):
+    is_unplaced = incident.op is None and incident.cause in ("unknown", "scale_collapse")
+    if is_unplaced and incident.harm != "spike":
         _trace_live(diagnosis, context, stops)
     else:
         run.stop_tracing()
@@ -61,6 +73,8 @@ def _state_of_the_run(
     put_back = raises and diagnosis.can_drop and not context.updated
     if diagnosis.ruined:
         said.append(_damage(diagnosis, context))
+    elif incident.harm == "spike":
+        said.append("the update was not applied" if raises else "training goes on")
     elif incident.harm in _BEFORE_UPDATE:
         said.append(_weights(diagnosis, context, diverging) if raises else "training goes on")
     elif incident.harm == "state" and put_back:
@@ -108,7 +122,7 @@ def _bad_weights(context: Context) -> list[str]:
 
 
 def _way_to_go_on(diagnosis: Diagnosis, context: Context, raises: bool) -> list[str]:
-    incident, skips = diagnosis.incident, context.config.skip_bad_steps
+    incident, skips = diagnosis.incident, context.config.skip_bad_steps or context.config.recover
     if incident.skipped or skips or incident.harm in ("watchpoint", "error", "strict"):
         return []
     if incident.harm == "output":
@@ -138,8 +152,23 @@ def _add_history(incident: Incident, context: Context) -> None:
     incident.history = history
 
 
-def _diverging(incident: Incident) -> str | None:
+def _add_onset(incident: Incident, context: Context) -> Onset | None:
+    """A spike has found its own. A value that came from outside has none."""
+    if incident.phase in ("input", "state") or incident.harm in ("spike", "hyperparameter"):
+        return None
+    if (onset := find_onset(incident.history, incident.step)) is not None:
+        incident.onset, incident.onset_notes = onset.step, [str(onset)]
+        try:
+            incident.onset_notes += filter(None, [layers_at(onset, incident.history, context)])
+        except Exception as error:
+            own_failure("the layers in which the trouble began could not be found", error)
+    return onset
+
+
+def _diverging(incident: Incident, onset: Onset | None) -> str | None:
     """What grew a thousandfold in the steps before this one, if anything did."""
+    if incident.harm == "spike":
+        return None
     earlier = [record for record in incident.history if record.step < incident.step]
     for field, title in (("loss", "loss"), ("grad_norm", "gradient norm")):
         points = [(abs(getattr(record, field) or 0), record.step) for record in earlier]
@@ -148,7 +177,7 @@ def _diverging(incident: Incident) -> str | None:
         start = max(known[: max(min(len(known) // 2, 5), 1)], default=None)
         if start is not None and known[-1][0] > _DIVERGED * start[0]:
             return f"the {title} had grown from {figure(start[0])} to {figure(known[-1][0])}"
-    return None
+    return onset and f"the {onset.what} has been high since step {onset.step:,}"
 
 
 def _trace_live(diagnosis: Diagnosis, context: Context, raises: bool) -> None:

@@ -23,10 +23,19 @@ _TITLES = {
     "bad_state": "non-finite state",
     "scale_collapse": "loss scale collapse",
 }
+_SPIKES = {
+    "bad_input": "harmful batch",
+    "bad_state": "corrupted state",
+    "learning_rate": "harmful learning rate",
+    "precision": "loss of precision",
+    "attention_logits": "growing attention logits",
+}
 
 
 def headline(incident: Incident) -> str:
-    if incident.cause == "overflow":
+    if incident.harm == "spike":
+        title = _SPIKES.get(incident.cause, "loss spike")
+    elif incident.cause == "overflow":
         bad = (info.dtype for info in incident.outputs if info.stats and not info.stats.finite)
         title = f"{next(bad, None) or ''} overflow".strip()
     elif incident.cause == "watchpoint":
@@ -42,6 +51,7 @@ def render_message(incident: Incident) -> str:
     facts = [
         *_labelled("cause", incident.explanation),
         *_samples(incident),
+        *_labelled("onset", places.onset(incident)),
         *_labelled("trend", _trend(incident)),
         *_labelled("spread", _spread(incident)),
         *_harmed(incident),

@@ -17,6 +17,12 @@ def batch(incident: Incident) -> str:
     return ", ".join(f"{name} {number}" for name, number in known.items() if number is not None)
 
 
+def onset(incident: Incident) -> list[str]:
+    if incident.onset is None:
+        return []
+    return incident.onset_notes or [f"the trouble began at step {incident.onset:,}"]
+
+
 def row(incident: Incident, sample: Sample) -> str:
     """The incident's batch is that of its first sample."""
     first = incident.samples[0].micro_batch

@@ -65,6 +65,8 @@ class ReplayInput:
     with_all_ranks: bool = False
     """Every rank is replaying too, so collectives may run."""
     attributes: list[OldAttribute] = field(default_factory=list)
+    weights: dict[int, torch.Tensor] = field(default_factory=dict)
+    """Other values for trained parameters, by their ids."""
 
 
 class Replayed(NamedTuple):
@@ -103,20 +105,10 @@ def replay(
     backward: bool = True,
     autocast_to: torch.dtype | None = None,
 ) -> Replayed:
-    recording = source.recording
-    modules = [e.function for e in recording.calls if isinstance(e.function, nn.Module)]
-    modules += [m for e in recording.calls for ref in e.site.modules if (m := ref()) is not None]
     with contextlib.ExitStack() as stack:
-        player = _Player(source, stack, backward, autocast_to)
-        stack.enter_context(patches.unobserved(replaying=player))
-        stack.enter_context(compat.eager())
-        stack.enter_context(warnings.catch_warnings(action="ignore"))
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(_as_fabric_backward())
-        player.rewind([*source.models, *modules])
-        player.rewind_attributes()
-        stack.callback(player.tracer.undo)
-        stack.callback(torch.clear_autocast_cache)
+        tracer = UndoingTracer(source.with_all_ranks)
+        player = Player(source, stack, tracer, backward, autocast_to)
+        player.prepare()
         player.tracer.provenance.unchanged = player.unchanged_storages()
         player.unwrite()
         with player.tracer:
@@ -134,16 +126,19 @@ def replay(
         )
 
 
-class _Player:
+class Player:
+    """One replay. All that it changes is put back as `stack` closes."""
+
     def __init__(
         self,
         source: ReplayInput,
         stack: contextlib.ExitStack,
+        tracer: UndoingTracer,
         backward: bool,
         autocast_to: torch.dtype | None,
     ) -> None:
         self.source = source
-        self.tracer = UndoingTracer(source.with_all_ranks)
+        self.tracer = tracer
         self.peaks: dict[nn.Module, float] = {}
         self.met: list[nn.Module] = []
         self.last: Taint | None = None
@@ -158,6 +153,20 @@ class _Player:
         self._stand_ins: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self._results: dict[RecordedCall, list[torch.Tensor]] = {}
         self._failures: dict[RecordedCall, str] = {}
+
+    def prepare(self) -> None:
+        stack, calls = self._stack, self.source.recording.calls
+        modules = [call.function for call in calls if isinstance(call.function, nn.Module)]
+        modules += [m for call in calls for ref in call.site.modules if (m := ref()) is not None]
+        stack.enter_context(patches.unobserved(replaying=self))
+        stack.enter_context(compat.eager())
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(_as_fabric_backward())
+        self.rewind([*self.source.models, *modules])
+        self.rewind_attributes()
+        stack.callback(self.tracer.undo)
+        stack.callback(torch.clear_autocast_cache)
 
     def before_module(self, module: nn.Module) -> None:
         if module not in self._parts:
@@ -340,7 +349,7 @@ class _Player:
         if not tensor.requires_grad or (is_parameter and self.source.with_all_ranks):
             return tensor
         with measure.hidden() if not compat.is_sharded(tensor) else contextlib.nullcontext():
-            values = tensor.detach()
+            values = self.source.weights.get(id(tensor), tensor).detach()
         twin = nn.Parameter(values) if is_parameter else values.requires_grad_()
         vars(twin).update(vars(tensor))
         for hook in compat.gradient_hooks(tensor) if tensor.is_leaf else ():

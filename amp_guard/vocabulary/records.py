@@ -173,6 +173,8 @@ class Incident:
     """Runs the step again, where its dump holds what that takes."""
     onset: int | None = None
     """The step at which the trouble began, if the history shows an earlier one."""
+    onset_notes: list[str] = field(default_factory=list)
+    """What happened at that step, and in which layers."""
     remedy: str | None = None
     """What `recover` did: `skip`, `float32` or `rollback`."""
 

@@ -1,7 +1,5 @@
-"""Finite harm."""
+"""Finite harm: suspected from the scans, and confirmed by replays of this and earlier batches."""
 
-from amp_guard.core.listener import StepListener
+from amp_guard.core.spikes.detector import Spikes
 
-
-class Spikes(StepListener):
-    pass
+__all__ = ["Spikes"]

@@ -26,6 +26,7 @@ _HARMS = {
     "scale": "The gradients overflowed even at the lowest loss scale",
     "output": "An output was not finite",
     "strict": "Under strict, any value that is not finite is an incident",
+    "spike": "Every value is finite, but the run is being harmed",
     "watchpoint": "A watchpoint fired",
 }
 _PROSE = re.compile(r"[a-z]+[,:]? ")

@@ -55,6 +55,7 @@ class Timeline:
     limit: Tick | None
     failure: float
     """Where the incident's step is."""
+    onset: Tick | None
 
 
 def timelines(incident: Incident, limits: Limits) -> list[Timeline]:
@@ -63,15 +64,16 @@ def timelines(incident: Incident, limits: Limits) -> list[Timeline]:
     if len({record.step for record in records}) < 2:
         return []
     return [
-        _timeline(name, records, incident.step, limits if name in _ACTIVATIONS else None)
+        _timeline(name, records, incident, limits if name in _ACTIVATIONS else None)
         for name in _TITLES
         if any(getattr(record, name) is not None for record in records)
     ]
 
 
 def _timeline(
-    name: str, records: Sequence[StepRecord], failed: int, limits: Limits | None
+    name: str, records: Sequence[StepRecord], incident: Incident, limits: Limits | None
 ) -> Timeline:
+    failed, onset = incident.step, incident.onset
     first, last = min(records[0].step, failed), max(records[-1].step, failed)
 
     def x(step: int) -> float:
@@ -107,6 +109,7 @@ def _timeline(
         logarithmic=logarithmic,
         limit=Tick(y(_tame(near.largest)), near.label) if near else None,
         failure=x(failed),
+        onset=Tick(x(onset), "onset") if onset is not None and first <= onset <= last else None,
     )
 
 

@@ -1,0 +1,149 @@
+"""The largest attention logit of each module, measured in a replay and followed over the run."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from amp_guard import measure
+from amp_guard.trace.operands import OpInvocation
+
+# Small transformers lose quality near 1e3, and diverge past 1e4 (arXiv:2309.14322, section 3.3).
+HIGH, DANGEROUS = 100.0, 1000.0
+_GROWTH = 10.0
+_STEPS_BETWEEN, _STEPS_WHILE_GROWING, _STEPS_WITHOUT_ATTENTION = 64, 8, 1024
+_MOST_SAMPLES = 64
+# Fused attention never holds all its logits, and neither may we.
+_MOST_QUERIES, _MOST_LOGITS = 256, 2**24
+
+_PRODUCTS = frozenset({"bmm", "baddbmm"})
+_NORMALISERS = frozenset({"_softmax", "_safe_softmax", "_masked_softmax", "amax", "max"})
+
+
+class LogitPeaks:
+    """Watches a replay's ops. Logits are a batched product that goes into a softmax, or into the
+    maximum with which a hand-written softmax begins. A router's or a classifier's are neither."""
+
+    def __init__(self) -> None:
+        self._peaks: dict[nn.Module, list[Tensor]] = {}
+        self._product: tuple[nn.Module | None, int] = None, 0
+
+    def __call__(self, call: OpInvocation, module: nn.Module | None) -> None:
+        name = call.info.name
+        if name in _PRODUCTS:
+            self._product = module, call.result.numel()
+        elif name in _NORMALISERS and len(call.args) > 1 and call.args[0].dim() >= 3:
+            owner, size = self._product
+            if owner is not None and call.args[0].numel() == size > 0:
+                # Not the largest magnitude, which would be that of the mask.
+                self._peaks.setdefault(owner, []).append(call.args[0].max().float())
+                self._product = None, 0
+        elif name.startswith("_scaled_dot_product") and module is not None:
+            self._peaks.setdefault(module, []).append(_fused_peak(call))
+
+    def read(self) -> dict[nn.Module, float]:
+        with measure.hidden():
+            return {module: max(map(float, peaks)) for module, peaks in self._peaks.items()}
+
+
+def _fused_peak(call: OpInvocation) -> Tensor:
+    given = dict(zip(call.info.arguments, call.args, strict=False)) | call.kwargs
+    query, key = call.args[:2]
+    if query.is_nested or query.dim() != 4 or not (query.numel() and key.numel()):
+        return torch.zeros(())
+    heads, length, width = query.shape[1:]
+    places = torch.arange(length - 1, -1, -math.ceil(length / _MOST_QUERIES), device=query.device)
+    rows = max(_MOST_LOGITS // (heads * len(places) * key.shape[2]), 1)
+    key = key[:rows].repeat_interleave(heads // key.shape[1], 1)
+    logits = query[:rows, :, places].float() @ key.float().mT
+    if given.get("is_causal"):
+        later = torch.arange(key.shape[2], device=query.device) > places[:, None]
+        logits.masked_fill_(later, -math.inf)
+    return logits.max() * (given.get("scale") or width**-0.5)
+
+
+class Growth(NamedTuple):
+    module: str
+    points: list[tuple[int, float]]
+    """The step and the peak: at its lowest, when it was last not high, and now."""
+
+    @property
+    def peak(self) -> float:
+        return self.points[-1][1]
+
+
+@dataclass
+class AttentionLog:
+    """Plain numbers. A pretrained model may have huge logits for good, so only growth counts."""
+
+    due: int = 0
+    lowest: dict[str, tuple[int, float]] = field(default_factory=dict)
+    samples: list[tuple[int, dict[str, float]]] = field(default_factory=list)
+    is_climbing: bool = False
+    reported: float = 0.0
+    """The peak at the last incident."""
+
+    def add(self, step: int, peaks: dict[str, float]) -> None:
+        peaks = {name: peak for name, peak in peaks.items() if math.isfinite(peak)}
+        self.samples = [*(s for s in self.samples[-_MOST_SAMPLES:] if s[0] < step), (step, peaks)]
+        for name, peak in peaks.items():
+            if name not in self.lowest or peak < self.lowest[name][1]:
+                self.lowest[name] = step, peak
+        wait = _STEPS_BETWEEN if self.lowest else _STEPS_WITHOUT_ATTENTION
+        self.is_climbing = self._is_climbing()
+        self.due = step + (_STEPS_WHILE_GROWING if self.is_climbing else wait)
+
+    def growth(self) -> Growth | None:
+        """Of the module with the highest logits, among those in which they have grown tenfold."""
+        step, peaks = self.samples[-1] if self.samples else (0, {})
+        limits = {name: max(HIGH, _GROWTH * self.lowest[name][1]) for name in peaks}
+        grown = [name for name in peaks if peaks[name] >= limits[name]]
+        if not grown:
+            return None
+        name = max(grown, key=peaks.__getitem__)
+        series = [(at, each[name]) for at, each in self.samples if name in each]
+        fine = [point for point in series if point[1] < limits[name]][-1:]
+        points = dict([self.lowest[name], *fine, (step, peaks[name])])
+        return Growth(name, sorted(points.items()))
+
+    def is_dangerous(self) -> bool:
+        growth = self.growth()
+        return (
+            growth is not None
+            and growth.peak >= max(DANGEROUS, _GROWTH * self.reported)
+            and self._is_at_its_highest(growth)
+        )
+
+    def _is_climbing(self) -> bool:
+        """Logits that have settled, however high, are looked at no more often than others."""
+        if (growth := self.growth()) is None:
+            return False
+        step = self.samples[-1][0]
+        earlier = [p.get(growth.module, 0) for at, p in self.samples if at <= step - _STEPS_BETWEEN]
+        return growth.peak > 1.5 * (earlier[-1] if earlier else 0)
+
+    def _is_at_its_highest(self, growth: Growth) -> bool:
+        """On the last two samples, since one odd batch can have huge logits."""
+        series = [peaks.get(growth.module, 0.0) for _, peaks in self.samples]
+        return len(series) > 2 and series[-2] >= 2 * HIGH and growth.peak >= max(series)
+
+    def forget(self, since: int) -> None:
+        self.samples = [sample for sample in self.samples if sample[0] < since]
+        self.is_climbing, self.reported = False, 0.0
+
+    def note_reported(self) -> None:
+        self.reported = max(self.samples[-1][1].values())
+
+    def state_dict(self) -> dict[str, Any]:
+        lowest = {name: list(point) for name, point in self.lowest.items()}
+        samples = [[step, dict(peaks)] for step, peaks in self.samples[-3:]]
+        return {"lowest": lowest, "samples": samples, "reported": self.reported}
+
+    @classmethod
+    def from_state(cls, state: Mapping[str, Any]) -> "AttentionLog":
+        lowest = {name: (step, peak) for name, (step, peak) in state["lowest"].items()}
+        samples = [(step, dict(peaks)) for step, peaks in state["samples"]]
+        return cls(0, lowest, samples, reported=state["reported"])

@@ -1,0 +1,99 @@
+"""What is usual for one optimizer's steps, and how much of a rise in the loss counts as harm."""
+
+import dataclasses
+import math
+from dataclasses import dataclass, field
+from statistics import median
+from typing import Any
+
+WINDOW = 16
+"""Steps over which levels are taken. Nothing is suspected before the first window is full."""
+
+# Shares of the progress that the run has made.
+SLIGHT, HARMFUL, SEVERE, TOTAL, RUINOUS = 0.1, 0.2, 0.5, 1.0, 10.0
+
+_NOISE_DECAY = 0.95
+
+
+@dataclass
+class Baseline:
+    """Plain numbers, so that it can go into a checkpoint."""
+
+    losses: list[float] = field(default_factory=list)
+    norms: list[float] = field(default_factory=list)
+    """Of the last window. The gradients' norms are unscaled, and from before clipping."""
+    level: float | None = None
+    """The lowest median of a window's losses, since a higher one was last accepted."""
+    start: float | None = None
+    """The highest such median, which in most runs is the first."""
+    variance: float = 0.0
+    """Of the loss, from the differences between steps, so that a trend adds little."""
+    norm: float = 0.0
+    """The median of the last window."""
+    highest_norm: float = 0.0
+
+    @property
+    def noise(self) -> float:
+        return math.sqrt(self.variance)
+
+    @property
+    def progress(self) -> float:
+        return 0.0 if self.start is None or self.level is None else self.start - self.level
+
+    def bar(self, share: float) -> float:
+        """The rise that undoes this share of the progress. A ratio would not do: a loss that has
+        reached zero, or that passes through it, changes a thousandfold in good health."""
+        size = max(self.progress, abs(self.level or 0.0), self.noise)
+        return max(share * size, 3 * self.noise)
+
+    def excess(self, loss: float) -> float:
+        """How far the loss is above its level, or 0 if that is not suspect."""
+        if self.level is None:
+            return 0.0
+        excess = loss - self.level
+        return excess if excess > max(self.bar(HARMFUL), 5 * self.noise) > 0 else 0.0
+
+    def is_huge(self, norm: float) -> bool:
+        """One like those of the run's first steps is no threat, however small they are now."""
+        return self.level is not None and norm > max(6 * self.norm, 3 * self.highest_norm) > 0
+
+    def learn(self, loss: float, norm: float) -> None:
+        losses, norms = self.losses, self.norms
+        if losses:
+            change = abs(loss - losses[-1])
+            if self.level is not None:
+                # One outlier must not hide the next.
+                change = min(change, self.bar(HARMFUL) or change)
+            weight = max(1 - _NOISE_DECAY, 1 / len(losses) if self.level is None else 0)
+            self.variance += weight * (change * change / 2 - self.variance)
+        losses.append(loss)
+        norms.append(norm)
+        if len(losses) < WINDOW:
+            return
+        del losses[:-WINDOW], norms[:-WINDOW]
+        level, self.norm = median(losses), median(norms)
+        self.level = level if self.level is None else min(self.level, level)
+        self.start = level if self.start is None else max(self.start, level)
+        self.highest_norm = max(self.highest_norm, self.norm)
+
+    def accept(self, last: int = WINDOW) -> None:
+        """The last losses are the run's level from now on, though it has been lower."""
+        if self.level is not None and self.losses:
+            self.level = max(self.level, level := median(self.losses[-last:]))
+            if last < WINDOW:
+                self.losses = [level] * (len(self.losses) - last) + self.losses[-last:]
+
+    def shift(self, rise: float) -> None:
+        """Earlier weights are back, whose losses are higher by this much."""
+        if self.level is not None and math.isfinite(rise):
+            self.level += rise
+            self.losses = [self.level] * len(self.losses)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**vars(self), "losses": list(self.losses), "norms": list(self.norms)}
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> "Baseline":
+        made = cls(**{each.name: state[each.name] for each in dataclasses.fields(cls)})
+        made.losses, made.norms = list(made.losses), list(made.norms)
+        return made

@@ -1,0 +1,84 @@
+"""The replays with which one step is looked into, and their budget."""
+
+import contextlib
+import math
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from amp_guard import measure
+from amp_guard.core.spikes.passes import Pass
+from amp_guard.core.step import Step
+from amp_guard.hooks import model_tree
+from amp_guard.replay.measuring import OpWatcher, values_of
+from amp_guard.replay.player import OUT_OF_MEMORY, obstacle
+from amp_guard.replay.recording import GradientOf, RecordedCall, Recording, Reference
+from amp_guard.replay.undo import ReplayError
+
+MOST_REPLAYS, MOST_SECONDS = 80, 120
+
+
+class OverBudget(ReplayError):
+    pass
+
+
+def why_unsafe(step: Step) -> str | None:
+    if model_tree.needs_all_ranks(step.models):
+        return "the model talks to other ranks as it runs"
+    return next(iter(sorted(step.recording.gaps)), None) or obstacle(step.recording, step.models)
+
+
+class Experiments:
+    """Each method raises `ReplayError` where its replay cannot be made."""
+
+    def __init__(self, step: Step) -> None:
+        self.source = step.replay_input()
+        self.replays = 0
+        self._step, self._began = step, time.monotonic()
+
+    def loss(
+        self,
+        batch: Pass,
+        weights: dict[int, Tensor] | None = None,
+        watcher: OpWatcher | None = None,
+    ) -> float:
+        """inf stands for NaN too. `weights` take the place of the parameters with those ids."""
+        [loss] = self.values(batch.forward, [batch.loss], weights, watcher)
+        return _worst_if_nan(measure.scan_value(loss).value) if loss is not None else math.inf
+
+    def gradient_norm(self, batch: Pass, parameters: list[Tensor]) -> float:
+        gradients = self.values(batch.calls, list(map(GradientOf, parameters)))
+        squares = measure.scan_norms(g for g in gradients if g is not None).total_squares
+        return _worst_if_nan(math.sqrt(squares) / (self._step.loss_scale or 1.0))
+
+    def values(
+        self,
+        calls: list[RecordedCall],
+        wanted: Sequence[Reference],
+        weights: dict[int, Tensor] | None = None,
+        watcher: OpWatcher | None = None,
+    ) -> list[Tensor | None]:
+        self.replays += 1
+        if self.replays > MOST_REPLAYS or time.monotonic() - self._began > MOST_SECONDS:
+            raise OverBudget(f"the limit of {MOST_REPLAYS} replays or {MOST_SECONDS} s was reached")
+        recording = Recording()
+        recording.calls, recording.saved = calls, self.source.recording.saved
+        source = replace(self.source, recording=recording, weights=weights or {})
+        with within_memory():
+            return values_of(source, wanted, watcher)
+
+
+@contextlib.contextmanager
+def within_memory() -> Iterator[None]:
+    try:
+        with torch.inference_mode(False):
+            yield
+    except OUT_OF_MEMORY:
+        raise ReplayError("there was not enough memory") from None
+
+
+def _worst_if_nan(value: float) -> float:
+    return math.inf if math.isnan(value) else value

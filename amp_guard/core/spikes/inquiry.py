@@ -1,0 +1,288 @@
+"""Tries a suspect step: first the weights, then the precision, then the pending update."""
+
+import contextlib
+import math
+from collections.abc import Callable, Mapping
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from amp_guard.core.context import Context
+from amp_guard.core.optimizer_plan import parameters_of
+from amp_guard.core.samples import loaded_of, samples_of
+from amp_guard.core.spikes import precision, trial_update, verdicts
+from amp_guard.core.spikes.baseline import HARMFUL, RUINOUS, SEVERE, SLIGHT, TOTAL, WINDOW
+from amp_guard.core.spikes.experiments import Experiments, why_unsafe
+from amp_guard.core.spikes.passes import Pass, Probe, passes_of
+from amp_guard.core.spikes.rows import find_rows
+from amp_guard.core.spikes.state_log import Corruption, RateRise
+from amp_guard.core.spikes.track import Reading, Track
+from amp_guard.core.spikes.verdicts import Change
+from amp_guard.diagnose.failure import Diagnosis
+from amp_guard.replay.undo import ReplayError
+from amp_guard.vocabulary.records import Sample, StepRecord
+
+if TYPE_CHECKING:
+    from amp_guard.core.update import Update
+
+# For a batch in which some rows stand out, and for one that may as well be a new task.
+_MOMENT_GROWTH, _UNTRIED_GROWTH = (30, 1000), (30, 300)
+_COASTING = 3
+
+
+class Inquiry:
+    """`tracks` are those of all the run's optimizers, since any may have done the damage."""
+
+    def __init__(
+        self,
+        context: Context,
+        update: "Update | None",
+        track: Track,
+        tracks: Mapping[Any, Track],
+        reading: Reading,
+    ) -> None:
+        self._context, self._track, self._tracks, self._reading = context, track, tracks, reading
+        self._optimizer = None if update is None else update.optimizer
+        self._parameters = context.trainable() if update is None else update.parameters
+        self._scale = update.gradients.pending_scale if update and update.gradients else 1.0
+        self._bar = track.baseline.bar
+        self.experiments = Experiments(context.step)
+        self.left_out = why_unsafe(context.step)
+        """Why a replay was not made."""
+        self._can_replay = self.left_out is None
+        self.weights_are_good: bool | None = None
+        self.is_deliberate = False
+        """The loop has changed the weights on purpose."""
+        self._losses: dict[Probe, float] = {}
+
+    def verdict(self) -> Diagnosis | None:
+        found = None
+        for test in (self._damage, self._precision_of_loss, self._rate, self._batch):
+            with self._noting_failure():
+                found = found or test()
+        if found is not None and self.left_out is not None:
+            found.incident.notes.append(f"some experiments were left out: {self.left_out}")
+        return found
+
+    @contextlib.contextmanager
+    def _noting_failure(self) -> Any:
+        try:
+            yield
+        except ReplayError as error:
+            self.left_out = self.left_out or str(error)
+
+    @cached_property
+    def _passes(self) -> list[Pass]:
+        return passes_of(self._context.step) if self._can_replay else []
+
+    def _on_probes(
+        self, probes: list[Probe], enough: float, weights: dict[int, Tensor] | None = None
+    ) -> Change | None:
+        """The least rise among the probes, the newest first. One under `enough` ends the test.
+
+        It is from the loss that each has had, or with `weights`, from the one that it has now.
+        """
+        least = None
+        for probe in reversed(probes) if self._can_replay else ():
+            if (batch := probe.revived()) is None:
+                continue
+            if probe not in self._losses:
+                self._losses[probe] = self.experiments.loss(batch)
+            losses = probe.value, self._losses[probe]
+            if weights is not None:
+                losses = losses[1], self.experiments.loss(batch, weights)
+            change = Change(*losses, probe.step, probe.parts)
+            least = change if least is None or change.rise < least.rise else least
+            if least.rise < enough:
+                break
+        return least
+
+    # Damage that has been done
+
+    def _damage(self) -> Diagnosis | None:
+        track, reading, bar = self._track, self._reading, self._bar
+        if not reading.excess:
+            return None
+        change = None
+        with self._noting_failure():
+            change = self._on_probes(track.probes, bar(SLIGHT))
+        if change is not None:
+            self.weights_are_good = change.rise < bar(SLIGHT)
+        else:
+            change = Change(reading.loss - reading.excess, reading.loss, None)
+        if change.rise < bar(HARMFUL):
+            return None
+        trouble = track.note_trouble(reading.step, change.rise)
+        suspects = self._corruptions()
+        if corrupt := [each for each in suspects if not each[0].is_deliberate]:
+            return verdicts.corruption(self._context, change, corrupt)
+        if suspects:
+            self.is_deliberate = True
+            return None
+        if track.newcomer is not None:
+            on_new = self._on_probes([track.newcomer], 0)
+            if on_new is not None and on_new.rise < bar(SLIGHT):
+                return None
+        lasts = change.step is not None and reading.step - trouble.step >= WINDOW - 1
+        is_ruin = change.rise > bar(RUINOUS)
+        is_severe = is_ruin or (lasts and change.rise > bar(SEVERE))
+        if (rise := self._rate_rise()) is not None:
+            share = (SEVERE if rise.is_record else TOTAL) if rise.is_sudden else math.inf
+            if is_severe or (change.rise > bar(share) and (rise.is_record or change.step)):
+                return verdicts.rate_damage(self._context, change, rise)
+        if leapt := [
+            (each, None) for t in self._tracks.values() for each in t.log.leaping_weights()
+        ]:
+            return verdicts.corruption(self._context, change, leapt)
+        # A loss that the model computes may have gained a term. That is sudden, and gets no worse.
+        spreads = is_ruin and change.rise > 2 * trouble.rise
+        if change.step is not None and is_severe and (spreads or trouble.jumped_at is not None):
+            return self._precision_of_loss() or verdicts.divergence(self._context, change, trouble)
+        return None
+
+    def _corruptions(self) -> list[tuple[Corruption, Any]]:
+        """Each with its optimizer. What was written into a weight explains the state, too."""
+        step, found, of_state = self._reading.step, [], []
+        records = [StepRecord(*fields) for fields in self._context.run.history]
+        peaks = [r.grad_peak for r in records if r.grad_peak is not None and not r.skipped]
+        for owner, track in self._tracks.items():
+            optimizer = owner if hasattr(owner, "param_groups") else None
+            parameters = self._parameters if optimizer is None else parameters_of([optimizer])
+            found += [(each, optimizer) for each in track.log.written_weights(step, parameters)]
+            if optimizer is not None:
+                state = track.log.impossible_state(step, optimizer, max(peaks, default=math.inf))
+                of_state += [(each, optimizer) for each in state]
+        return found if any(not each.is_deliberate for each, _ in found) else of_state or found
+
+    def _rate_rise(self) -> RateRise | None:
+        probes, trouble = self._track.probes, self._track.trouble
+        since = probes[0].step if probes else trouble.step if trouble else self._reading.step
+        rises = filter(None, (track.log.rate_rise(since) for track in self._tracks.values()))
+        return max(rises, key=lambda rise: rise.after / rise.before, default=None)
+
+    # Precision
+
+    def _precision_of_loss(self) -> Diagnosis | None:
+        if not (self._reading.excess and self._passes):
+            return None
+        batch = max(self._passes, key=lambda each: each.value)
+        usual = (self._reading.loss - self._reading.excess) / len(self._passes)
+        return self._precision(batch, self.experiments.loss, batch.value, usual, "loss")
+
+    def _precision(
+        self, batch: Pass, size: precision.Size, now: float, usual: float, what: str
+    ) -> Diagnosis | None:
+        names = self._context.names()
+        if (dtype := precision.narrow_dtype(batch, names.models)) is None:
+            return None
+        gain = 0.75 * (now - usual)
+        if precision.in_float32(batch, size, names) > now - gain:
+            return None
+        # Another dtype may draw another dropout mask, and one batch may be lucky in it.
+        calm = batch if self._track.streak else batch.evaluating()
+        if size(calm) - precision.in_float32(calm, size, names) < gain / 2:
+            return None
+        cure = precision.least_cure(batch, size, now - gain, names)
+        return verdicts.precision(self._context, dtype, what, usual, now, cure)
+
+    # The pending update
+
+    def _updated(self, rates: list[float] | None = None, coasting: int = 0) -> dict[int, Tensor]:
+        if self._optimizer is None:
+            raise ReplayError("the loop makes the update itself")
+        return trial_update.updated_weights(self._optimizer, self._scale, rates, coasting)
+
+    def _spoils_own_batch(self, weights: dict[int, Tensor], share: float) -> Change | None:
+        """An update for a new task may spoil the probes, but not the batch that it comes from."""
+        for batch in self._passes[:1]:
+            after = self.experiments.loss(batch, weights)
+            change = Change(batch.value, after, self._reading.step, len(self._passes))
+            if change.rise > self._bar(share):
+                return change
+        return None
+
+    def _rate(self) -> Diagnosis | None:
+        track, reading = self._track, self._reading
+        rise = track.log.rate_rise(reading.step, (reading.step, reading.rates))
+        if not (reading.earlier_rates and rise and self._passes) or track.trouble:
+            return None
+        share = SEVERE if rise.is_record else TOTAL
+        if (change := self._spoils_own_batch(self._updated(), share)) is None:
+            return None
+        control = self.experiments.loss(self._passes[0], self._updated(reading.earlier_rates))
+        if change._replace(after=control).rise > change.rise / 4:
+            return None
+        return verdicts.rate_jump(self._context, change, control, rise)
+
+    def _batch(self) -> Diagnosis | None:
+        track, reading, baseline = self._track, self._reading, self._track.baseline
+        if not reading.is_huge or track.trouble:
+            return None
+        applied = trial_update.applied_norm(self._parameters, self._scale)
+        growth = weights = change = None
+        if self._optimizer is not None and applied > 10 * baseline.highest_norm:
+            growth = trial_update.moment_growth(self._optimizer, self._scale)
+        # Momentum goes on applying a gradient that outweighs all the others.
+        coasting = _COASTING if applied > 10 * baseline.highest_norm else 0
+        with self._noting_failure():
+            if self._can_replay and track.probes:
+                weights = self._updated(coasting=coasting)
+                change = self._on_probes(track.probes, self._bar(HARMFUL), weights)
+
+        def is_harm(whole: bool) -> bool:
+            if change is None and growth is None:
+                return applied > _UNTRIED_GROWTH[whole] * baseline.highest_norm
+            spoils = change is not None and change.rise > self._bar(RUINOUS if whole else HARMFUL)
+            return spoils or (growth or 0) > _MOMENT_GROWTH[whole]
+
+        if not is_harm(whole=False):
+            return None
+        overshoots = bool(
+            weights
+            and change
+            and change.rise > self._bar(SEVERE)
+            and self._spoils_own_batch(weights, SEVERE)
+        )
+        weights = None  # The search needs their memory.
+        samples: list[Sample] = []
+        with self._noting_failure():
+            found, samples = self._source_of_gradient()
+            if found is not None:
+                return found
+        if not (samples or overshoots or is_harm(whole=True)):
+            return None
+        if change is not None and change.rise < self._bar(HARMFUL):
+            change = None
+        growth = growth if (growth or 0) > _MOMENT_GROWTH[0] else None
+        return verdicts.bad_batch(
+            self._context, reading, baseline, change, coasting, growth, samples
+        )
+
+    def _source_of_gradient(self) -> tuple[Diagnosis | None, list[Sample]]:
+        """Precision, or some rows. The loss finds them at a third of the cost, if it shows them."""
+        reading, baseline, passes = self._reading, self._track.baseline, self._passes
+        if not passes:
+            return None, []
+        level = (baseline.level or 0.0) / len(passes)
+        spread = max(abs(baseline.level or 0.0), baseline.noise) / len(passes)
+        size: Callable[[Pass], float] = self.experiments.loss
+        sizes = [batch.value for batch in passes]
+        if (ratio := (max(sizes) - level) / (spread or math.inf)) > 100:
+            limit = level + spread * max(10, ratio ** (1 / 3))
+        else:
+            size = partial(self.experiments.gradient_norm, parameters=self._parameters)
+            sizes = list(map(size, passes))
+            worst = max(sizes)
+            if worst < reading.norm / len(passes) / 2:
+                return None, []  # It comes from another rank.
+            batch = passes[sizes.index(worst)]
+            if found := self._precision(batch, size, worst, baseline.norm, "gradient norm"):
+                return found, []
+            limit = math.sqrt(min(worst, reading.norm) * baseline.norm)
+        batches = self._context.batches.of(self._context.step)
+        large = [number for number, each in enumerate(sizes) if each > limit]
+        rows = find_rows(
+            passes, size, limit, list(map(loaded_of, batches)), self.experiments, large
+        )
+        return None, samples_of(rows, batches)

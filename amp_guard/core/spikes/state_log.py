@@ -1,0 +1,257 @@
+"""The recent rates, weights and state of one optimizer, from which damage gets its cause."""
+
+import math
+from collections import deque
+from collections.abc import Mapping, Sequence
+from itertools import chain, pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+from torch.optim import Optimizer
+
+from amp_guard import measure
+from amp_guard.core.optimizer_plan import Key, parameters_of, state_of
+from amp_guard.core.run_state import HISTORY
+from amp_guard.hooks import compat
+from amp_guard.measure import Scan, ScanPlan
+from amp_guard.vocabulary.numbers import figure
+
+RATE_JUMP = 3.0
+_STEPS_BETWEEN_SAMPLES = 16
+_LEAP = 10.0
+
+
+class RateRise(NamedTuple):
+    step: int
+    """At which it began."""
+    before: float
+    after: float
+    is_sudden: bool
+    is_record: bool
+    """Far above any rate that the run had had, as a restart of the schedule is not."""
+
+
+class Corruption(NamedTuple):
+    holder: int
+    """The id of the parameter."""
+    state: str
+    """The name of its optimizer state, or "" for the parameter itself."""
+    evidence: str
+    severity: float
+    onset: int
+    is_deliberate: bool = False
+    """The loop wrote values of an ordinary size, as pruning and re-initialising do."""
+
+
+class _Weights(NamedTuple):
+    step: int
+    ids: list[int]
+    versions: list[int]
+    scan: Scan
+
+
+class _State(NamedTuple):
+    step: int
+    keys: list[Key]
+    scan: Scan
+
+
+def rates_of(optimizer: Optimizer) -> list[float]:
+    """0 for a rate that is on a GPU, because reading it would make the host wait."""
+    rates = [group.get("lr") for group in optimizer.param_groups]
+    return [float(r) if r is not None and getattr(r, "is_cpu", True) else 0.0 for r in rates]
+
+
+class StateLog:
+    """Its scans are not read back until there is damage to explain."""
+
+    def __init__(self) -> None:
+        self.rates: deque[tuple[int, list[float]]] = deque(maxlen=HISTORY)
+        self.highest_rate = 0.0
+        """Before the steps that `rates` holds."""
+        self.written: set[int] = set()
+        """The parameters that the loop has written since the last update."""
+        self._weights: deque[_Weights] = deque(maxlen=4)
+        self._states: deque[_State] = deque(maxlen=3)
+        self._plan, self._updates = ScanPlan(), 0
+
+    def note_update(
+        self, step: int, optimizer: Optimizer | None, parameters: list[Tensor], rates: list[float]
+    ) -> None:
+        if len(self.rates) == HISTORY:
+            self.highest_rate = max([self.highest_rate, *self.rates[0][1]])
+        self.rates.append((step, rates))
+        scan, versions = self._plan.norms(parameters), compat.versions(parameters)
+        self._weights.append(_Weights(step, list(map(id, parameters)), versions, scan))
+        self.written.clear()
+        if optimizer is not None and self._updates % _STEPS_BETWEEN_SAMPLES == 0:
+            self._states.append(_sample(step, optimizer))
+        self._updates += 1
+
+    def forget(self, since: int) -> None:
+        while self.rates and self.rates[-1][0] >= since:
+            self.rates.pop()
+        self._weights.clear()
+        self._states.clear()
+        self._updates = 0
+
+    def state_dict(self) -> dict[str, Any]:
+        """The last rates, since a schedule may go wrong just at a resume."""
+        highest = max([self.highest_rate, *chain.from_iterable(rates for _, rates in self.rates)])
+        last = [[step, list(rates)] for step, rates in list(self.rates)[-1:]]
+        return {"highest_rate": highest, "rates": last}
+
+    @classmethod
+    def from_state(cls, state: Mapping[str, Any]) -> "StateLog":
+        log = cls()
+        log.highest_rate = float(state["highest_rate"])
+        log.rates.extend((step, list(rates)) for step, rates in state["rates"])
+        return log
+
+    def earlier_rates(self, rates: list[float]) -> list[float] | None:
+        """Those of a few updates ago, if these have jumped since."""
+        old = self.rates[max(len(self.rates) - 4, 0)][1] if self.rates else []
+        return (
+            old
+            if any(new > RATE_JUMP * each > 0 for new, each in zip(rates, old, strict=False))
+            else None
+        )
+
+    def rate_rise(
+        self, since: int, pending: tuple[int, list[float]] | None = None
+    ) -> RateRise | None:
+        """The largest in any group, from a few updates before step `since`."""
+        history = [*self.rates, *filter(None, [pending])]
+        first = max(sum(step < since for step, _ in history) - 4, 0)
+        rises = []
+        for group, before in enumerate(history[first][1] if history else ()):
+            series = [(step, rates[group]) for step, rates in history[first:] if group < len(rates)]
+            after = max(rate for _, rate in series)
+            if after > RATE_JUMP * before > 0:
+                began, rate = next(each for each in series if each[1] > 1.5 * before)
+                earlier = (each for step, rates in history if step < began for each in rates)
+                is_record = after > 2 * max([self.highest_rate, *earlier])
+                rises.append(RateRise(began, before, after, rate > 2 * before, is_record))
+        return max(rises, key=lambda rise: rise.after / rise.before, default=None)
+
+    def written_weights(self, step: int, parameters: list[Tensor]) -> list[Corruption]:
+        """Those that are not as the last update left them."""
+        if not self._weights or (last := self._weights[-1]).ids != list(map(id, parameters)):
+            return []
+        now, versions, found = measure.scan_norms(parameters), compat.versions(parameters), []
+        same = np.isclose(now.rows, last.scan.rows, rtol=1e-4, atol=0).all(1)
+        changed = np.flatnonzero(~same).tolist()
+        wiped = not now.peaks[changed].any()
+        for index in changed:
+            old, new, key = last.scan.peaks[index], now.peaks[index], last.ids[index]
+            is_seen = versions[index] != last.versions[index] or key in self.written
+            is_ordinary = new <= 3 * old or (new <= last.scan.peak < math.inf and not old)
+            evidence = change_of(last.scan, now, index)
+            evidence += f" after the update of step {last.step:,}, so no update did this"
+            severity = _factor(old, new) * _factor(last.scan.norms[index], now.norms[index])
+            deliberate = is_seen and is_ordinary and not wiped
+            found.append(Corruption(key, "", evidence, severity, step, deliberate))
+        return found
+
+    def leaping_weights(self) -> list[Corruption]:
+        """The few that one update has made far larger than any weight was."""
+        for old, new in pairwise(self._weights):
+            if old.ids == new.ids:
+                leapt = np.flatnonzero(new.scan.peaks > _LEAP * old.scan.peak).tolist()
+                if 0 < len(leapt) <= max(len(new.ids) // 4, 1):
+                    when = f" between the updates of steps {old.step:,} and {new.step:,}"
+                    return [
+                        Corruption(
+                            new.ids[index],
+                            "",
+                            change_of(old.scan, new.scan, index) + when,
+                            new.scan.peaks[index],
+                            new.step,
+                        )
+                        for index in leapt
+                    ]
+        return []
+
+    def impossible_state(
+        self, step: int, optimizer: Optimizer, grad_peak: float
+    ) -> list[Corruption]:
+        """State that no gradients up to `grad_peak` could have led to."""
+        samples, found = [*self._states, _sample(step, optimizer)], {}
+        groups = {id(p): group for group in optimizer.param_groups for p in group["params"]}
+        for old, new in pairwise(samples):
+            peaks = dict(zip(old.keys, old.scan.peaks, strict=True))
+            updates = sum(old.step < each <= new.step for each, _ in self.rates)
+            for key, peak in zip(new.keys, new.scan.peaks, strict=True):
+                if key in peaks and key[0] in groups and key not in found:
+                    low, high = _reach(key[1], groups[key[0]], peaks[key], updates, grad_peak)
+                    if not low <= peak <= high:
+                        evidence = (
+                            f"its peak went from {figure(peaks[key])} after step {old.step:,} to "
+                            f"{figure(peak)}, which no gradient of those steps could do"
+                        )
+                        severity = _factor(peaks[key], peak)
+                        found[key] = Corruption(*key, evidence, severity, old.step + 1)
+        return list(found.values()) or _unmatched_moments(optimizer, grad_peak, self._first(step))
+
+    def _first(self, step: int) -> int:
+        return self._weights[0].step if self._weights else step
+
+
+def change_of(old: Scan, new: Scan, index: int) -> str:
+    pairs = {"peak": (old.peaks, new.peaks), "norm": (old.norms, new.norms)}
+    name = max(pairs, key=lambda name: _factor(pairs[name][0][index], pairs[name][1][index]))
+    before, after = (figure(values[index]) for values in pairs[name])
+    return f"its {name} went from {before} to {after}"
+
+
+def _factor(old: float, new: float) -> float:
+    low, high = sorted((float(old), float(new)))
+    return high / max(low, 1e-12 * high) if high else 1.0
+
+
+def _sample(step: int, optimizer: Optimizer) -> _State:
+    keys, tensors = state_of(optimizer, parameters_of([optimizer]))
+    return _State(step, keys, measure.scan_peaks(tensors))
+
+
+def _reach(
+    name: str, group: dict[str, object], peak: float, updates: int, grad_peak: float
+) -> Sequence[float]:
+    """The range in which a moving average or sum can lie after so many updates."""
+    betas, alpha = group.get("betas"), group.get("alpha")
+    decay = betas[1] if isinstance(betas, tuple | list) else alpha
+    if name in ("exp_avg_sq", "square_avg") and isinstance(decay, float):
+        return peak * decay**updates / 4, _LEAP * max(peak, grad_peak * grad_peak)
+    if name == "exp_avg":
+        return 0, _LEAP * max(peak, grad_peak)
+    if name == "momentum_buffer" and alpha is None:
+        return 0, _LEAP * (peak + updates * grad_peak)
+    return 0, math.inf
+
+
+def _unmatched_moments(optimizer: Optimizer, grad_peak: float, onset: int) -> list[Corruption]:
+    """Whatever the gradients were, Adam's second moment bounds its first. This needs no history,
+    so it also holds for state that was wrong when it was loaded."""
+    found = []
+    for group in optimizer.param_groups:
+        first, second = map(float, group.get("betas", (1, 0))[:2])
+        if not first * first < second < 1:
+            continue
+        bound = (1 - first) / math.sqrt((1 - second) * (1 - first * first / second))
+        for parameter in group["params"]:
+            state = optimizer.state.get(parameter, {})
+            moments = [compat.local(state[k]) for k in ("exp_avg", "exp_avg_sq") if k in state]
+            if len(moments) < 2 or not all(m.numel() and m.is_floating_point() for m in moments):
+                continue
+            with measure.hidden():
+                mean, square = moments
+                ratio = measure.peak(mean.float() / (square.float().sqrt() + 1e-8))
+            if ratio > 4 * bound:
+                name = "exp_avg" if measure.peak(mean) > _LEAP * grad_peak else "exp_avg_sq"
+                evidence = (
+                    f"exp_avg / sqrt(exp_avg_sq) reaches {figure(ratio)}, and with these betas no "
+                    f"gradients can take it past {figure(bound)}"
+                )
+                found.append(Corruption(id(parameter), name, evidence, ratio, onset))
+    return found
