@@ -30,6 +30,8 @@ class Update:
     """Another optimizer has stepped on the same gradients."""
     ranks: Ranks | None = None
     gradients: GradientCheck | None = None
+    written: UpdateCheck | None = None
+    """Its scan begins with `parameters`."""
     _closures = 0
     _trial_point: Sequence[Tensor] = ()
 
@@ -150,7 +152,7 @@ class Update:
         peak = self.gradients.applied_peak() if self.gradients else None
         plan = self.record.optimizer_plan
         check = plan.check(run, self.optimizer, self.parameters, self._site, peak)
-        check.had_state = self.had_state
+        check.had_state, self.written = self.had_state, check
         return check
 
 
