@@ -172,6 +172,8 @@ class Monitor:
         context.covered = self._recorder.active = covered = config.covers(run.step)
         listeners, self._listeners_due = listening.awake(run, config)
         context.listeners = listeners if covered else ()
+        if config.audit_steps:
+            self._recorder.record_integers(run.step in config.audit_steps)
         context.probing = covered and config.probes_modules
         self._router.report_inner_modules(context.probing)
         self._modes.set_tracing(covered and (config.depth == "op" or run.step < run.trace_until))

@@ -96,6 +96,11 @@ class Recorder(TorchFunctionMode):
         self.active = True
         self.records_parameter_writes = False
         """Off until training starts: a replay must not initialise the model again."""
+        self._unrecorded = _EXACT
+
+    def record_integers(self, wanted: bool) -> None:
+        """An audit has to see indices and masks being made from rounded values."""
+        self._unrecorded = frozenset() if wanted else _EXACT
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -117,7 +122,7 @@ class Recorder(TorchFunctionMode):
         if traits.is_pure and not (kwargs and (kwargs.get("inplace") or "out" in kwargs)):
             result = func(*args, **kwargs)
             # A replay can take indices and masks as they were, since they hold no NaN.
-            if type(result) is not torch.Tensor or result.dtype not in _EXACT:
+            if type(result) is not torch.Tensor or result.dtype not in self._unrecorded:
                 call = self._before(func, traits, args, kwargs)
                 if call is not None:
                     self._after(call, result)
