@@ -82,6 +82,8 @@ def run_guarded(script: Script, config: GuardConfig, tally: Path | None) -> int:
                 return WRONG_CALL
             _print_traceback(error)
             return FOUND
+        for alert in guard.alerts:
+            complain(f"alert: {alert.headline}")
         if tally is not None:
             # Lightning kills the whole job when one of its processes exits with an error.
             others.report(bool(guard.incidents))
