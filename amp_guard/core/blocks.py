@@ -132,6 +132,7 @@ class Blocks(list[Block]):
             _append(guard.alerts, [alert], _MOST_INCIDENTS)
 
     def add_hits(self, hits: list[Hit]) -> None:
+        self[-1].guard.run.count_hits(sum(hit.not_evaluated is None for hit in hits))
         for guard in {block.guard for block in self}:
             _append(guard.hits, hits, _MOST_HITS)
 

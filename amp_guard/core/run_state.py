@@ -75,6 +75,7 @@ class RunState:
     excused: int = 0
     """Faults that the op and module lists passed over."""
     dumps: int = 0
+    watch_hits: int = 0
 
     history: deque[tuple[Any, ...]] = field(default_factory=lambda: deque(maxlen=HISTORY))
     """The fields of a `StepRecord` for each step. Making the records takes ten times as long."""
@@ -82,6 +83,7 @@ class RunState:
     """The last steps' numbers and scans, which have each tensor's norm, by `step % HISTORY`."""
     peaks: PeakHistory = field(default_factory=PeakHistory)
     largest_output: float | None = None
+    layer_metrics: dict[str, float] = field(default_factory=dict)
 
     seen: dict[object, Incident] = field(default_factory=dict)
     """The latest incident of each fault."""
@@ -150,6 +152,12 @@ class RunState:
 
     def count_drop(self) -> None:
         self.dropped_in_a_row += 1
+
+    def count_hits(self, count: int) -> None:
+        self.watch_hits += count
+
+    def add_layer_metrics(self, figures: Mapping[str, float]) -> None:
+        self.layer_metrics.update(figures)
 
     def count_dump(self) -> None:
         self.dumps += 1
@@ -259,6 +267,9 @@ class RunState:
             "dropped_steps": self.dropped_steps,
             "incidents": self.incidents,
             "excused_faults": self.excused,
+            "alerts": len(self.alerts),
+            "watch_hits": self.watch_hits,
+            **self.layer_metrics,
         }
         if self.history:
             last = StepRecord(*self.history[-1])

@@ -79,12 +79,12 @@ class LostAverages:
         behind, stuck = np.zeros((2, len(pairs)), np.int64)
         for number, pair in enumerate(pairs):
             weight, old, new = now[3 * number : 3 * number + 3]
-            gap, earlier_gap = weight - new, before[3 * number] - new
-            least = _SPACINGS * sampling.spacing(new, pair.new.dtype)
-            least = np.maximum(least, _SHARE_OF_VALUE * abs(new))
-            lags = (abs(gap) >= least) & (gap * earlier_gap > 0) & (new != 0)
-            behind[number] = lags.sum()
-            stuck[number] = (lags & (new == old) & (new == first[3 * number + 2])).sum()
+            gap, earlier_gap = weight - old, before[3 * number] - old
+            spacing = sampling.spacing(old, pair.old.dtype)
+            least = np.maximum(_SPACINGS * spacing, _SHARE_OF_VALUE * abs(old))
+            lags = (abs(gap) >= least) & (gap * earlier_gap > 0) & (old != 0)
+            stays = (abs(new - old) < spacing / 2) & (old == first[3 * number + 1])
+            behind[number], stuck[number] = lags.sum(), (lags & stays).sum()
         if stuck.sum() >= max(_LEAST_VALUES, _STUCK * behind.sum()):
             self._windows[line] = None
             harmed = [pair for pair, count in zip(pairs, stuck, strict=True) if count]
@@ -96,11 +96,13 @@ def _updates(context: Context) -> Iterator[tuple[RecordedCall, _Pair]]:
     recording, optimizers = context.step.recording, context.run.optimizers
     trained = parameters_of(optimizers) or [p for p in context.trainable() if p.grad is not None]
     weights = {_place(weight): weight for weight in trained if sampling.can_sample(weight)}
+    if not weights:
+        return
     made = ((slot.call, slot.index, tensor) for tensor, slot in recording.alive())
     candidates = [
         (call, index, new)
         for call, index, new in chain(loop_code.writes(recording), made)
-        if new.dtype in NARROW and not call.from_model and call.gradient_of is None
+        if not call.from_model and call.gradient_of is None
     ]
     by_line: dict[object, list[tuple[RecordedCall, int, Tensor]]] = {}
     for each in candidates:
@@ -117,7 +119,10 @@ def _updates(context: Context) -> Iterator[tuple[RecordedCall, _Pair]]:
             others = [tensor for place, tensor in sources.items() if place not in weights]
             if len(followed) == len(others) == 1 and _place(new) not in weights:
                 pair = _Pair(followed[0], others[0], new)
-                if len({compat.local(tensor).shape for tensor in pair}) == 1:
+                if (
+                    pair.old.dtype in NARROW
+                    and len({compat.local(tensor).shape for tensor in pair}) == 1
+                ):
                     yield call, pair
 
 
@@ -130,7 +135,7 @@ def _place(tensor: Tensor) -> tuple[int, torch.device]:
 def _report(
     pairs: list[_Pair], stuck: int, behind: int, steps: int, site: Site, context: Context
 ) -> None:
-    dtype, names = dtype_name(pairs[0].new.dtype), context.names()
+    dtype, names = dtype_name(pairs[0].old.dtype), context.names()
     title = f"updates of an average round away in {dtype}"
     alert = describe("lost_updates", title, "state", site, context)
     alert.harmed_names = [f"the average of {names.tensor(pair.weight)}" for pair in pairs]
@@ -139,7 +144,7 @@ def _report(
         f"of {counted(behind, 'sampled value')} that are {_SHARE_OF_VALUE:.0%} or more away from "
         f"the weights that they follow, {stuck:,} are where they were {steps:,} steps ago",
         f"{dtype} loses a change of less than half its spacing, which is at least "
-        f"{torch.finfo(pairs[0].new.dtype).eps / 4:.2%} of the value",
+        f"{torch.finfo(pairs[0].old.dtype).eps / 4:.2%} of the value",
     ]
     alert.advice = ["keep the average in float32, and cast a copy of it where you need one"]
     report(alert, context)

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 _MOSTLY = 0.9
 _SMALLEST_FLOAT16 = 2.0**-24
-_NEARLY_LOST = 32 * _SMALLEST_FLOAT16
+_SUBNORMAL = 2.0**-14
 _CONVERGED = 1e-3
 """Of the first loss."""
 _LONGEST_PAUSE = 10
@@ -155,7 +155,7 @@ def _are_lost(context: Context) -> bool:
     if not peaks.any():
         hooks = (compat.gradient_hooks(p) for each in scans for p in each.parameters)
         return _uses_float16(context) or any(hooks)
-    is_at_the_edge = peaks[peaks > 0].min() < _NEARLY_LOST and context.step.scale is None
+    is_at_the_edge = peaks[peaks > 0].min() < _SUBNORMAL and context.step.scale is None
     return is_at_the_edge and np.mean(peaks == 0) >= 0.25 and _uses_float16(context)
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from amp_guard import measure
 from amp_guard.hooks import compat
@@ -49,7 +50,7 @@ def read(samples: Sequence[Sample]) -> list[list[Values]]:
 
 def can_sample(tensor: Any) -> bool:
     """Whether it holds plain floating-point numbers, on this rank and at this moment."""
-    if not isinstance(tensor, Tensor):
+    if not isinstance(tensor, Tensor) or is_lazy(tensor):
         return False
     local = compat.local(tensor)
     return (

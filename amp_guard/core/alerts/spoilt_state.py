@@ -97,9 +97,7 @@ def _too_large(tensors: Mapping[str, Any]) -> dict[str, float]:
     wide = {
         name: tensor
         for name, tensor in tensors.items()
-        if not nn.parameter.is_lazy(tensor)
-        and sampling.can_sample(tensor)
-        and tensor.dtype is not torch.float16
+        if sampling.can_sample(tensor) and tensor.dtype is not torch.float16
     }
     peaks = measure.scan_peaks(list(wide.values())).peaks
     names = [name for name, peak in zip(wide, peaks, strict=True) if not peak < _ROUNDS_TO_INF]
@@ -138,7 +136,7 @@ def _check_statistics(model: nn.Module, site: Site, loaded: bool, context: Conte
         f"{prefix}.{name}".removeprefix("."): buffer
         for module, prefix in model_tree.names_of(model).items()
         for name, buffer in model_tree.buffer_table(module).items()
-        if name in _STATISTICS and not nn.parameter.is_lazy(buffer) and sampling.can_sample(buffer)
+        if name in _STATISTICS and sampling.can_sample(buffer)
     }
     peaks = measure.scan_peaks(list(buffers.values())).peaks
     if bad := [name for name, peak in zip(buffers, peaks, strict=True) if peak == math.inf]:
