@@ -226,9 +226,11 @@ class Player:
     def unwrite(self) -> None:
         """Give outside tensors the values that they had before the step wrote them."""
         for tensor, values, _ in reversed(self.source.recording.saved.values()):
-            twin = self._stand_in(tensor)
-            self.tracer.protect(twin)
-            overwrite(twin, values)
+            # One that `resize_` or `out=` has given another shape was filled anew.
+            if tensor.shape == values.shape:
+                twin = self._stand_in(tensor)
+                self.tracer.protect(twin)
+                overwrite(twin, values)
 
     def play(self, wanted: Sequence[Wanted]) -> None:
         calls = list(self.source.recording.calls)

@@ -221,8 +221,8 @@ class Recorder(TorchFunctionMode):
             call = recording.add(_assign_gradient, name, args, kwargs, call_sites.here())
             recording.note_write(call, GradientOf(args[0]))
             return call
-        if name in _ALLOCATIONS and compat.has_process_group():
-            # Another rank may fill it unrecorded, so a replay takes it as it is.
+        if name in _ALLOCATIONS and (compat.has_process_group() or _has_no_size(args)):
+            # Another rank, or `set_`, may fill it unrecorded, so a replay takes it as it is.
             return None
         if not torch.is_grad_enabled() and self.note_custom_function():
             return None
@@ -297,6 +297,11 @@ hide_from_dynamo(Recorder._tested.__code__, callees=True)  # noqa: SLF001
 hide_from_dynamo(Recorder._exported.__code__, callees=True)  # noqa: SLF001
 hide_from_dynamo(Recorder._after.__code__, callees=True)  # noqa: SLF001
 hide_from_dynamo(Recorder.__torch_function__.__code__, callees=False)
+
+
+def _has_no_size(args: Any) -> bool:
+    """`torch.load` and pickle make each tensor in this way."""
+    return len(args) == 1 and type(args[0]) is tuple and args[0] == (0,)
 
 
 def _as_outputs(apply: Callable[..., Any]) -> Callable[..., Any]:
