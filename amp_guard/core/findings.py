@@ -91,6 +91,8 @@ def _state_of_the_run(
 
 
 def _damage(diagnosis: Diagnosis, context: Context) -> str:
+    if diagnosis.incident.cause == "attention_logits":
+        return "earlier weights may be better"
     only_optimizer = diagnosis.kind is FailureKind.UPDATE and context.ranks is None
     if only_optimizer and not _bad_weights(context):
         return _ONLY_STATE

@@ -82,11 +82,20 @@ class AttentionLog:
     due: int = 0
     lowest: dict[str, tuple[int, float]] = field(default_factory=dict)
     samples: list[tuple[int, dict[str, float]]] = field(default_factory=list)
+    rate: float = 0.0
+    """The learning rate at the last sample."""
     is_climbing: bool = False
     reported: float = 0.0
     """The peak at the last incident."""
 
-    def add(self, step: int, peaks: dict[str, float]) -> None:
+    def is_due(self, step: int, rate: float) -> bool:
+        """A higher rate drives them up, so they are measured sooner when it has doubled."""
+        waited = step - self.samples[-1][0] if self.samples else 0
+        is_driven = rate > 2 * self.rate and waited >= 2 * _STEPS_WHILE_GROWING
+        return step >= self.due or (is_driven and bool(self.lowest))
+
+    def add(self, step: int, rate: float, peaks: dict[str, float]) -> None:
+        self.rate = rate
         peaks = {name: peak for name, peak in peaks.items() if math.isfinite(peak)}
         self.samples = [*(s for s in self.samples[-_MOST_SAMPLES:] if s[0] < step), (step, peaks)]
         for name, peak in peaks.items():

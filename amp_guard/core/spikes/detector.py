@@ -76,7 +76,7 @@ class Spikes(StepListener):
                     if track.is_worth_trying(reading):
                         inquiry = Inquiry(context, update, track, dict(self._tracks), reading)
                         found = inquiry.verdict()
-                    found = self._with_attention(context, found)
+                    found = self._with_attention(context, reading, found)
         except Exception as error:
             own_failure("a step was not looked at for spikes", error)
         is_reported = found is not None
@@ -142,14 +142,16 @@ class Spikes(StepListener):
             _measure_probes_again(context, track)
         return track.read(context.run.step, loss, norm, self._pending[1])
 
-    def _with_attention(self, context: Context, found: Diagnosis | None) -> Diagnosis | None:
+    def _with_attention(
+        self, context: Context, reading: Reading, found: Diagnosis | None
+    ) -> Diagnosis | None:
         """Growing logits are an incident by themselves, and say more than "unknown" does."""
-        log, step = self._attention, context.run.step
+        log, step, rate = self._attention, reading.step, max(reading.rates, default=0.0)
         explains = found is not None and found.incident.cause in ("unknown", "learning_rate")
         explains = explains and found is not None and found.ruined
-        if not ((explains and log.lowest) or (found is None and step >= log.due)):
+        if not ((explains and log.lowest) or (found is None and log.is_due(step, rate))):
             return found
-        log.add(step, _logit_peaks(context))
+        log.add(step, rate, _logit_peaks(context))
         if (growth := log.growth()) is None:
             return found
         if found is None:

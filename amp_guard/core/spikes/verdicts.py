@@ -145,7 +145,10 @@ def corruption(context: Context, change: Change, found: list[tuple[Corruption, A
         if worst.state
         else f"look for code that writes {labels[0]}; if there is none, test this device's memory"
     ]
-    return _damaged(diagnosis, change, min(each.onset for each, _ in found))
+    onset = min(each.onset for each, _ in found)
+    if worst.state:
+        incident.onset_notes = [f"the state may have been wrong from step {onset:,} on"]
+    return _damaged(diagnosis, change, onset)
 
 
 def divergence(context: Context, change: Change, trouble: Trouble) -> Diagnosis:
@@ -193,4 +196,8 @@ def attention(context: Context, growth: Growth) -> Diagnosis:
         "normalise the queries and keys (QK-norm), or lower the learning rate; skipping steps "
         "does not stop this"
     ]
-    return _damaged(diagnosis, None, growth.points[-2][0])
+    onset = growth.points[-2][0]
+    diagnosis.incident.onset_notes = [
+        f"the logits were last measured to be ordinary at step {onset:,}"
+    ]
+    return _damaged(diagnosis, None, onset)
