@@ -15,7 +15,6 @@ from amp_guard.core.backward import BackwardHandlers
 from amp_guard.core.blocks import Block, Blocks, GuardData
 from amp_guard.core.context import Context
 from amp_guard.core.detectors import LeftoverCheck, OutputCheck, WrittenCheck, floating
-from amp_guard.core.gradients import Scaling
 from amp_guard.core.judge import Judge, SyncPoint
 from amp_guard.core.observers import Observers
 from amp_guard.core.phase import Phase
@@ -23,8 +22,8 @@ from amp_guard.core.registry import is_root, record_of, run_of
 from amp_guard.core.router import Finish, Handler, Router
 from amp_guard.core.run_state import RunState
 from amp_guard.core.step import Step
-from amp_guard.core.update import Update, check_by_hand, leave_unfinished
-from amp_guard.core.zero_update import ZeroUpdate
+from amp_guard.core.update import leave_unfinished
+from amp_guard.core.update_handlers import UpdateHandlers
 from amp_guard.hooks import call_sites, compat, model_tree, patches
 from amp_guard.hooks.modes import ModeStack
 from amp_guard.hooks.patches import Event
@@ -32,7 +31,7 @@ from amp_guard.replay.recorder import Recorder, WriteHandlers
 from amp_guard.replay.recording import Recording
 from amp_guard.trace.nested import tensors_in
 from amp_guard.trace.tracer import Tracer
-from amp_guard.vocabulary.notices import own_failure, warn_once
+from amp_guard.vocabulary.notices import warn_once
 
 
 class Monitor:
@@ -47,7 +46,9 @@ class Monitor:
         self._context.batches.begin_step(self._context.step)
         self._judge = judge = Judge(self._context)
         self._backward = backward = BackwardHandlers(self._context, judge)
-        self._update: Update | None = None
+        self._updates = updates = UpdateHandlers(
+            self._context, judge, self._adopt, self._count_step, lambda: self._router.in_closure
+        )
         self._listeners_due = 0
         """The step at which to ask them again."""
         self._redirecting: nn.Module | None = None
@@ -70,20 +71,20 @@ class Monitor:
             Event.CLIP_WITH_NORM: backward.clip_with_norm,
             Event.CLIP_VALUE: backward.clip_value,
             Event.ZERO_GRAD: backward.zero_grad,
-            Event.SCALER_STEP: self._scaler_step,
-            Event.OPTIMIZER_STEP: self._optimizer_step,
+            Event.SCALER_STEP: updates.scaler_step,
+            Event.OPTIMIZER_STEP: updates.optimizer_step,
             Event.ZERO_SCALE: backward.zero_scale,
-            Event.ZERO_STEP: self._zero_step,
-            Event.INNER_STEP: self._inner_step,
-            Event.CLOSURE_CALL: self._closure_call,
-            Event.CLOSURE_RETURN: self._closure_return,
+            Event.ZERO_STEP: updates.zero_step,
+            Event.INNER_STEP: updates.inner_step,
+            Event.CLOSURE_CALL: updates.closure_call,
+            Event.CLOSURE_RETURN: updates.closure_return,
             Event.NEXT_BATCH: self._context.batches.next_batch,
             # A checkpoint with NaN in it must not replace a good one.
             Event.CHECKPOINT: lambda *call: judge.flush(),
             Event.LOAD: self._load_state_dict,
             Event.CAST: partial(alerts.before_cast, self._context),
         }
-        self._router = Router(self._modes, handlers, is_root)
+        self._router: Router = Router(self._modes, handlers, is_root)
         patches.attach(self._router)
 
     @property
@@ -137,16 +138,15 @@ class Monitor:
 
     def _let_go(self) -> None:
         """Of the model and the batch, now: this object waits for the garbage collector."""
-        context, step, update = self._context, self._context.step, self._update
+        context, step = self._context, self._context.step
         context.tell("before_exit")
         self._recording.clear()
         self._judge.clear()
         context.batches.clear()
-        self._update = self._redirecting = context.observers = context.tracer = None
+        self._redirecting = context.observers = context.tracer = None
         context.step, context.listeners = Step(self._recording), ()
         step.probes.unhook()
-        if update is not None:
-            update.put_back_gradients()
+        self._updates.close()
         for optimizer in context.run.optimizers:
             record_of(optimizer).optimizer_plan.note_exit(optimizer)
 
@@ -190,7 +190,7 @@ class Monitor:
             self._use_run(run)
 
     def _end_block(self) -> None:
-        self._count_update_by_hand()
+        self._updates.count_update_by_hand()
         context, judge, block = self._context, self._judge, self.blocks[-1]
         step, site = context.step, call_sites.here()
         if context.listeners:
@@ -226,7 +226,7 @@ class Monitor:
         if not with_grad and self._recorder.note_custom_function():
             return None
         if context.step.backwards:
-            self._count_update_by_hand()
+            self._updates.count_update_by_hand()
         if recording.models_before_trim <= 0 or recording.needs_trim:
             self._trim()
         step, record = context.step, None
@@ -299,7 +299,7 @@ class Monitor:
         if not self._recorder.records_parameter_writes or self.blocks.check_leftovers:
             self._note_training()
         if self._context.step.backwards:
-            self._count_update_by_hand()
+            self._updates.count_update_by_hand()
         if not self._context.covered:
             self._context.step.forget_last_update()
             return None
@@ -323,85 +323,6 @@ class Monitor:
 
         return loaded
 
-    # Updates
-
-    def _scaler_step(self, function: Any, args: Any, kwargs: Any) -> Finish | None:
-        if self._router.in_closure:
-            return None
-        scaler, optimizer = args[0], args[1] if len(args) > 1 else kwargs["optimizer"]
-        update, context = self._begin_update(Update(optimizer)), self._context
-        if context.covered and (scale := compat.loss_scale(scaler)) is not None:
-            context.step.note_scaling(scale, [], [])
-        self._judge_update(
-            update, Scaling(compat.found_inf(scaler, optimizer), context.config.min_scale)
-        )
-        return self._end_update
-
-    def _optimizer_step(self, optimizer: Optimizer, has_closure: bool, _: None) -> Finish:
-        update = self._begin_update(Update(optimizer))
-        if not has_closure:
-            self._judge_update(update, None)
-            self._inner_step(optimizer)
-        return self._end_update
-
-    def _zero_step(self, function: Any, args: Any, kwargs: Any) -> Finish:
-        self._judge_update(self._begin_update(ZeroUpdate(args[0])), None)
-        return self._end_update
-
-    def _inner_step(self, optimizer: Optimizer, *call: Any) -> None:
-        """Only now, because a scaler's step must see the gradients."""
-        if self._context.step.outcome and self._context.step.dropped and self._update:
-            self._update.hide_gradients(optimizer)
-
-    def _closure_call(self, *call: Any) -> None:
-        if self._update is not None and self._update.count_closure() > 1:
-            if self._judge.trial:
-                self._update.settle_trial(self._judge)
-            self._judge.discard(self._context.step.losses)
-            self._context.step.forget_backward()
-            self._recording.clear()
-
-    def _closure_return(self, *call: Any) -> Finish:
-        if self._update is not None:
-            self._judge_update(self._update, None)
-            self._inner_step(self._update.optimizer)
-        return self._end_update
-
-    def _begin_update(self, update: Update) -> Update:
-        context, step, self._update = self._context, self._context.step, update
-        if not (step.trained and step.backwards and update.record.run is context.run):
-            self._adopt(update.optimizer, True)
-            self.blocks.note_training()
-        if context.run.take_drop():
-            step.drop()
-        return update
-
-    def _judge_update(self, update: Update, scaling: Scaling | None) -> None:
-        """Judge all that can be while the weights are still good."""
-        context, judge, step = self._context, self._judge, self._context.step
-        is_new = update.join(context)
-        if context.covered and (is_new or not (step.models or update.shares_step)):
-            for model in discovery.hidden_models(update.parameters, step, context.run, is_new):
-                self._adopt(model, True)
-                if step.backwards and model not in step.plans:
-                    discovery.note_hidden(model, step)
-                    judge.add_baselines(step.hold(model, context.may_skip(), late=True))
-        update.judge(context, judge, scaling, is_new)
-        if context.listeners:
-            context.tell("before_update", judge, update)
-
-    def _end_update(self, result: Any, ok: bool) -> None:
-        update, self._update = self._update, None
-        if update is not None:
-            if self._context.step.outcome and self._context.step.dropped:
-                update.hide_gradients(update.optimizer)
-                update.put_back_gradients()
-            try:
-                if self._judge.trial:
-                    update.settle_trial(self._judge)
-            finally:
-                self._finish_step(update)
-
     def _parameter_write(self, parameter: Tensor) -> None:
         step, run = self._context.step, self._context.run
         if self._context.listeners:
@@ -411,59 +332,18 @@ class Monitor:
             self._note_training()
             self._judge.add(step.adopt_returned_gradients())
         if is_update and step.backwards:
-            if step.note_update_by_hand():
-                self._judge.sync_gradients(
-                    SyncPoint.DURING_UPDATE, self._context.trainable(), agree=True
-                )
-                self._context.tell("before_update", self._judge, None)
+            self._updates.write_by_hand()
         elif self._recorder.records_parameter_writes:
             step.written[id(parameter)] = parameter
             if run.is_first_write(parameter):
                 # It may be of a model that never runs, such as a moving average.
                 self._judge.add([WrittenCheck(run, [parameter], step.site, baseline=True)])
 
-    def _count_update_by_hand(self) -> None:
-        step, run = self._context.step, self._context.run
-        if step.backwards and not run.optimizers and (step.updated_by_hand or step.updated_unseen):
-            if not step.updated_by_hand:
-                run.note_hidden_update()
-            try:
-                if self._context.covered and self._judge.pending:
-                    self._judge.sync(SyncPoint.AFTER_UPDATE)
-            finally:
-                self._finish_step(None)
+    # Steps
 
-    def _finish_step(self, update: Update | None) -> None:
-        """Scan what the update wrote, count the step, and release it."""
-        context, step, run = self._context, self._context.step, self._context.run
-        optimizer = None if update is None else update.optimizer
-        parameters = context.trainable() if update is None else update.parameters
-        try:
-            if context.covered:
-                step.measure(None if update is None else update.gradients)
-                if step.outcome:
-                    if step.dropped:
-                        step.restore()
-                    alerts.after_skip(context)
-                if context.observers is not None:
-                    try:
-                        context.observers.after_update(step, optimizer, parameters)
-                    except Exception as error:
-                        own_failure("the weights could not be watched", error)
-                if update is not None and not step.outcome:
-                    self._judge.add_update(update.check(run), update.ranks)
-                elif not step.outcome:
-                    # At once, while the recording can still show how the loop computed it.
-                    self._judge.sync(
-                        SyncPoint.AFTER_UPDATE, [check_by_hand(run, parameters, step.site)]
-                    )
-                if context.listeners:
-                    context.tell("after_update", self._judge, update)
-        finally:
-            if context.covered:
-                step.commit(run, context.config.depth != "step", self._judge.holds_failure())
-            run.step += 1
-            self._open_step(step.after_update(optimizer, parameters))
+    def _count_step(self, following: Step) -> None:
+        self._context.run.step += 1
+        self._open_step(following)
 
     def _open_step(self, step: Step) -> None:
         context = self._context

@@ -1,0 +1,166 @@
+"""Follows an update, by an optimizer, a scaler or the loop itself, to the end of its step."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from amp_guard.core import alerts, discovery
+from amp_guard.core.context import Context
+from amp_guard.core.gradients import Scaling
+from amp_guard.core.judge import Judge, SyncPoint
+from amp_guard.core.router import Finish
+from amp_guard.core.step import Step
+from amp_guard.core.update import Update, check_by_hand
+from amp_guard.core.zero_update import ZeroUpdate
+from amp_guard.hooks import compat
+from amp_guard.vocabulary.notices import own_failure
+
+
+class UpdateHandlers:
+    """Owns the update that is running. The monitor owns the context, so it passes in the two
+    functions that change it: `adopt` may switch the run, and `count_step` opens the next step."""
+
+    def __init__(
+        self,
+        context: Context,
+        judge: Judge,
+        adopt: Callable[[nn.Module | Optimizer, bool], None],
+        count_step: Callable[[Step], None],
+        in_closure: Callable[[], bool],
+    ) -> None:
+        self._context, self._judge = context, judge
+        self._adopt, self._count_step, self._in_closure = adopt, count_step, in_closure
+        self._update: Update | None = None
+
+    def close(self) -> None:
+        update, self._update = self._update, None
+        if update is not None:
+            update.put_back_gradients()
+
+    def scaler_step(self, function: Any, args: Any, kwargs: Any) -> Finish | None:
+        if self._in_closure():
+            return None
+        scaler, optimizer = args[0], args[1] if len(args) > 1 else kwargs["optimizer"]
+        update, context = self._begin_update(Update(optimizer)), self._context
+        if context.covered and (scale := compat.loss_scale(scaler)) is not None:
+            context.step.note_scaling(scale, [], [])
+        self._judge_update(
+            update, Scaling(compat.found_inf(scaler, optimizer), context.config.min_scale)
+        )
+        return self._end_update
+
+    def optimizer_step(self, optimizer: Optimizer, has_closure: bool, _: None) -> Finish:
+        update = self._begin_update(Update(optimizer))
+        if not has_closure:
+            self._judge_update(update, None)
+            self.inner_step(optimizer)
+        return self._end_update
+
+    def zero_step(self, function: Any, args: Any, kwargs: Any) -> Finish:
+        self._judge_update(self._begin_update(ZeroUpdate(args[0])), None)
+        return self._end_update
+
+    def inner_step(self, optimizer: Optimizer, *call: Any) -> None:
+        """Only now, because a scaler's step must see the gradients."""
+        if self._context.step.outcome and self._context.step.dropped and self._update:
+            self._update.hide_gradients(optimizer)
+
+    def closure_call(self, *call: Any) -> None:
+        if self._update is not None and self._update.count_closure() > 1:
+            if self._judge.trial:
+                self._update.settle_trial(self._judge)
+            self._judge.discard(self._context.step.losses)
+            self._context.step.forget_backward()
+            self._context.step.recording.clear()
+
+    def closure_return(self, *call: Any) -> Finish:
+        if self._update is not None:
+            self._judge_update(self._update, None)
+            self.inner_step(self._update.optimizer)
+        return self._end_update
+
+    def _begin_update(self, update: Update) -> Update:
+        context, step, self._update = self._context, self._context.step, update
+        if not (step.trained and step.backwards and update.record.run is context.run):
+            self._adopt(update.optimizer, True)
+            context.blocks.note_training()
+        if context.run.take_drop():
+            step.drop()
+        return update
+
+    def _judge_update(self, update: Update, scaling: Scaling | None) -> None:
+        """Judge all that can be while the weights are still good."""
+        context, judge, step = self._context, self._judge, self._context.step
+        is_new = update.join(context)
+        if context.covered and (is_new or not (step.models or update.shares_step)):
+            for model in discovery.hidden_models(update.parameters, step, context.run, is_new):
+                self._adopt(model, True)
+                if step.backwards and model not in step.plans:
+                    discovery.note_hidden(model, step)
+                    judge.add_baselines(step.hold(model, context.may_skip(), late=True))
+        update.judge(context, judge, scaling, is_new)
+        if context.listeners:
+            context.tell("before_update", judge, update)
+
+    def _end_update(self, result: Any, ok: bool) -> None:
+        update, self._update = self._update, None
+        if update is not None:
+            if self._context.step.outcome and self._context.step.dropped:
+                update.hide_gradients(update.optimizer)
+                update.put_back_gradients()
+            try:
+                if self._judge.trial:
+                    update.settle_trial(self._judge)
+            finally:
+                self._finish_step(update)
+
+    def write_by_hand(self) -> None:
+        """With no optimizer, the loop is about to write a parameter that has a gradient."""
+        context = self._context
+        if context.step.note_update_by_hand():
+            self._judge.sync_gradients(SyncPoint.DURING_UPDATE, context.trainable(), agree=True)
+            context.tell("before_update", self._judge, None)
+
+    def count_update_by_hand(self) -> None:
+        step, run = self._context.step, self._context.run
+        if step.backwards and not run.optimizers and (step.updated_by_hand or step.updated_unseen):
+            if not step.updated_by_hand:
+                run.note_hidden_update()
+            try:
+                if self._context.covered and self._judge.pending:
+                    self._judge.sync(SyncPoint.AFTER_UPDATE)
+            finally:
+                self._finish_step(None)
+
+    def _finish_step(self, update: Update | None) -> None:
+        """Scan what the update wrote, count the step, and release it."""
+        context, step, run = self._context, self._context.step, self._context.run
+        optimizer = None if update is None else update.optimizer
+        parameters = context.trainable() if update is None else update.parameters
+        try:
+            if context.covered:
+                step.measure(None if update is None else update.gradients)
+                if step.outcome:
+                    if step.dropped:
+                        step.restore()
+                    alerts.after_skip(context)
+                if context.observers is not None:
+                    try:
+                        context.observers.after_update(step, optimizer, parameters)
+                    except Exception as error:
+                        own_failure("the weights could not be watched", error)
+                if update is not None and not step.outcome:
+                    self._judge.add_update(update.check(run), update.ranks)
+                elif not step.outcome:
+                    # At once, while the recording can still show how the loop computed it.
+                    self._judge.sync(
+                        SyncPoint.AFTER_UPDATE, [check_by_hand(run, parameters, step.site)]
+                    )
+                if context.listeners:
+                    context.tell("after_update", self._judge, update)
+        finally:
+            if context.covered:
+                step.commit(run, context.config.depth != "step", self._judge.holds_failure())
+            self._count_step(step.after_update(optimizer, parameters))
