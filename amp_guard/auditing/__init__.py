@@ -2,5 +2,6 @@
 
 `procedure` leads. `subject` runs the model once, under the eyes of `recorder` and `ops`. `compare`
 sets such a run against the `reference` in float32, `faults` judges the result, `trials` and
-`search` choose what to try next, and `summary` writes the `records`.
+`search` choose what to try next, and `summary` writes the `records`. `by_op` then names the op and
+the line behind an error.
 """

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from amp_guard.auditing.by_op.shadows import widen
 from amp_guard.auditing.formats import MASK
 from amp_guard.float32.widening import NARROW
 from amp_guard.hooks import compat
@@ -20,6 +21,7 @@ from amp_guard.vocabulary.names import bare_op, op_key
 
 # Autocast narrows these whatever they are given.
 _PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "addbmm", "convolution"}
+_SAME_DTYPES = {*_PRODUCTS, "convolution_backward"}
 # These give garbage, or a constant that was chosen to be extreme.
 _UNMEASURED = {
     *("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "unsafe_view"),
@@ -74,30 +76,18 @@ def _describe(op: Any) -> tuple[str, bool, list[tuple[int, str]]]:
     return name, op.namespace == "aten" and not op.is_view and name not in _UNMEASURED, written
 
 
-class OpWatcher(compat.TorchDispatchMode):
-    """Measures ops, keeps random draws equal to float32's, and can undo writes to the weights.
-
-    With `everything` it measures all of forward. Without, it measures what is narrow in forward
-    and backward, and the products, so that they can be paired with those of float32. With a
-    `roof`, narrow values above it overflow.
-    """
+class WeightKeeper(compat.TorchDispatchMode):
+    """Keeps random draws equal to float32's, and can undo writes to the weights."""
 
     supports_higher_order_operators = True
 
-    def __init__(self, weights: list[Tensor], *, everything: bool, roof: float | None) -> None:
+    def __init__(self, weights: list[Tensor]) -> None:
         super().__init__()
-        self.results: list[OpResult] = []
-        self.in_backward = False
-        self._everything, self._roof = everything, roof
         self._weights = [(weight, weight.data) for weight in weights]
         self._unwritten: dict[Any, list[Tensor]] = {}
         for _, data in self._weights:
             self._unwritten.setdefault(compat.storage_key(data), []).append(data)
         self._saved: list[tuple[Tensor, Tensor]] = []
-
-    def take(self) -> list[OpResult]:
-        results, self.results = self.results, []
-        return results
 
     def restore_weights(self) -> None:
         """A forward pass may write them, as `Embedding(max_norm=...)` and codebooks do."""
@@ -109,12 +99,42 @@ class OpWatcher(compat.TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        name, measured, written = _describe(op)
+        name, _, written = _describe(op)
         for index, key in written:
             for target in tensors_in(args[index] if index < len(args) else kwargs.get(key)):
                 for data in self._unwritten.pop(compat.storage_key(target), ()):
                     self._saved.append((data, data.clone()))
-        result = _draw(op, args, kwargs, bool(written)) if name in _DRAWS else op(*args, **kwargs)
+        return _draw(op, args, kwargs, bool(written)) if name in _DRAWS else op(*args, **kwargs)
+
+
+class OpWatcher(WeightKeeper):
+    """Measures ops too.
+
+    With `everything` it measures all of forward. Without, it measures what is narrow in forward
+    and backward, and the products, so that they can be paired with those of float32. With a
+    `roof`, narrow values above it overflow.
+    """
+
+    def __init__(self, weights: list[Tensor], *, everything: bool, roof: float | None) -> None:
+        super().__init__(weights)
+        self.results: list[OpResult] = []
+        self.in_backward = False
+        self._everything, self._roof = everything, roof
+
+    def take(self) -> list[OpResult]:
+        results, self.results = self.results, []
+        return results
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, measured, _ = _describe(op)
+        if (
+            self._everything
+            and name in _SAME_DTYPES
+            and len({t.dtype for t in tensors_in(args)}) > 1
+        ):
+            # The loop has cast its batch down, and leaves it to autocast to cast the weights.
+            args = map_tensors(widen, args)
+        result = super().__torch_dispatch__(op, types, args, kwargs)
         if measured:
             self._measure(name, result)
         return result
@@ -140,7 +160,7 @@ def _draw(op: Any, args: Any, kwargs: dict[str, Any], in_place: bool) -> Any:
     dtype = kwargs.get("dtype") or next((t.dtype for t in tensors_in(args)), None)
     if dtype not in NARROW or "out" in kwargs:
         return op(*args, **kwargs)
-    wide = map_tensors(lambda t: t.float() if t.dtype in NARROW else t, args)
+    wide = map_tensors(widen, args)
     result = op(*wide, **({**kwargs, "dtype": torch.float32} if "dtype" in kwargs else kwargs))
     if in_place:
         return args[0].copy_(result)

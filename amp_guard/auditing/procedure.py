@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from amp_guard.auditing import arguments, summary
+from amp_guard.auditing.by_op import OpAudit, RerunFailed
 from amp_guard.auditing.compare import PrecisionComparison, compare, narrow_modules
 from amp_guard.auditing.faults import PrecisionFault
 from amp_guard.auditing.records import AuditRecord, Finding
@@ -28,6 +31,7 @@ from amp_guard.vocabulary.names import dtype_name
 _UNREPEATABLE = 0.005
 _UNSCALED = 0.05
 _NOISY_GRADIENTS = 0.1
+_BATCHES_BY_OP = 2
 
 
 def run_audit(
@@ -75,6 +79,7 @@ class _Audit:
         self.findings += summary.findings_of(search.faults)
         if search.cut_short:
             self.notes.append("The search was cut short, so a smaller set may also cure it.")
+        self._check_ops(best)
         if best.faults:
             fault = summary.findings_of(best.faults)[0]
             self.notes.append(
@@ -117,6 +122,18 @@ class _Audit:
                 "see the same data each time: pass batches=, and do not change them in place or "
                 "draw from a generator of your own."
             )
+
+    def _check_ops(self, best: PrecisionTrial) -> None:
+        subject, found = self.subject, []
+        names = {module: name for name, module in subject.modules.items()}
+        for batch in range(min(len(subject.steps), _BATCHES_BY_OP)):
+            audit = OpAudit(partial(subject.run_inside, batch, best.scale), names)
+            # A forward pass that raises under autocast is among the findings already.
+            with suppress(RerunFailed):
+                found += audit.run()
+            notes = (f"The ops were checked in part: {gap}." for gap in audit.gaps)
+            self.notes += [note for note in notes if note not in self.notes]
+        self.findings = summary.with_ops(self.findings, found)
 
     def _check_unscaled(self, best: PrecisionTrial) -> None:
         """If the histograms say that a loss scale is needed, measure what happens without one."""

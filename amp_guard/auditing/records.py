@@ -71,10 +71,18 @@ class Finding:
 
     kind: str
     """`overflow`, `headroom`, `non_finite`, `error_jump`, `loss_error`, `exception`,
-    `gradient_overflow`, `gradient_underflow`, `lost_updates` or `float32`."""
+    `gradient_overflow`, `gradient_underflow`, `lost_updates` or `float32`; and for one op,
+    `collapsed_positions`, `stalled_sum`, `cancellation`, `float8_saturation` or
+    `hidden_overflow`."""
     module: str | None
     """None for code outside the model's modules, and where no one module is to blame."""
     message: str
+    op: str | None = None
+    """With `file` and `line`, what adds the error, where that is known."""
+    file: str | None = None
+    line: int | None = None
+    advice: tuple[str, ...] = ()
+    """Its own fix, where it has one. An item that starts with two spaces is code."""
 
 
 @dataclass(frozen=True, repr=False)

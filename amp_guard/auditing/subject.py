@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from amp_guard.auditing.arguments import Step, run_step
+from amp_guard.auditing.by_op import Outcome, RerunFailed
+from amp_guard.auditing.by_op.shadows import widen
 from amp_guard.auditing.formats import Format
-from amp_guard.auditing.ops import OpWatcher
+from amp_guard.auditing.ops import OpWatcher, WeightKeeper
 from amp_guard.auditing.recorder import ModuleRecorder, Pass
 from amp_guard.float32.keep import keep_float32
 from amp_guard.float32.widening import NARROW
 from amp_guard.hooks import compat
 from amp_guard.hooks.model_tree import buffer_table, names_of, parameter_table, unwrap
-from amp_guard.replay.state import RandomState, preserved
+from amp_guard.replay.state import RandomState, gradients_aside, preserved
 from amp_guard.trace.nested import map_tensors
 from amp_guard.vocabulary.errors import first_line
 
@@ -59,6 +61,26 @@ class Subject:
         with self._isolated(batch), keep_float32(self.model, keep):
             return self._run(batch, 1.0, {}, roof=roof)
 
+    def run_inside(
+        self, batch: int, scale: float, inside: AbstractContextManager[Any], backward: bool
+    ) -> Outcome:
+        """Under autocast with nothing kept, for an `OpAudit`."""
+        keeper, own = WeightKeeper(self.weights), set(self.weights)
+        with self._isolated(batch), ExitStack() as stack:
+            stack.callback(keeper.restore_weights)
+            try:
+                with keeper, inside:
+                    with self._autocast(True):
+                        loss = run_step(self.steps[batch], own)
+                    if backward and loss.requires_grad:
+                        stack.enter_context(gradients_aside(_other_leaves(loss, own)))
+                        (loss.float() * scale).backward()
+            except Exception as error:
+                raise RerunFailed(
+                    f"it raised {type(error).__name__}: {first_line(error)}"
+                ) from None
+            return Outcome.of([loss], [w.grad for w in self.weights if w.grad is not None])
+
     @contextmanager
     def _isolated(self, batch: int) -> Iterator[None]:
         with ExitStack() as stack:
@@ -95,9 +117,9 @@ class Subject:
             parameter_table(module).update(
                 {k: wide[w] for k, w in parameter_table(module).items() if w in wide}
             )
-            buffer_table(module).update(map_tensors(_widen, dict(buffer_table(module))))
+            buffer_table(module).update(map_tensors(widen, dict(buffer_table(module))))
             module.register_forward_pre_hook(
-                lambda _, args, kwargs: map_tensors(_widen, (args, kwargs)), with_kwargs=True
+                lambda _, args, kwargs: map_tensors(widen, (args, kwargs)), with_kwargs=True
             )
         return wide
 
@@ -125,7 +147,7 @@ class Subject:
                     recorder.cross(None, True, loss)
                     recorder.record.loss = loss.item()
                     if loss.requires_grad and math.isfinite(recorder.record.loss) and roof is None:
-                        stack.enter_context(_sparing_leaves(loss, own))
+                        stack.enter_context(gradients_aside(_other_leaves(loss, own)))
                         scaled = loss.float() * (scale or 1.0)
                         ops.in_backward = True
                         scaled.backward()
@@ -156,12 +178,7 @@ class Subject:
                 module.register_forward_pre_hook(check)
 
 
-def _widen(tensor: Tensor) -> Tensor:
-    return tensor.float() if tensor.dtype in NARROW else tensor
-
-
-@contextmanager
-def _sparing_leaves(loss: Tensor, weights: set[Tensor]) -> Iterator[None]:
+def _other_leaves(loss: Tensor, weights: set[Tensor]) -> list[Tensor]:
     """Backward also reaches inputs and a criterion's weights, which `preserved` does not know."""
     nodes: list[Any] = [loss.grad_fn] if loss.grad_fn else []
     seen = {None, *nodes}
@@ -170,11 +187,4 @@ def _sparing_leaves(loss: Tensor, weights: set[Tensor]) -> Iterator[None]:
         seen |= fresh
         nodes += fresh
     leaves = [node.variable for node in nodes if isinstance(getattr(node, "variable", 0), Tensor)]
-    saved = [(leaf, leaf.grad) for leaf in leaves if leaf not in weights]
-    for leaf, _ in saved:
-        leaf.grad = None
-    try:
-        yield
-    finally:
-        for leaf, gradient in saved:
-            leaf.grad = gradient
+    return [leaf for leaf in leaves if leaf not in weights]

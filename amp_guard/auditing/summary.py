@@ -2,10 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
 from torch import Tensor
 
+from amp_guard.auditing.by_op import Kind, OpFinding
 from amp_guard.auditing.compare import PrecisionComparison, narrow_modules
 from amp_guard.auditing.faults import PrecisionFault, jumped
 from amp_guard.auditing.formats import EXPONENTS, FORMATS
@@ -23,6 +25,25 @@ def findings_of(faults: list[PrecisionFault]) -> list[Finding]:
         if first.peak and fault.peak and fault.peak > first.peak:
             chosen[name] = fault
     return [Finding(fault.kind, name, fault.message) for name, fault in chosen.items()]
+
+
+def with_ops(findings: list[Finding], by_op: list[OpFinding]) -> list[Finding]:
+    """An overflow that is among `findings` gains its op and line. The other kinds are added."""
+    findings = list(findings)
+    for each in by_op:
+        frame, message = each.frame, "; ".join([each.event, *each.evidence])
+        file, line = (frame.file, frame.line) if frame else (None, None)
+        if (each.op, file, line) in [(old.op, old.file, old.line) for old in findings]:
+            continue
+        same = (
+            n for n, f in enumerate(findings) if (f.kind, f.module) == ("overflow", each.module)
+        )
+        if each.kind is Kind.OVERFLOW and (index := next(same, None)) is not None:
+            findings[index] = replace(findings[index], op=each.op, file=file, line=line)
+        else:
+            place = each.op, file, line
+            findings.append(Finding(str(each.kind), each.module, message, *place, (*each.advice,)))
+    return findings
 
 
 def first_jump(runs: list[PrecisionComparison]) -> str | None:

@@ -2,6 +2,8 @@
 
 import json
 import math
+import os
+import textwrap
 
 from amp_guard.auditing.records import (
     UNBOUNDED_SCALE,
@@ -15,14 +17,16 @@ from amp_guard.vocabulary.numbers import counted, figure
 ROWS = 12
 _FINDINGS = 12
 _AMPLE = 100
+_WIDTH = 86
 _BLANK = "-"
 
 
 def render(audit: AuditRecord, rows: int | None = ROWS) -> str:
     lines = [headline(audit), ""]
-    findings = [finding_line(finding) for finding in audit.findings]
-    if rows is not None and len(findings) > _FINDINGS:
-        findings[_FINDINGS:] = [f"and {len(findings) - _FINDINGS} more, in .findings"]
+    listed = audit.findings if rows is None else audit.findings[:_FINDINGS]
+    findings = [line for finding in listed for line in _finding_lines(finding)]
+    if len(listed) < len(audit.findings):
+        findings.append(f"and {len(audit.findings) - len(listed)} more, in .findings")
     facts = [*measurements(audit), ("found", findings), (fix_label(audit), fix(audit))]
     for label, texts in [*facts, ("note", audit.notes)]:
         for index, text in enumerate(texts):
@@ -49,6 +53,8 @@ def headline(audit: AuditRecord) -> str:
     if audit.keep_float32:
         modules = counted(len(audit.keep_float32), "module")
         return f"{start}: keep {modules} in float32 ({percent(audit.kept_share)} of the weights)"
+    if lines := [finding for finding in audit.findings if finding.advice]:
+        return f"{start}: {counted(len(lines), 'op')} with more error than ordinary rounding"
     if "lost_updates" in kinds:
         return f"{start}: updates are too small to move the weights"
     if "gradient_underflow" in kinds:
@@ -156,7 +162,21 @@ def place(finding: Finding) -> str:
 
 
 def finding_line(finding: Finding) -> str:
-    return ": ".join(filter(None, [place(finding), finding.message]))
+    return ": ".join(filter(None, [place(finding), source_line(finding), finding.message]))
+
+
+def source_line(finding: Finding) -> str:
+    return f"{os.path.basename(finding.file)}:{finding.line}" if finding.file else ""
+
+
+def _finding_lines(finding: Finding) -> list[str]:
+    if not finding.advice:
+        return [finding_line(finding)]
+    lines = textwrap.wrap(finding_line(finding), _WIDTH, subsequent_indent="  ")
+    for item in finding.advice:
+        wrapped = [item] if item.startswith("  ") else textwrap.wrap(item, _WIDTH - 2)
+        lines += [f"  {line}" for line in wrapped]
+    return lines
 
 
 def spared(audit: AuditRecord, module: ModuleAudit) -> bool:

@@ -1,0 +1,76 @@
+"""Where an op ran, in a form that is the same in every run of a step."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from amp_guard.hooks import call_sites, compat
+from amp_guard.hooks.call_sites import Site
+from amp_guard.hooks.model_tree import buffer_table, parameter_table
+from amp_guard.vocabulary.records import Frame
+
+
+class Place(NamedTuple):
+    frame: Frame | None
+    """The user's expression. A cast that autocast adds has that of the op which it serves."""
+    module: nn.Module | None
+
+
+class Member(NamedTuple):
+    """A module's parameter, buffer or tensor attribute."""
+
+    name: str
+    module: nn.Module
+    trained: bool
+
+
+class Places:
+    def __init__(self, names: Mapping[nn.Module, str]) -> None:
+        self.names = names
+        self._running: list[nn.Module] = []
+        self._frames: dict[tuple[Any, int], Frame | None] = {}
+
+    @contextmanager
+    def following_modules(self) -> Iterator[None]:
+        def enter(module: nn.Module, args: Any) -> None:
+            self._running.append(module)
+
+        def leave(module: nn.Module, args: Any, output: Any) -> None:
+            if self._running and self._running[-1] is module:
+                self._running.pop()
+
+        with ExitStack() as hooks:
+            hooks.callback(self._running.clear)
+            for module in self.names:
+                if not isinstance(module, torch.jit.ScriptModule):
+                    hooks.enter_context(module.register_forward_pre_hook(enter, prepend=True))
+                    hooks.enter_context(module.register_forward_hook(leave, always_call=True))
+            yield
+
+    def here(self) -> tuple[Place, Site]:
+        site, frame = call_sites.here(), None
+        for entry in site.stack:
+            if call_sites.is_users(entry[0].co_filename):
+                # Not the instruction itself: Python moves a call to another one as it warms up.
+                if entry not in self._frames:
+                    self._frames[entry] = call_sites.user_frame(Site([entry], []))
+                frame = self._frames[entry]
+                break
+        return Place(frame, self._running[-1] if self._running else None), site
+
+    def members(self) -> dict[compat.StorageKey | None, Member]:
+        """By their storages, as they are now."""
+        found = {}
+        for module, prefix in self.names.items():
+            tables = parameter_table(module), buffer_table(module), vars(module)
+            for key, value in (item for table in tables for item in table.items()):
+                if isinstance(value, Tensor) and not nn.parameter.is_lazy(value):
+                    name = f"{prefix}.{key}".removeprefix(".")
+                    found[compat.storage_key(value)] = Member(name, module, value.requires_grad)
+        found.pop(None, None)
+        return found

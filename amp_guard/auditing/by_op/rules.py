@@ -1,0 +1,282 @@
+"""Which differences from float32 are faults. Each rule knows the mark of one mistake.
+
+A large error is not enough. Healthy models have them: a softmax of large logits, a mean near zero,
+the residual of a good fit.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from amp_guard.auditing import sampling
+from amp_guard.auditing.by_op.places import Place
+from amp_guard.auditing.by_op.shadows import Collapse, History, Operand, Rounding, widen
+from amp_guard.auditing.by_op.suspects import Blame, Kind, Suspect
+from amp_guard.auditing.by_op.wording import line_of, spoken
+from amp_guard.vocabulary.names import dtype_name
+from amp_guard.vocabulary.numbers import figure
+
+_WAVES = {"sin", "cos", "polar"}
+_WRAPS = {"remainder", "fmod", "frac"}
+_ADDS = {"add", "sub", "addcmul", "addcdiv"}
+_SUMS = {"sum", "nansum", "mean", "cumsum", "bincount", "index_add", "index_put", "index_put_impl"}
+_SUMS |= {"put", "scatter", "scatter_add", "scatter_reduce", "index_reduce", "embedding_bag"}
+_CANCELS = {"add", "sub", "rsub", "addcmul", "sum", "mean", "dot", "log", "var", "std", "var_mean"}
+_CANCELS |= {"std_mean", "mse_loss", "smooth_l1_loss", "huber_loss", "native_layer_norm"}
+_CANCELS |= {"native_batch_norm", "native_group_norm"}
+# With none of these before it, a subtraction only shows the rounding of a prediction or a target.
+_LOSS_ARITHMETIC = re.compile("sum|mean|var|std|vector_norm|dot|log|exp|pow|softmax|nll")
+TO_INTEGERS = {"to_copy", "to"}
+COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
+
+# Relative errors against float32. One rounding to bfloat16 makes about 0.002.
+_LARGE = 0.1
+_WAVE_OF_WHOLE_NUMBERS = 0.05
+_WAVE_OF_LEARNT_ANGLES = 0.25  # a sine activation rounds its large argument like any other
+_AFTER_OVERFLOW = 0.25
+_JUMP = 3
+_MANY_ADDITIONS = 8
+_SHORTEST_SERIES = 16
+_LARGEST_POSITION = 2**24  # float32 has no fractions from there on
+
+
+@dataclass
+class ShadowedOp:
+    name: str
+    """Bare: `add` stands for `add_` too."""
+    place: Place
+    inputs: list[Operand]
+    output: Operand
+    rounding: Rounding | None
+    """Its own, if its result is narrow."""
+    redo: Callable[[], Tensor]
+    """Its result in float32 from the real inputs, which leaves out the error that they bring."""
+    in_place: bool
+
+    @property
+    def is_learnt(self) -> bool:
+        return any(each.real.requires_grad for each in self.inputs)
+
+
+def ends_positions(name: str) -> bool:
+    """Whether the op's result no longer stands for positions."""
+    return name in _WAVES or name in _WRAPS or "softmax" in name or "attention" in name
+
+
+def collapse_in(op: ShadowedOp) -> Collapse | None:
+    """The one that most of the result's error comes from, or one that this op makes."""
+    for each in op.inputs:
+        if (earlier := each.history.collapse) is not None:
+            given, made = each.gap, op.output.gap
+            explains = 4 * given.error >= made.error or 4 * given.distance >= made.distance
+            if explains or ends_positions(op.name):
+                return earlier
+    if op.rounding is None or not 0 < op.rounding.error < _LARGE:
+        return None
+    values, exact = op.output.gap[:2]
+    whole = bool((exact == np.round(exact)).all() and exact.max() <= _LARGEST_POSITION)
+    if not (whole and ((values != exact) & (exact > 0)).any()):
+        series = None if op.is_learnt else _flattened_series(op.output)
+        if series is None:
+            return None
+        whole, (values, exact) = False, series
+    peak, moved = float(abs(exact).max()), float(abs(values - exact).max())
+    distinct = len(np.unique(exact)), len(np.unique(values))
+    return Collapse(op.rounding, whole, peak, moved, distinct)
+
+
+def _flattened_series(output: Operand) -> tuple[sampling.Values, sampling.Values] | None:
+    for dim, size in enumerate(output.real.shape):
+        if size >= _SHORTEST_SERIES:
+            index = tuple(slice(None) if n == dim else -1 for n in range(output.real.dim()))
+            values, exact = sampling.to_host([output.real[index].float(), output.exact[index]])
+            if not np.isfinite(exact).all():
+                continue
+            steps = np.diff(exact)
+            if ((steps > 0).all() or (steps < 0).all()) and (np.diff(values) == 0).mean() > _LARGE:
+                return values, exact
+    return None
+
+
+def judge(op: ShadowedOp) -> Suspect | None:
+    if not math.isfinite(op.output.gap.error):
+        return None
+    for rule in _hidden_overflow, _positions, _stalled_state, _stalled_sum, _cancellation:
+        if suspect := rule(op):
+            return suspect
+    return None
+
+
+def wrong_integers(name: str, place: Place, inputs: list[Operand], share: float) -> Suspect | None:
+    """For a cast to integers or a comparison, `share` of whose results differ from float32's."""
+    histories = [each.history for each in inputs if each.history.collapse]
+    # A value that lies at a threshold may fall to either side after any rounding.
+    if not (share >= _LARGE if name in TO_INTEGERS else share and len(histories) > 1):
+        return None
+    history = History.joined(histories)
+    history.collapse = histories[0].collapse
+    what = "the integers made from them" if name in TO_INTEGERS else f"the results of {name}"
+    effect = f"{100 * share:.2g}% of {what}{line_of(place)} differ from float32's"
+    return _of_positions(history, place, effect)
+
+
+def _positions(op: ShadowedOp) -> Suspect | None:
+    history, gap = op.output.history, op.output.gap
+    collapse, error, least = history.collapse, gap.error, _LARGE
+    if op.name in _WAVES:
+        if not 0 < op.inputs[-1].gap.error < _LARGE:
+            return None
+        # Against the wave's size, and not that of values which may all lie near a zero of it.
+        error = error if op.name == "polar" else min(error, gap.distance * math.sqrt(2))
+        if collapse and collapse.whole:
+            least = _WAVE_OF_WHOLE_NUMBERS
+        elif op.is_learnt:
+            least = _WAVE_OF_LEARNT_ANGLES
+    elif not (collapse and ends_positions(op.name)):
+        return None
+    if error < least or not history.path:
+        return None
+    return _of_positions(history, op.place, _effect(op))
+
+
+def _of_positions(history: History, shows_at: Place, effect: str) -> Suspect:
+    path = _in_order(history)
+    if (collapse := history.collapse) is not None:
+        # Where autocast made the cast, the op that it served is the one in the user's code.
+        first = history.path.get(collapse.rounding.place, collapse.rounding)
+        what = "whole numbers" if collapse.whole else "values"
+        event = f"moves {what} up to {figure(collapse.peak)} by as much as {figure(collapse.moved)}"
+        before, after = collapse.distinct
+        evidence = [f"{before:,} different values become {after:,}"] * (after < before)
+    else:
+        rest = [each for each in path if each.place != shows_at] or path
+        first = next(each for each in rest if _JUMP * each.error >= max(r.error for r in rest))
+        event, evidence = "rounds angles too coarsely for their size", []
+    kind = Kind.STALL if first.op.startswith("cumsum") else Kind.POSITIONS
+    event = f"{spoken(first.op, first.dtype)} {event}"
+    places = dict.fromkeys([first.place, *(each.place for each in path)])
+    return Suspect(kind, Blame.of(first), shows_at, event, [*evidence, effect], places)
+
+
+def _stalled_state(op: ShadowedOp) -> Suspect | None:
+    """A counter that grows a little in each step is never far from its shadow."""
+    if op.rounding is None or not op.inputs or op.name not in _ADDS | _SUMS:
+        return None
+    total, member = op.inputs[0], op.output.history.member
+    if not total.is_outside or total.real.shape != op.output.real.shape or total.real.requires_grad:
+        return None
+    if not (op.in_place or (member and op.name in _ADDS)):
+        return None
+    added = op.redo() - widen(total.real)
+    if added.max() > 0 > added.min() or (lost := _share_lost(op, total)) < 0.5:
+        return None
+    # An epsilon that is added to the batch may be lost freely.
+    if member is None and len(op.inputs) == 1 and added.abs().max() < 0.5:
+        return None
+    held = figure(float(total.real[added != 0].abs().max()))
+    name = f"`{member.name}`" if member else "the sum"
+    evidence = f"{name} holds up to {held}, and at most {figure(float(added.abs().max()))} is added"
+    suspect = _stall(op, op.rounding, lost, evidence)
+    suspect.is_state = True
+    return suspect
+
+
+def _stalled_sum(op: ShadowedOp) -> Suspect | None:
+    gap, own = op.output.gap, op.rounding
+    if own is None or gap.error < _LARGE or op.name not in _ADDS | _SUMS:
+        return None
+    reached, true = (figure(float(abs(values).max())) for values in gap[:2])
+    evidence = f"the sum reaches {reached}, and {true} in float32: it is {gap.error:.0%} off"
+    if op.name in _SUMS:
+        itself = Operand(op.output.real, op.redo(), History()).gap
+        return _stall(op, own, None, evidence) if itself.error >= _LARGE else None
+    totals = (each for each in op.inputs if op.place in each.history.path)
+    total = next((each for each in totals if each.real.shape == op.output.real.shape), None)
+    if total is None or own.count < _MANY_ADDITIONS or (lost := _share_lost(op, total)) < 0.25:
+        return None
+    return _stall(op, own, lost, f"after {own.count:,} additions {evidence}")
+
+
+def _share_lost(op: ShadowedOp, total: Operand) -> float:
+    """Of what the op should have added to `total`."""
+    due = op.redo()
+    size = float((due - widen(total.real)).norm())
+    share = float((due - widen(op.output.real)).norm()) / size if size else 0.0
+    return share if math.isfinite(share) else 0.0
+
+
+def _stall(op: ShadowedOp, own: Rounding, lost: float | None, evidence: str) -> Suspect:
+    history = op.output.history
+    event = (
+        "rounds its running total" if lost is None else f"rounds away {lost:.0%} of what it adds"
+    )
+    places = dict.fromkeys(each.place for each in _in_order(history) if not each.before_product)
+    event = f"{spoken(own.op, own.dtype)} {event}"
+    return Suspect(
+        Kind.STALL, Blame.of(own), op.place, event, [evidence], places, member=history.member
+    )
+
+
+def _cancellation(op: ShadowedOp) -> Suspect | None:
+    history, error = op.output.history, op.output.gap.error
+    if error < _LARGE or op.name not in _CANCELS:
+        return None
+    path = [each for each in _in_order(history) if not each.before_product]
+    given = max((each.gap.error for each in op.inputs if each.shadow is not None), default=0.0)
+    if not (given and (path or history.collapse)) or error < _JUMP * given:
+        return None
+    effect = f"{_effect(op)}, and its inputs only {figure(100 * given)}%"
+    if history.collapse is not None:
+        suspect = _of_positions(history, op.place, effect)
+    elif any(_LOSS_ARITHMETIC.search(name) for name in (*(each.op for each in path), op.name)):
+        # A subtraction that is in float32 already is not what has to change.
+        blamed = op.rounding or max(path, key=lambda each: each.distance)
+        event = "cancels rounded values" if op.rounding else "rounds values that then cancel"
+        event = f"{spoken(blamed.op, blamed.dtype)} {event}"
+        places = dict.fromkeys(each.place for each in path)
+        suspect = Suspect(Kind.CANCELLATION, Blame.of(blamed), op.place, event, [effect], places)
+    else:
+        return None
+    suspect.needs_proof = True
+    return suspect
+
+
+def overflow_in(op: ShadowedOp) -> tuple[Rounding, float] | None:
+    """A negative one is taken for a mask."""
+    if op.rounding is None or op.rounding.dtype is not torch.float16:
+        return None
+    if float(op.output.real.max()) != math.inf:
+        return None
+    peak = float(op.output.exact.max())
+    return (op.rounding, peak) if math.isfinite(peak) else None
+
+
+def _hidden_overflow(op: ShadowedOp) -> Suspect | None:
+    history = op.output.history
+    if history.overflow is None or op.output.gap.error < _AFTER_OVERFLOW:
+        return None
+    if not op.output.real.isfinite().all():
+        return None
+    first, peak = history.overflow
+    limit = f"{dtype_name(first.dtype)} ends at {figure(torch.finfo(first.dtype).max)}"
+    event = f"{spoken(first.op, first.dtype)} overflows"
+    evidence = [f"in float32 it reaches {figure(peak)}; {limit}", f"{_effect(op)}, but finite"]
+    later = (each.place for each in _in_order(history) if each.number >= first.number)
+    places = dict.fromkeys([first.place, *later])
+    return Suspect(Kind.OVERFLOW, Blame.of(first), op.place, event, evidence, places)
+
+
+def _effect(op: ShadowedOp) -> str:
+    error = figure(round(100 * op.output.gap.error))
+    return f"the result of {op.name}{line_of(op.place)} is {error}% off float32's"
+
+
+def _in_order(history: History) -> list[Rounding]:
+    return sorted(history.path.values(), key=lambda each: each.number)

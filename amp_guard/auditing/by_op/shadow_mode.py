@@ -1,0 +1,296 @@
+"""Runs each op as it ran, and once more on the float32 shadows of its inputs.
+
+The result of a large matrix product counts as exact. That keeps the ordinary rounding of a deep
+model out of the shadows, and spares running its costly ops twice.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor, nn
+
+from amp_guard.auditing.by_op import rules, tables
+from amp_guard.auditing.by_op.float8 import Float8Casts
+from amp_guard.auditing.by_op.places import Member, Places
+from amp_guard.auditing.by_op.shadows import History, Operand, Rounding, Shadows, widen
+from amp_guard.auditing.by_op.suspects import Suspect
+from amp_guard.float32.widening import NARROW
+from amp_guard.hooks import compat
+from amp_guard.measure import hidden
+from amp_guard.trace.nested import map_tensors, tensors_in
+from amp_guard.trace.operands import OpInvocation
+from amp_guard.trace.ops import OpInfo, Role, describe
+from amp_guard.vocabulary.names import bare_op
+
+MOST_OPS = 100_000
+"""That one run shadows."""
+# With the position of the operand whose last dimension is summed over.
+_PRODUCTS = {"mm": 0, "bmm": 0, "mv": 0, "matmul": 0, "linear": 0}
+_PRODUCTS |= {"addmm": 1, "baddbmm": 1, "addbmm": 1, "addmv": 1}
+_OTHER_PRODUCTS = re.compile("conv|rnn|lstm|gru|_mm$|einsum|transformer|linear")
+# Coordinates times frequencies, and not a layer.
+_SHORT_SUM = 4
+_GATHERS = {"embedding", "index", "index_select", "gather"}
+
+
+class _Call(NamedTuple):
+    op: Any
+    info: OpInfo
+    name: str
+    args: Any
+    kwargs: dict[str, Any]
+    inputs: list[Operand]
+    """As they were before the op. Only the floating-point ones."""
+
+
+class ShadowMode(compat.TorchDispatchMode):
+    """One forward pass. What it finds is in `suspects` once it has been left."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, places: Places) -> None:
+        super().__init__()
+        self.suspects: dict[object, Suspect] = {}
+        self.followed = self.too_large = 0
+        """Counts of ops."""
+        self.error: Exception | None = None
+        """Its own first failure."""
+        self._places, self._shadows, self._float8 = places, Shadows(), Float8Casts(places)
+        self._members: dict[compat.StorageKey | None, Member] = {}
+        self._tables: set[object] = set()
+        self._if_stored: list[tuple[compat.StorageKey | None, Suspect]] = []
+
+    def __enter__(self) -> Self:
+        self._members = self._places.members()
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        self._shadows.clear()
+        members = self._places.members() if self._if_stored else {}
+        for result, suspect in self._if_stored:
+            if members.get(result) == suspect.member:
+                self._add(suspect)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, info = kwargs or {}, describe(op)
+        if info.reads_constants:
+            # TorchScript's constants reach a mode as numbers, which these ops refuse.
+            args = [each if isinstance(each, Tensor) else torch.as_tensor(each) for each in args]
+        is_over = self.error or self.followed >= MOST_OPS
+        if is_over or info.role not in (Role.COMPUTES, Role.MAY_COPY):
+            return op(*args, **kwargs)
+        finish = self._safely(self._begin, op, info, args, kwargs)
+        result = op(*args, **kwargs)
+        if finish is not None:
+            self._safely(finish, result)
+        return result
+
+    def _safely(self, function: Callable[..., Any], *args: Any) -> Any:
+        try:
+            with hidden():
+                return function(*args)
+        except Exception as error:
+            self.error = error
+            return None
+
+    def _begin(self, op: Any, info: OpInfo, args: Any, kwargs: Any) -> Callable[[Any], None] | None:
+        given = tensors_in((args, kwargs))
+        written = OpInvocation(info, args, kwargs).written()
+        if not all(map(_is_plain, given)):
+            self._reset(written)
+            return None
+        inputs = [self._shadows.of(tensor) for tensor in given if tensor.is_floating_point()]
+        call = _Call(op, info, bare_op(info.name), args, kwargs, inputs)
+        clamped = self._float8.before_clamp(call.name, args)
+        targets = None
+        if written and self._follows(call, written):
+            targets = {id(tensor): self._shadows.writable(tensor) for tensor in written}
+            inputs[:] = [_copied(each) if id(each.real) in targets else each for each in inputs]
+
+        def finish(result: Any) -> None:
+            outputs = OpInvocation(info, args, kwargs, result).outputs()
+            if info.role is Role.MAY_COPY and _shares_memory(result, given):
+                return
+            if not outputs or not all(map(_is_plain, outputs)):
+                return
+            if clamped:
+                self._float8.after_clamp(outputs[0], clamped)
+            self._add(self._float8.judge(call.name, info.name, args, outputs[0]))
+            self._check_tables(call, outputs[0])
+            if targets or (not written and self._follows(call, outputs)):
+                self._follow(call, outputs, targets or {})
+            else:
+                self._reset(outputs)
+
+        return finish
+
+    def _follows(self, call: _Call, outputs: list[Tensor]) -> bool:
+        """Whether float32 could give another result that matters, at a bearable cost."""
+        info, name, inputs, first = call.info, call.name, call.inputs, outputs[0]
+        tensors = [*outputs, *(each.real for each in inputs)]
+        if info.is_custom or info.per_item or not info.arguments or not first.numel():
+            return False
+        if _draws(call) or any(t.is_floating_point() and t.itemsize == 1 for t in tensors):
+            return False
+        has_positions = any(each.history.collapse for each in inputs)
+        if not (first.is_floating_point() or name == "polar"):
+            is_known = name in rules.TO_INTEGERS | rules.COMPARISONS and not info.written
+            if not (has_positions and is_known and first.numel() > 1):
+                return False
+        elif all(each.shadow is None for each in inputs):
+            only_moves = (info.moves or name in _GATHERS) and len({t.dtype for t in tensors}) == 1
+            if first.dtype not in NARROW or (inputs and only_moves):
+                return False
+        if info.written and not all(
+            t.is_floating_point() and not self._is_weight(t) for t in outputs
+        ):
+            return False
+        if name in rules.TO_INTEGERS and inputs and self._is_weight(inputs[0].real):
+            return False
+        if name in _PRODUCTS:
+            has_bias = _PRODUCTS[name] and inputs[0].history.collapse
+            if call.args[_PRODUCTS[name]].shape[-1] > _SHORT_SUM and not has_bias:
+                return False
+        elif _OTHER_PRODUCTS.search(name) or ("attention" in name and not has_positions):
+            return False
+        unshadowed = [*outputs, *(each.real for each in inputs if each.shadow is None)]
+        fits = all(map(self._shadows.has_room, unshadowed))
+        self.too_large += not fits
+        return fits
+
+    def _follow(self, call: _Call, outputs: list[Tensor], targets: dict[int, Tensor]) -> None:
+        def exact(tensor: Tensor) -> Tensor:
+            return targets[id(tensor)] if id(tensor) in targets else self._shadows.of(tensor).exact
+
+        self.followed += 1
+        try:
+            results = _run_wide(call, exact)
+        except (RuntimeError, TypeError) as error:
+            if isinstance(error, torch.OutOfMemoryError):
+                raise
+            # The op has no kernel for float32.
+            return self._reset(outputs)
+        if not (outputs[0].is_floating_point() or outputs[0].is_complex()):
+            share = float((outputs[0] != results[0]).float().mean())
+            place = self._places.here()[0]
+            return self._add(rules.wrong_integers(call.name, place, call.inputs, share))
+        op = self._describe(call, outputs[0], results[0], id(outputs[0]) in targets)
+        history, suspect = op.output.history, rules.judge(op)
+        if suspect and suspect.is_state and not op.in_place:
+            # Only the end of the run shows whether this is the sum's new value.
+            self._if_stored.append((compat.storage_key(outputs[0]), suspect))
+        else:
+            self._add(suspect)
+        if (suspect and not suspect.needs_proof) or "attention" in call.name:
+            return self._reset(outputs)
+        if rules.ends_positions(call.name):
+            history.collapse = None
+        if history.overflow and op.output.real.isfinite().all():
+            history.overflow = None
+        for real, wide in zip(outputs, results, strict=False):
+            if id(real) in targets:
+                self._shadows.set_history(real, history)
+            elif real.is_floating_point() and real.shape == wide.shape:
+                self._shadows.put(
+                    real, wide.clone() if call.info.role is Role.MAY_COPY else wide, history
+                )
+
+    def _describe(
+        self, call: _Call, real: Tensor, wide: Tensor, in_place: bool
+    ) -> rules.ShadowedOp:
+        place, site = self._places.here()
+        history = History.joined(each.history for each in call.inputs)
+        output, rounding = Operand(real, wide, history), None
+        if real.dtype in NARROW:
+            count = history.path[place].count + 1 if place in history.path else 1
+            error, distance = output.gap[2:]
+            rounding = history.path[place] = Rounding(
+                place, site, call.info.name, real.dtype, error, distance, self.followed, count
+            )
+        if call.name in _PRODUCTS:
+            history.path = {k: v._replace(before_product=True) for k, v in history.path.items()}
+        if call.inputs and call.inputs[0].real.shape == real.shape:
+            first = call.inputs[0]
+            key = compat.storage_key(real if in_place else first.real)
+            same_sum = place in first.history.path
+            history.member = self._members.get(key) or (first.history.member if same_sum else None)
+        redo = functools.cache(lambda: _redo(call))
+        op = rules.ShadowedOp(call.name, place, call.inputs, output, rounding, redo, in_place)
+        history.collapse = rules.collapse_in(op)
+        history.overflow = history.overflow or rules.overflow_in(op)
+        return op
+
+    def _check_tables(self, call: _Call, output: Tensor) -> None:
+        for each in call.inputs:
+            member = self._members.get(compat.storage_key(each.real)) if each.is_outside else None
+            read = output if call.name in _GATHERS else each.real
+            if member is None or member.trained or (member, read.shape) in self._tables:
+                continue
+            self._tables.add((member, read.shape))
+            if read.is_floating_point() and read.itemsize > 1 and read.numel():
+                self._add(tables.judge(read, member, call.info.name, self._places))
+
+    def _is_weight(self, tensor: Tensor) -> bool:
+        """A rounded weight is ordinary, and updates have checks of their own."""
+        member = self._members.get(compat.storage_key(tensor))
+        is_large = tensor.dim() > 1 and isinstance(compat.base(tensor), nn.Parameter)
+        return is_large or (member is not None and member.trained)
+
+    def _reset(self, tensors: list[Tensor]) -> None:
+        for tensor in tensors:
+            if _is_plain(tensor) and tensor.is_floating_point():
+                self._shadows.reset(tensor)
+
+    def _add(self, suspect: Suspect | None) -> None:
+        if suspect is not None:
+            self.suspects.setdefault(suspect.key, suspect).to_widen.update(suspect.to_widen)
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    if type(tensor) not in compat.PLAIN_TYPES or tensor.layout is not torch.strided:
+        return False
+    if tensor.is_meta or tensor.is_nested or tensor.is_quantized or compat.is_zero_tensor(tensor):
+        return False
+    return compat.storage_key(tensor) is not None and compat.has_memory(tensor)
+
+
+def _draws(call: _Call) -> bool:
+    """Running it twice would move a generator."""
+    if "dropout_p" in call.info.arguments:
+        position = call.info.arguments.index("dropout_p")
+        return bool(call.info.argument(position, call.args, call.kwargs))
+    return torch.Tag.nondeterministic_seeded in call.op.tags
+
+
+def _shares_memory(result: Tensor, given: list[Tensor]) -> bool:
+    return compat.storage_key(result) in map(compat.storage_key, given)
+
+
+def _copied(operand: Operand) -> Operand:
+    shadow = None if operand.shadow is None else operand.shadow.clone()
+    return dataclasses.replace(operand, real=operand.real.clone(), shadow=shadow)
+
+
+def _run_wide(call: _Call, convert: Callable[[Tensor], Tensor]) -> list[Tensor]:
+    def wide(name: str, value: Any) -> Any:
+        if isinstance(value, torch.dtype):
+            return torch.float32 if value in NARROW else value
+        if name == "half_to_float":
+            return False
+        return map_tensors(lambda t: convert(t) if t.is_floating_point() else t, value)
+
+    args = tuple(map(wide, call.info.arguments, call.args))
+    kwargs = {name: wide(name, value) for name, value in call.kwargs.items()}
+    return OpInvocation(call.info, args, kwargs, call.op(*args, **kwargs)).outputs()
+
+
+def _redo(call: _Call) -> Tensor:
+    before = iter(call.inputs)
+    return _run_wide(call, lambda _: widen(next(before).real).clone())[0]

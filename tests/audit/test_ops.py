@@ -1,0 +1,51 @@
+"""`audit_steps` and `amp_guard.audit` name the same op and line, and pass ordinary rounding."""
+
+import pytest
+import torch
+
+import amp_guard
+from tests.audit.op_cases import FAULTS, HEALTHY
+from tests.support import line_of
+
+pytestmark = pytest.mark.usefixtures("sandbox")
+
+
+def alerts_of(case):
+    optimizer = torch.optim.SGD(case.model.parameters(), lr=0.0)
+    with amp_guard.check(audit_steps=0) as guard:
+        with torch.autocast("cpu", case.dtype):
+            loss = case.loss()
+        loss.backward()
+        optimizer.step()
+    return guard.alerts
+
+
+def findings_of(case):
+    result = amp_guard.audit(case.model, case.loss, dtype=case.dtype)
+    return [finding for finding in result.findings if finding.op]
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_step_of_the_run_names_the_op_and_its_line(name):
+    build, *expected = FAULTS[name]
+    (alert,) = alerts_of(build(False))
+    assert [alert.cause, alert.op, alert.module, line_of(alert)] == [*expected, name]
+    assert "(tried" in alert.advice[0]
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_the_audit_names_them_too(name):
+    build, kind, *expected = FAULTS[name]
+    (finding,) = findings_of(build(False))
+    assert [finding.op, finding.module, line_of(finding)] == [*expected, name]
+    assert finding.kind == ("overflow" if kind == "hidden_overflow" else kind)
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_the_fixed_twin_is_quiet(name):
+    assert alerts_of(FAULTS[name][0](True)) == []
+
+
+@pytest.mark.parametrize("name", HEALTHY)
+def test_ordinary_rounding_is_no_finding(name):
+    assert alerts_of(HEALTHY[name]()) == []
