@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from amp_guard.core.alerts import spoilt_state
 from amp_guard.core.alerts.averages import LostAverages
-from amp_guard.core.alerts.clipping import ScaledClipping
+from amp_guard.core.alerts.clipping import ScaledClipping, are_scaled
 from amp_guard.core.alerts.idle_updates import IdleUpdates
 from amp_guard.core.alerts.lost_updates import LostUpdates
 from amp_guard.core.alerts.report import stop
@@ -22,6 +22,7 @@ from amp_guard.core.alerts.skipped_steps import SkippedSteps
 from amp_guard.core.alerts.stale_casts import StaleCasts
 from amp_guard.core.context import Context
 from amp_guard.core.listener import NEVER, StepListener
+from amp_guard.hooks.call_sites import NOWHERE, here
 from amp_guard.vocabulary.errors import NumericsError
 from amp_guard.vocabulary.notices import own_failure
 from amp_guard.vocabulary.options import GuardConfig
@@ -41,7 +42,7 @@ class Alerts(StepListener):
         self._first: int | None = None
         self._due = self._asked = 0
         self._clipping, self._casts, self._idle = ScaledClipping(), StaleCasts(), IdleUpdates()
-        self._updates, self._averages = LostUpdates(), LostAverages()
+        self._updates, self.averages = LostUpdates(), LostAverages()
         self.skipped, self.state = SkippedSteps(), spoilt_state.SpoiltState()
 
     def next_step(self, step: int, config: GuardConfig) -> int:
@@ -62,7 +63,9 @@ class Alerts(StepListener):
         _run(self._casts.before_backward, context, roots)
 
     def before_clipping(self, context: Context, parameters: list[Tensor], bound: object) -> None:
-        self._clipping.note(context, parameters, bound)
+        # A walk up the stack is dear, and only these two can lead to an alert that shows the line.
+        is_suspect = are_scaled(context) or self._idle.is_open(context.run.step)
+        self._clipping.note(context, parameters, bound, here() if is_suspect else NOWHERE)
 
     def before_update(self, context: Context, judge: Judge, update: Update | None) -> None:
         run = context.run
@@ -72,7 +75,7 @@ class Alerts(StepListener):
         _run(self._idle.before_update, context, update, self._clipping.bound(context))
         _run(self._clipping.before_update, context, update)
         _run(self._casts.before_update, context, update)
-        _run(self._averages.look, context)
+        _run(self.averages.look, context)
         _run(self._updates.before_update, context, update)
 
     def after_update(self, context: Context, judge: Judge, update: Update | None) -> None:
@@ -83,7 +86,7 @@ class Alerts(StepListener):
         _run(self._updates.after_update, context, update)
 
     def end_block(self, context: Context) -> None:
-        _run(self._averages.look, context)
+        _run(self.averages.look, context)
 
 
 def after_skip(context: Context) -> None:
@@ -115,6 +118,9 @@ def after_load(context: Context, owner: nn.Module | Optimizer, loaded: object) -
     if alerts := _of(context):
         if isinstance(owner, Optimizer):
             alerts.start_again()
+        elif alerts in context.listeners:
+            # An average that is computed in a `state_dict` is gone by the next update.
+            _run(alerts.averages.look, context)
         _run(alerts.state.after_load, context, owner, loaded)
 
 

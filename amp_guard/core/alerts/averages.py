@@ -98,7 +98,10 @@ def _updates(context: Context) -> Iterator[tuple[RecordedCall, _Pair]]:
     weights = {_place(weight): weight for weight in trained if sampling.can_sample(weight)}
     if not weights:
         return
-    made = ((slot.call, slot.index, tensor) for tensor, slot in recording.alive())
+    made = [(slot.call, slot.index, tensor) for tensor, slot in recording.alive()]
+    # In the loop's order, so that every step samples the same tensors.
+    order = {call: number for number, call in enumerate(recording.calls)}
+    made.sort(key=lambda each: (order.get(each[0], -1), each[1]))
     candidates = [
         (call, index, new)
         for call, index, new in chain(loop_code.writes(recording), made)

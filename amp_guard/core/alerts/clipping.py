@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from operator import attrgetter
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from amp_guard import measure
 from amp_guard.core.alerts.loop_code import last_gradient_edit
 from amp_guard.core.alerts.report import describe, report
 from amp_guard.core.context import Context
-from amp_guard.hooks import call_sites, compat
+from amp_guard.hooks import compat
 from amp_guard.hooks.call_sites import Site
 from amp_guard.vocabulary.numbers import figure
 
@@ -50,12 +51,12 @@ class ScaledClipping:
     def is_open(self) -> bool:
         return 0 < self._guess[1] < _REPEATS
 
-    def note(self, context: Context, parameters: list[Tensor], bound: object) -> None:
+    def note(self, context: Context, parameters: list[Tensor], bound: object, site: Site) -> None:
         if isinstance(bound, int | float):
             earlier, ids = self.bound(context), frozenset(map(id, parameters))
             if earlier is not None and earlier.bound == bound:
                 ids |= earlier.parameters or frozenset()
-            self._clip = Clip(context.run.step, float(bound), call_sites.here(), ids)
+            self._clip = Clip(context.run.step, float(bound), site, ids)
 
     def bound(self, context: Context) -> Clip | None:
         """This step's last call of torch's clipping."""
@@ -73,7 +74,7 @@ class ScaledClipping:
             return
         to_scaled = 1.0 if check.scaling.found_inf is None else scale
         clip, own = self.bound(context), update.parameters
-        if not any(each.scaled for each in step.gradients.scans):
+        if not are_scaled(context):
             pass
         elif clip is not None and clip.parameters and not _is_in_scaled_units(clip.bound, scale):
             clipped = [p for p in own if id(p) in clip.parameters]
@@ -94,6 +95,11 @@ class ScaledClipping:
         if not _is_in_scaled_units(bound, scale):
             self._guess = bound, guess[1] + 1 if guess[0] == bound else 1
         return self._guess[1] >= _REPEATS
+
+
+def are_scaled(context: Context) -> bool:
+    """Whether some gradients carried a loss scale when they were scanned, before any edit."""
+    return any(map(attrgetter("scaled"), context.step.gradients.scans))
 
 
 class _Sizes(NamedTuple):
