@@ -9,15 +9,13 @@ from typing import Any
 from torch import nn
 
 from amp_guard.core import Guard
+from amp_guard.core.recovery import Recovery, saved_state
 from amp_guard.core.registry import run_of
-from amp_guard.core.run_state import COUNTERS
 from amp_guard.hooks.model_tree import unwrap
-from amp_guard.vocabulary.notices import warn_once
 from amp_guard.vocabulary.options import GuardConfig, Options, make_config
 from amp_guard.vocabulary.records import Hit, Incident
 from amp_guard.vocabulary.signatures import method_takes
 
-STATE_FORMAT = 1
 _NO_STEPS = (2**52, 2**52 + 1)
 
 
@@ -29,18 +27,23 @@ class _Arguments(Options):
 
 
 class GuardCallback:
-    """Owns a guard, opens it on a trainer's model, and keeps its counters for checkpoints."""
+    """Owns a guard, opens it on a trainer's model, and keeps its state for checkpoints."""
 
     @method_takes(_Arguments)
     def __init__(self, config: Any = None, *, on_incident: Any = None, **options: Any) -> None:
         self.config: GuardConfig = make_config(config, options)
         self._guard = Guard(self.config, on_incident=on_incident)
-        self._restored: dict[str, int] = {}
+        self._restored: dict[str, Any] | None = None
+        """For the run of the model that the guard is next opened on."""
         self._logged = -1
 
     @property
     def incidents(self) -> list[Incident]:
         return self._guard.incidents
+
+    @property
+    def alerts(self) -> list[Incident]:
+        return self._guard.alerts
 
     @property
     def hits(self) -> list[Hit]:
@@ -51,16 +54,12 @@ class GuardCallback:
         return self._guard.metrics()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"format": STATE_FORMAT, **self._guard.run.state_dict()}
+        return self._guard.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if state_dict.get("format") != STATE_FORMAT:
-            return warn_once(
-                f"the checkpoint's guard state has format {state_dict.get('format')!r}, and this "
-                f"version reads {STATE_FORMAT}. Its counters start again from zero."
-            )
-        self._restored = {name: int(state_dict.get(name, 0)) for name in COUNTERS}
-        self._guard.run.load_state_dict(self._restored)
+        if saved_state.is_readable(state_dict):
+            self._restored = state_dict
+            self._guard.load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
         """`ddp_spawn` pickles the callback. What is running cannot go along."""
@@ -80,10 +79,11 @@ class GuardCallback:
         if guard.active is None and self.config.enabled:
             guard.model, guard.send_to_loggers = unwrap(model), send
             guard.run = run_of(guard.model)
-            guard.run.load_state_dict(self._restored)
+            if self._restored is not None:
+                guard.load_state_dict(self._restored)
             guard.run.step = step
             guard.open(judges_leftovers=False)
-        self._restored = {}
+        self._restored = None
         guard.set_step(step)
 
     def _close_guard(self, error: BaseException | None) -> None:
@@ -91,6 +91,7 @@ class GuardCallback:
             self._guard.close(error)
         finally:
             self._guard.forget_trainer()
+            self._guard.run.listener(Recovery).release()
 
     def _metrics_are_due(self, steps_done: int) -> bool:
         every = self.config.log_every

@@ -74,16 +74,16 @@ class Recovery(StepListener):
             return snapshots.turn_off("DeepSpeed ZeRO keeps the weights in buffers of its own")
         if not snapshots.has_begun and self._is_joined(context) and not (update and update.ranks):
             return warn_once(
-                "recover can roll back only where the ranks agree on an optimizer's step. They do "
+                "recover can repair only where the ranks agree on an optimizer's step. They do "
                 "not with sync_ranks=False, under join(), or for an update by hand."
             )
         if update is not None:
             new = trained.before_update(update.optimizer, update.parameters)
         else:
-            new = trained.add(context.trainable())
+            new = trained.add(context.trainable()) or None
         if not (snapshots.has_begun or context.step.dropped):
             snapshots.begin(context)
-        elif new:
+        elif new is not None:
             snapshots.add(new, context)
         snapshots.copier.order()
 

@@ -121,7 +121,7 @@ class Snapshot:
         state, owner = getattr(optimizer, "state", {}), id(optimizer)
         keys: list[Any] = [weight for weight in weights if weight in state]
         if optimizer not in self._optimizers:
-            keys += [key for key in state if not isinstance(key, Tensor)]
+            keys = [key for key in state if not isinstance(key, Tensor) or id(key) in self._weights]
             groups = [
                 {k: self._freeze(v, (owner, n, k)) for k, v in group.items() if k != "params"}
                 for n, group in enumerate(optimizer.param_groups)

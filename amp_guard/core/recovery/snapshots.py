@@ -21,8 +21,9 @@ from amp_guard.vocabulary.errors import first_line
 from amp_guard.vocabulary.notices import warn_once
 
 _PROOF_STEPS = 3
-# A loss that stays steady above its best for this many updates has a new level.
-_NEW_LEVEL_AFTER = 200
+# Once the trusted snapshot is older than both, a steady one takes its place: the loss has a new
+# level, and a rollback must not cost all the training since it changed.
+_OLDEST_UPDATES, _OLDEST_INTERVALS = 200, 4
 
 
 @dataclass(eq=False)
@@ -48,7 +49,9 @@ class Snapshots:
         """The trusted one is first."""
         self._levels = LossLevels()
         self._losses: deque[tuple[int, float]] = deque(maxlen=WINDOW)
-        self._updates = self._last_taken = self._interval = 0
+        self.interval = 0
+        """By their cost. It is known after the first update."""
+        self._updates = self._last_taken = 0
         self._verdict_at: int | None = 1
         self._needs_room = True
         self.proofs = 0
@@ -67,7 +70,7 @@ class Snapshots:
             self._slots[0].snapshot.take(context.run.step, self.trained, context.run.models)
 
     def add(self, weights: list[Tensor], context: Context) -> None:
-        """These are about to be changed for the first time."""
+        """These weights, or a new optimizer's state, are about to change for the first time."""
         self._needs_room = True
         with self._copying():
             for slot in self._slots:
@@ -85,7 +88,7 @@ class Snapshots:
         if self._verdict_at is not None and self._updates >= self._verdict_at:
             self._verdict_at = None
             self._judge(context, ranks)
-        interval = context.config.snapshot_every or self._interval
+        interval = self._interval(context)
         if self._verdict_at is None and self._updates - self._last_taken >= interval:
             self._last_taken = self._updates
             self._verdict_at = self._updates + min(interval, _PROOF_STEPS)
@@ -110,15 +113,18 @@ class Snapshots:
                 other.grade = Grade.UNPROVEN
         self._slots.sort(key=lambda each: (each.grade, each.number), reverse=True)
         self._losses = deque((each for each in self._losses if each[0] <= slot.number), WINDOW)
-        self._last_taken, self._verdict_at = self._updates, None if self._interval else 1
+        self._last_taken, self._verdict_at = self._updates, None if self.interval else 1
 
     def turn_off(self, reason: str) -> None:
         self._give_up(reason)
         self.is_off = True
 
+    def _interval(self, context: Context) -> int:
+        return context.config.snapshot_every or self.interval
+
     def _judge(self, context: Context, ranks: Ranks | None) -> None:
         losses, costs = [loss for _, loss in self._losses], [0.0, 0.0]
-        if not self._interval:
+        if not self.interval:
             with self._copying():
                 parts = all_parts(self.trained, context.run.models)
                 work = budget.step_cost(context.step.recording, context.step.parameters())
@@ -127,17 +133,18 @@ class Snapshots:
         failures, doubts, copy, step, *losses = _sum([*flags, *costs, *losses], ranks)
         if failures:
             return self.turn_off("another rank cannot keep its own")
-        if not self._interval:
-            self._interval = budget.interval(copy, step)
+        if not self.interval:
+            self.interval = budget.interval(copy, step)
             return
         trusted, new = self._slots
         since = self._updates - new.number
         new.grade = self._levels.grade(losses, since)
-        if new.grade is Grade.STEADY and new.number - trusted.number >= _NEW_LEVEL_AFTER:
-            self._levels.forget()
-            new.grade = self._levels.grade(losses, since)
         if doubts:
             new.grade = min(new.grade, Grade.STEADY)
+        oldest = max(_OLDEST_UPDATES, _OLDEST_INTERVALS * self._interval(context))
+        if new.grade is Grade.STEADY and new.number - trusted.number >= oldest:
+            self._levels.forget()
+            new.grade = self._levels.grade(losses, since)
         self.proofs += new.grade > Grade.UNPROVEN
         if new.grade is Grade.BEST:
             self._slots.reverse()

@@ -38,20 +38,19 @@ class Trained:
         self._weights |= {key: compat.TensorRef(weight) for key, weight in new.items()}
         return list(new.values())
 
-    def before_update(self, optimizer: Any, parameters: list[Tensor]) -> list[Tensor]:
-        """Returns the weights that are about to be updated for the first time."""
+    def before_update(self, optimizer: Any, parameters: list[Tensor]) -> list[Tensor] | None:
+        """Returns the weights that it is the first to update; None if nothing at all is new."""
         self._groups = list(map(_settings, optimizer.param_groups))
         mask = bytes(map(_requires_grad, parameters))
         if self._masks.get(optimizer) == mask:
-            return []
-        self._masks[optimizer] = mask
+            return None
+        is_new, self._masks[optimizer] = optimizer not in self._masks, mask
         optimizers = optimizers_in(optimizer)
         for each in optimizers:
             self.optimizers.setdefault(each, set())
         # A master weight has a gradient and need not require one.
-        return self.add(
-            p for p in parameters_of(optimizers) if p.requires_grad or p.grad is not None
-        )
+        weights = (p for p in parameters_of(optimizers) if p.requires_grad or p.grad is not None)
+        return self.add(weights) or ([] if is_new else None)
 
     def after_update(self, optimizer: Any) -> None:
         groups, self._groups = self._groups, []
