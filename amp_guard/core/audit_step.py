@@ -105,7 +105,7 @@ def _audit(context: Context, parameters: list[Tensor]) -> None:
 
 def _alert(finding: OpFinding, context: Context) -> Incident:
     title = finding.title + (f" in {finding.module}" if finding.module else "")
-    incident = describe(str(finding.kind), title, "forward", finding.site, context)
+    incident = describe(str(finding.kind), title, finding.phase, finding.site, context)
     incident.op, incident.module, incident.found_by = finding.op, finding.module, "replay"
     incident.event, incident.explanation = finding.event, finding.evidence
     incident.advice = finding.advice

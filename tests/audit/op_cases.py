@@ -21,8 +21,6 @@ class Case:
     model: nn.Module
     loss: Callable
     dtype: torch.dtype = BF16
-    state: Callable | None = None
-    """What the fault spoils, if that is not the loss."""
 
 
 def fault(kind, op, module):
@@ -137,6 +135,37 @@ def times_taken_from_their_start(fixed):
     return Case(model, loss)
 
 
+@fault("collapsed_positions", "mul", "clock")
+def timesteps_that_take_the_rates_dtype(fixed):
+    def clock(t):
+        rates = RATES.to(torch.float32 if fixed else BF16)
+        return waves(t[:, None] * rates)  # timesteps_that_take_the_rates_dtype
+
+    model, steps = with_head(16, clock=clock), torch.randint(1000, (16,))
+    return Case(model, fitting(model, steps, steps.sin()[:, None]))
+
+
+@fault("collapsed_positions", "arange", "warp")
+def pixel_grid(fixed):
+    def warp(image):
+        x = torch.arange(1024, dtype=torch.float32 if fixed else BF16)  # pixel_grid
+        grid = torch.stack([(x + 0.5) / 512 - 1, torch.zeros_like(x)], -1)[None, None]
+        return F.grid_sample(image, grid.float(), align_corners=False).view(-1, 1)
+
+    model, image = with_head(1, warp=warp), torch.randn(1, 1, 1, 1024)
+    return Case(model, fitting(model, image, image.view(-1, 1)))
+
+
+@fault("collapsed_positions", "arange", "last")
+def last_token_by_position(fixed):
+    def last(x):
+        at = torch.arange(1500, dtype=torch.float32 if fixed else BF16)  # last_token_by_position
+        return (x * (at == torch.tensor([[701], [1203]]))).sum(1, keepdim=True)
+
+    model = with_head(1, last=last)
+    return Case(model, fitting(model, torch.randn(2, 1500), torch.ones(2, 1)))
+
+
 # Sums
 
 
@@ -156,7 +185,7 @@ def tallied(count, fixed, start=0.0):
     if fixed:
         model.tally.seen = model.tally.seen.float()
     x = torch.randn(8, 4, dtype=BF16)
-    return Case(model, fitting(model, x, x[:, :1].float()), state=lambda: model.tally.seen - start)
+    return Case(model, fitting(model, x, x[:, :1].float()))
 
 
 @fault("stalled_sum", "add_", "tally")
@@ -182,6 +211,45 @@ def counter_that_is_rebound(fixed):
         self.seen = self.seen + len(x)  # counter_that_is_rebound
 
     return tallied(count, fixed, start=8192.0)
+
+
+@fault("stalled_sum", "add_", "tally")
+def counter_by_indexing(fixed):
+    def count(self, x):
+        self.seen[x.argmax(1)] += 1  # counter_by_indexing
+
+    return tallied(count, fixed, start=256.0)
+
+
+@fault("stalled_sum", "add_", "tally")
+def average_far_from_its_target(fixed):
+    def count(self, x):
+        self.seen.mul_(0.999).add_(x.mean(0), alpha=0.001)  # average_far_from_its_target
+
+    return tallied(count, fixed, start=3.0)
+
+
+@fault("stalled_sum", "add_", None)
+def running_loss(fixed):
+    model, x = with_head(4), torch.randn(8, 4)
+    total = torch.tensor(1024.0, dtype=torch.float32 if fixed else BF16)
+
+    def loss():
+        value = model(x).sigmoid().mean()
+        total.add_(value.detach())  # running_loss
+        return value
+
+    return Case(model, loss)
+
+
+@fault("stalled_sum", "cumsum", "smooth")
+def windows_by_cumsum(fixed):
+    def smooth(x):
+        totals = (x.float() if fixed else x).cumsum(0)  # windows_by_cumsum
+        return totals[4:] - totals[:-4]
+
+    model, x = with_head(1, smooth=smooth), 1 + torch.rand(1024, 1, dtype=BF16)
+    return Case(model, fitting(model, x, x[4:].float()))
 
 
 @fault("stalled_sum", "index_add_", "pool")
@@ -237,6 +305,59 @@ def variance_from_moments(fixed):
     return Case(model, loss)
 
 
+@fault("cancellation", "add", None)
+def square_multiplied_out(fixed):
+    model, x = nn.Linear(8, 1), torch.randn(64, 8)
+    nn.init.constant_(model.bias, 30.0)
+
+    def loss():
+        p = model(x).float() if fixed else model(x)
+        y = (30 + x[:, :1]).to(p.dtype)
+        return (p * p).mean() - 2 * (p * y).mean() + (y * y).mean()  # square_multiplied_out
+
+    return Case(model, loss)
+
+
+@fault("cancellation", "mm", None)
+def distances_by_matmul(fixed):
+    model, x, codes = nn.Linear(8, 16), torch.randn(64, 8), 8 + 0.5 * torch.randn(32, 16)
+    nn.init.constant_(model.bias, 8.0)
+
+    def loss():
+        z = model(x).float()
+        with full_precision(fixed):
+            products = z @ codes.T  # distances_by_matmul
+        distances = z.square().sum(1, keepdim=True) + codes.square().sum(1) - 2 * products
+        return F.mse_loss(z, codes[distances.argmin(1)])
+
+    return Case(model, loss)
+
+
+@fault("cancellation", "addmm", "head")
+def targets_with_an_offset(fixed):
+    model, x = with_head(8), torch.randn(64, 8)
+    nn.init.constant_(model.head.bias, 2000.0)
+
+    def loss():
+        with full_precision(fixed):
+            prediction = model(x)  # targets_with_an_offset
+        return F.mse_loss(prediction.float(), 2000 + x[:, :1])
+
+    return Case(model, loss)
+
+
+@fault("cancellation", "rsub", None)
+def one_minus_a_probability(fixed):
+    model, x = nn.Linear(8, 1), torch.randn(64, 8)
+    nn.init.constant_(model.bias, 6.0)
+
+    def loss():
+        logits = model(x).float() if fixed else model(x)
+        return -(1 - logits.sigmoid() + 1e-7).log().mean()  # one_minus_a_probability
+
+    return Case(model, loss)
+
+
 def near_twins(width, spread):
     student, teacher = nn.Linear(8, width), nn.Linear(8, width).requires_grad_(False)
     teacher.load_state_dict(student.state_dict())
@@ -244,7 +365,7 @@ def near_twins(width, spread):
     return nn.ModuleDict({"student": student, "teacher": teacher})
 
 
-@fault("cancellation", "sum", None)
+@fault("cancellation", "sub", None)
 def divergence_of_near_twins(fixed):
     model, x = near_twins(64, 0.02), torch.randn(4, 8)
 
@@ -272,6 +393,21 @@ def log_ratio_of_sequences(fixed):
     return Case(model, lambda: preference_loss(model, x, tokens, fixed))
 
 
+@fault("cancellation", "sum", None)
+def ratio_to_the_old_policy(fixed):
+    model, x, advantages = near_twins(16, 0.01), torch.randn(16, 64, 8), torch.randn(16)
+    actions = torch.randint(16, (16, 64, 1))
+    old = model.teacher(x).log_softmax(-1).gather(-1, actions).sum((1, 2))
+
+    def loss():
+        logits = model.student(x).float() if fixed else model.student(x)
+        new = logits.log_softmax(-1).gather(-1, actions).sum((1, 2))  # ratio_to_the_old_policy
+        ratio = (new - old).exp()
+        return -torch.min(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages).mean()
+
+    return Case(model, loss)
+
+
 # Range
 
 
@@ -283,10 +419,37 @@ def through_float8(x, clamp=False, scaled=False):
 
 
 @fault("float8_saturation", "_to_copy", "quantize")
-def float8_with_no_scale(fixed, clamp=False):
-    model = with_head(8, quantize=lambda x: through_float8(x, clamp, fixed) / 2000)
+def float8_with_no_scale(fixed):
+    model = with_head(8, quantize=lambda x: through_float8(x, scaled=fixed) / 2000)
     x = 2000 * torch.randn(32, 8)
     return Case(model, fitting(model, x, x[:, :1] / 2000))
+
+
+@fault("float8_saturation", "_to_copy", "quantize")
+def float8_after_a_clamp(fixed):
+    def quantize(x):
+        scale = x.abs().max() / 448 if fixed else 1
+        y = (x / scale).clamp(-448, 448).to(BF16).to(torch.float8_e4m3fn)  # float8_after_a_clamp
+        return y.float() * scale / 250
+
+    model, x = with_head(8, quantize=quantize), 250 * torch.randn(128, 8)
+    return Case(model, fitting(model, x, x[:, :1] / 250))
+
+
+@fault("float8_underflow", "_to_copy", None)
+def float8_gradients(fixed):
+    class Quantize(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.to(torch.float8_e4m3fn).to(x.dtype)
+
+        @staticmethod
+        def backward(ctx, grad):
+            scale = grad.abs().max() / 448 if fixed else 1
+            return (grad / scale).to(torch.float8_e4m3fn).to(grad.dtype) * scale  # float8_gradients
+
+    model, x = nn.Linear(8, 8), torch.randn(512, 8)
+    return Case(model, lambda: F.mse_loss(Quantize.apply(model(x)).float(), x))
 
 
 @fault("hidden_overflow", "mul", "norm")
@@ -400,6 +563,40 @@ def norms_in_bfloat16():
 
     model = with_head(4, batch=nn.BatchNorm1d(4), tally=Tally(frozen, 1.0)).to(BF16)
     return Case(model, fitting(model, torch.randn(32, 4, dtype=BF16), torch.randn(32, 1)))
+
+
+@healthy
+def average_at_its_target():
+    def count(self, x):
+        self.seen += 0.01 * (3.1 - self.seen)
+
+    return tallied(count, False, start=3.0)
+
+
+@healthy
+def ratio_of_each_token():
+    model, x, advantages = near_twins(16, 0.01), torch.randn(512, 8), torch.randn(512, 1)
+    actions = torch.randint(16, (512, 1))
+
+    def loss():
+        new, old = (each(x).log_softmax(-1).gather(1, actions) for each in model.values())
+        divergence = (old - new).exp() - (old - new) - 1
+        return (0.04 * divergence - (new - old).exp() * advantages).mean()
+
+    return Case(model, loss)
+
+
+@healthy
+def linear_attention():
+    model, x = nn.Linear(8, 24), torch.randn(512, 8)
+
+    def loss():
+        q, k, v = model(x).chunk(3, -1)
+        q, k = F.elu(q) + 1, F.elu(k) + 1
+        mixed = torch.einsum("td,tde->te", q, (k[:, :, None] * v[:, None]).cumsum(0))
+        return F.mse_loss((mixed / (q * k.cumsum(0)).sum(-1, keepdim=True)).float(), x)
+
+    return Case(model, loss)
 
 
 @healthy

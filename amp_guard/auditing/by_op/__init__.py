@@ -1,8 +1,8 @@
 """Finds the op and the line that add an error. `audit` and `audit_steps` both use it.
 
 `shadow_mode` runs each op of a forward pass a second time, on the float32 values that `shadows`
-keeps. `rules`, `float8` and `tables` say which differences are faults. `procedure` tries fixes
-with `widened`, and `wording` writes the findings.
+keeps. `rules`, `states`, `tables` and `float8` say which differences are faults. `procedure`
+tries fixes with `widened`, and `wording` writes the findings.
 """
 
 from amp_guard.auditing.by_op.procedure import OpAudit, Outcome, RerunFailed

@@ -1,4 +1,4 @@
-"""Casts to float8 that cut values off at the format's largest, and so make no inf or NaN."""
+"""Casts to float8 that cut values off, or flush them to zero, and so make no inf or NaN."""
 
 from __future__ import annotations
 
@@ -10,91 +10,120 @@ import torch
 from torch import Tensor
 
 from amp_guard.auditing.by_op.places import Places
+from amp_guard.auditing.by_op.shadows import is_plain
 from amp_guard.auditing.by_op.suspects import Blame, Kind, Suspect
+from amp_guard.auditing.by_op.watching import Finish, WatchingMode
 from amp_guard.auditing.by_op.wording import spoken
-from amp_guard.vocabulary.names import dtype_name
+from amp_guard.hooks import compat
+from amp_guard.trace.ops import OpInfo
+from amp_guard.vocabulary.names import bare_op, dtype_name
 from amp_guard.vocabulary.numbers import figure
 
 _FORMATS = torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz
 _BY_LIMIT = {torch.finfo(dtype).max: dtype for dtype in _FORMATS}
-_CASTS = {"to_copy": 0, "to": 0, "copy": 1}
-_CLAMPS = {"clamp", "clip", "hardtanh"}
-# A scale that is taken from earlier steps lets the peak pass the limit a little.
-_OVERSHOOT = 1.5
-_LEAST_ERROR = 0.15  # rounding to e4m3 makes 0.027
+_COPIES = {"to_copy": 0, "to": 0, "clone": 0, "contiguous": 0, "copy": 1}
+_CLAMPS = {"clamp": 2, "clip": 2, "hardtanh": 2, "clamp_max": 1}
+# A scale that is taken from earlier steps lets a few values pass the limit a little.
+_OVERSHOOT, _FEW = 1.5, 0.05
+# Relative errors. Rounding to e4m3 makes 0.027.
+_LEAST_CUT, _LEAST_FLUSHED = 0.05, 0.25
 _CHUNK = 2**22
 
 
-class _Saturation(NamedTuple):
+class _Loss(NamedTuple):
+    kind: Kind
     peak: float
     share: float
-    """Of the values that are beyond the limit."""
+    """Of the values that are cut off or flushed."""
     error: float
     scaled_error: float
     """Of the same cast, with the peak scaled to the limit."""
 
 
-class Float8Casts:
+class Float8Casts(WatchingMode):
     def __init__(self, places: Places) -> None:
+        super().__init__()
+        self.suspects: list[Suspect] = []
         self._places = places
-        self._clamped: weakref.WeakKeyDictionary[torch.UntypedStorage, _Saturation]
+        self._clamped: weakref.WeakKeyDictionary[torch.UntypedStorage, _Loss]
         self._clamped = weakref.WeakKeyDictionary()
-
-    def before_clamp(self, name: str, args: Any) -> _Saturation | None:
         """A clamp to a format's limit does the cutting for the cast that follows it."""
-        if name in _CLAMPS and len(args) > 2 and isinstance(args[2], int | float):
-            dtype = _BY_LIMIT.get(args[2])
-            return _saturation(args[0], dtype) if dtype and args[0].is_floating_point() else None
-        return None
 
-    def after_clamp(self, result: Tensor, saturation: _Saturation) -> None:
-        self._clamped[result.untyped_storage()] = saturation
+    def begin(self, op: Any, info: OpInfo, args: Any, kwargs: Any) -> Finish | None:
+        name = bare_op(info.name)
+        if name not in _COPIES and name not in _CLAMPS:
+            return None
+        source = args[_COPIES.get(name, 0)]
+        if not (isinstance(source, Tensor) and is_plain(source) and source.is_floating_point()):
+            return None
+        cut = self._clamped.get(source.untyped_storage())
+        if name in _CLAMPS and len(args) > _CLAMPS[name]:
+            bound = args[_CLAMPS[name]]
+            if isinstance(bound, int | float) and bound in _BY_LIMIT:
+                cut = _loss(source, _BY_LIMIT[bound]) or cut
 
-    def judge(self, name: str, op: str, args: Any, result: Tensor) -> Suspect | None:
-        if name not in _CASTS or result.dtype not in _FORMATS:
-            return None
-        source, dtype = args[_CASTS[name]], result.dtype
-        found = self._clamped.get(source.untyped_storage())
-        if found is None and dtype is torch.float8_e4m3fn:
-            found = _saturation(source, dtype)
-            # Some versions of torch make NaN instead, which the guard reports.
-            if found and result.new_full((), found.peak, dtype=torch.float32).to(dtype).isnan():
-                return None
-        if found is None:
-            return None
-        place, site = self._places.here()
-        limit = torch.finfo(dtype).max
-        event = f"{spoken(op, dtype)} cuts off {100 * found.share:.2g}% of the values"
-        evidence = [
-            f"they reach {figure(found.peak)}, and {dtype_name(dtype)} ends at {figure(limit)}",
-            f"the result is {found.error:.0%} off, with no inf or NaN",
-        ]
+        def finish(result: Tensor) -> None:
+            if result.dtype not in _FORMATS:
+                if cut and cut.kind is Kind.FLOAT8 and is_plain(result):
+                    self._clamped[result.untyped_storage()] = cut
+            elif found := cut or _silent_loss(source, result.dtype):
+                self.suspects.append(self._suspect(found, info.name, result.dtype))
+
+        return finish
+
+    def _suspect(self, found: _Loss, op: str, dtype: torch.dtype) -> Suspect:
+        (place, site), info = self._places.here(), torch.finfo(dtype)
+        share, name = f"{figure(float(f'{100 * found.share:.2g}'))}%", dtype_name(dtype)
+        if found.kind is Kind.FLOAT8:
+            event = f"cuts off {share} of the values"
+            reach = f"they reach {figure(found.peak)}, and {name} ends at {figure(info.max)}"
+        else:
+            event, least = f"flushes {share} of the values to zero", figure(info.tiny * info.eps)
+            reach = f"they reach {figure(found.peak)}, and the smallest step of {name} is {least}"
+        evidence = [reach, f"the result is {found.error:.0%} off, with no inf or NaN"]
         advice = [
             "divide by a scale from the present peak before the cast, and multiply by it afterwards"
             f" (tried on this tensor, which is then {found.scaled_error:.1%} off):",
-            f"  scale = x.detach().abs().max() / {limit:g}",
+            f"  scale = x.detach().abs().max() / {info.max:g}",
         ]
-        blame = Blame(place, site, op, dtype)
-        return Suspect(Kind.FLOAT8, blame, place, event, evidence, advice=advice)
+        blame, event = Blame(place, site, op, dtype), f"{spoken(op, dtype)} {event}"
+        phase = "forward" if compat.current_node() is None else "backward"
+        return Suspect(found.kind, blame, place, event, evidence, advice=advice, phase=phase)
 
 
-def _saturation(tensor: Tensor, dtype: torch.dtype) -> _Saturation | None:
+def _silent_loss(tensor: Tensor, dtype: torch.dtype) -> _Loss | None:
+    """Other formats, and some versions of torch, make inf or NaN, which the guard reports."""
+    found = _loss(tensor, dtype)
+    if found and not tensor.new_full((), found.peak).to(dtype).float().isfinite():
+        return None
+    return found
+
+
+def _loss(tensor: Tensor, dtype: torch.dtype) -> _Loss | None:
     if tensor.itemsize == 1 or not tensor.numel():
         return None
     limit = torch.finfo(dtype).max
     peak = max(abs(float(end)) for end in torch.aminmax(tensor))
-    if not _OVERSHOOT * limit <= peak < math.inf:
+    if not 0 < peak < math.inf or 1 <= peak <= limit:
         return None
-    sums = torch.zeros(4, device=tensor.device)
-    for chunk in tensor.flatten().split(_CHUNK):
+    sums = torch.zeros(5, device=tensor.device)
+    for chunk in tensor.detach().flatten().split(_CHUNK):
+        values = chunk.float()
+        kept = values.clamp(-limit, limit)
+        cast = kept.to(dtype).float()
+        gone = kept != values if peak > limit else (cast == 0) & (values != 0)
         # In units of the peak, so that the squares fit.
-        values = chunk.float() / peak
-        cut = values - values.clamp(-limit / peak, limit / peak)
+        values, missed = values / peak, (values - cast) / peak
         rounded = values - (values * limit).to(dtype).float() / limit
-        parts = values.square(), cut.square(), rounded.square(), (cut != 0).float()
+        squares = missed.square()
+        parts = values.square(), squares, squares * gone, rounded.square(), gone.float()
         sums += torch.stack([part.sum() for part in parts])
-    size, lost, rounding, count = sums.tolist()
-    error, scaled = math.sqrt(lost / size), math.sqrt(rounding / size)
-    return (
-        _Saturation(peak, count / tensor.numel(), error, scaled) if error > _LEAST_ERROR else None
-    )
+    size, *errors, count = sums.tolist()
+    error, lost, scaled = (math.sqrt(each / size) for each in errors)
+    share = count / tensor.numel()
+    if peak < limit:
+        kind, is_fault = Kind.FLOAT8_UNDERFLOW, lost > _LEAST_FLUSHED
+    else:
+        kind = Kind.FLOAT8
+        is_fault = lost > _LEAST_CUT and (peak >= _OVERSHOOT * limit or share > _FEW)
+    return _Loss(kind, peak, share, error, scaled) if is_fault else None

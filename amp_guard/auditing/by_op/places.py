@@ -63,14 +63,16 @@ class Places:
                 break
         return Place(frame, self._running[-1] if self._running else None), site
 
-    def members(self) -> dict[compat.StorageKey | None, Member]:
-        """By their storages, as they are now."""
-        found = {}
+    def tensors(self) -> Iterator[tuple[Member, Tensor]]:
+        """As they are now."""
         for module, prefix in self.names.items():
             tables = parameter_table(module), buffer_table(module), vars(module)
             for key, value in (item for table in tables for item in table.items()):
                 if isinstance(value, Tensor) and not nn.parameter.is_lazy(value):
                     name = f"{prefix}.{key}".removeprefix(".")
-                    found[compat.storage_key(value)] = Member(name, module, value.requires_grad)
+                    yield Member(name, module, value.requires_grad), value
+
+    def members(self) -> dict[compat.StorageKey | None, Member]:
+        found = {compat.storage_key(tensor): member for member, tensor in self.tensors()}
         found.pop(None, None)
         return found

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, NamedTuple, NoReturn
 
@@ -13,9 +14,12 @@ import torch
 from torch import Tensor, nn
 
 from amp_guard.auditing import sampling
+from amp_guard.auditing.by_op import states
+from amp_guard.auditing.by_op.float8 import Float8Casts
 from amp_guard.auditing.by_op.places import Place, Places
 from amp_guard.auditing.by_op.shadow_mode import MOST_OPS, ShadowMode
 from amp_guard.auditing.by_op.suspects import Suspect
+from amp_guard.auditing.by_op.watching import WatchingMode
 from amp_guard.auditing.by_op.widened import Widened
 from amp_guard.auditing.by_op.wording import Fix, OpFinding, finding_of, line_of
 from amp_guard.float32.keep import keep_float32
@@ -78,14 +82,39 @@ class OpAudit:
             self.gaps.append(f"{counted(mode.too_large, 'op')} had tensors too large to copy")
         if mode.followed >= MOST_OPS:
             self.gaps.append(f"only the first {MOST_OPS:,} ops were compared")
+        for suspect in *self._stuck_states(mode), *self._float8_casts(mode):
+            mode.suspects.setdefault(suspect.key, suspect)
         suspects = list(mode.suspects.values())
         found = [(each, self._fix(each)) for each in suspects if not each.needs_proof]
+        doubtful = [each for each in suspects if each.needs_proof]
         # The last is nearest to the loss, and its fix covers the ops before it.
-        for suspect in reversed([each for each in suspects if each.needs_proof]):
+        for suspect in reversed(doubtful):
             covered = {place.frame for _, fix in found for place in fix.places}
-            if suspect.blame.place.frame not in covered and (fix := self._prove(suspect)):
-                found.append((suspect, fix))
+            if suspect.blame.place.frame not in covered and (proof := self._prove(suspect)):
+                cured = [each for each in doubtful if each.shows_at in suspect.to_widen]
+                worst = max([suspect, *cured], key=lambda each: each.growth)
+                evidence = [*worst.evidence, proof[0]]
+                found.append((dataclasses.replace(worst, evidence=evidence), proof[1]))
         return [finding_of(*each, self._places.names, self._variable_of) for each in found]
+
+    def _stuck_states(self, mode: ShadowMode) -> list[Suspect]:
+        if not (stuck := states.stuck(mode.changes)):
+            return []
+        nudged = self._shadow(nudged=stuck)[0].changes
+        judged = (states.judge(state, change, nudged.get(state)) for state, change in stuck.items())
+        return list(filter(None, judged))
+
+    def _float8_casts(self, mode: ShadowMode) -> list[Suspect]:
+        """Gradients are cast too, so this run has a backward pass."""
+        if not mode.met_float8:
+            return []
+        casts = Float8Casts(self._places)
+        try:
+            self._run(casts, backward=True)
+            _raise_own_failure(casts)
+        except RerunFailed as error:
+            self.gaps.append(f"not all casts to float8 were checked: {error}")
+        return casts.suspects
 
     def _run(self, *changes: AbstractContextManager[Any], backward: bool) -> Outcome:
         @contextmanager
@@ -100,21 +129,22 @@ class OpAudit:
         self.runs += 1
         return self._rerun(inside(), backward)
 
-    def _shadow(self, *changes: AbstractContextManager[Any]) -> tuple[ShadowMode, float]:
-        mode = ShadowMode(self._places)
+    def _shadow(
+        self, *changes: AbstractContextManager[Any], nudged: Collection[states.State] = ()
+    ) -> tuple[ShadowMode, float]:
+        mode = ShadowMode(self._places, nudged)
         lean = [] if self._keeps_graph else [_nothing_kept()]
         outcome = self._run(*lean, *changes, mode, backward=False)
-        if isinstance(mode.error, torch.OutOfMemoryError | MemoryError):
-            raise RerunFailed("it ran out of memory")
-        if mode.error is not None:
-            raise mode.error
+        _raise_own_failure(mode)
         return mode, outcome.loss
 
     def _remains(self, suspect: Suspect, change: AbstractContextManager[Any]) -> list[Suspect]:
         """What is left of the fault after `change`."""
+        mode = self._shadow(change)[0]
+        stuck = self._stuck_states(mode) if suspect.is_state else []
         return [
             each
-            for each in self._shadow(change)[0].suspects.values()
+            for each in (*mode.suspects.values(), *stuck)
             if not each.needs_proof
             and (each.key == suspect.key or each.shows_at.frame == suspect.shows_at.frame)
         ]
@@ -156,7 +186,7 @@ class OpAudit:
     def _as_it_ran(self) -> Outcome:
         return self._run(backward=True)
 
-    def _prove(self, suspect: Suspect) -> Fix | None:
+    def _prove(self, suspect: Suspect) -> tuple[str, Fix] | None:
         """Float32 must change the step much more than the rounding of the model's outputs does."""
         places = suspect.to_widen
         widened = Widened(self._places, places)
@@ -165,8 +195,12 @@ class OpAudit:
                 return None
             fixed = self._run(widened, backward=True)
             loss, gradients = _apart(self._as_it_ran, fixed)
-            # A loss near zero is easily far off, so alone it proves nothing.
-            if gradients < _HARM and (gradients < _SLIGHT_HARM or loss < _HARM):
+            if suspect.of_squares:
+                is_harmed = loss >= _HARM or gradients >= _HARM
+            else:
+                # A loss near zero is easily far off, so alone it proves nothing.
+                is_harmed = gradients >= _HARM or (gradients >= _SLIGHT_HARM and loss >= _HARM)
+            if not is_harmed:
                 return None
             dithered = self._run(Widened(self._places, places, dither=True), backward=True)
             floors = _apart(dithered, fixed)
@@ -176,7 +210,7 @@ class OpAudit:
         changes = zip((loss, gradients), floors, strict=True)
         if all(change < max(_HARM, _ABOVE_ROUNDING * floor) for change, floor in changes):
             return None
-        suspect.evidence.append(
+        evidence = (
             f"with this in float32 the loss is {fixed.loss:.4g}, not "
             f"{self._as_it_ran.loss:.4g}; the step's gradients are "
             f"{figure(round(100 * gradients))}% off what they are then"
@@ -184,8 +218,15 @@ class OpAudit:
         try:
             again = self._shadow(Widened(self._places, places))[0].suspects
         except RerunFailed:
-            return Fix(list(places))
-        return Fix(list(places), suspect.key not in again, casts_back=widened.casts_back)
+            return evidence, Fix(list(places))
+        return evidence, Fix(list(places), suspect.key not in again, casts_back=widened.casts_back)
+
+
+def _raise_own_failure(mode: WatchingMode) -> None:
+    if isinstance(mode.error, torch.OutOfMemoryError | MemoryError):
+        raise RerunFailed("it ran out of memory")
+    if mode.error is not None:
+        raise mode.error
 
 
 def _apart(outcome: Outcome, exact: Outcome) -> tuple[float, float]:

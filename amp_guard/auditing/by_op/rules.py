@@ -17,9 +17,10 @@ from torch import Tensor
 
 from amp_guard.auditing import sampling
 from amp_guard.auditing.by_op.places import Place
-from amp_guard.auditing.by_op.shadows import Collapse, History, Operand, Rounding, widen
+from amp_guard.auditing.by_op.shadows import Collapse, History, Operand, Rounding, is_crowded, widen
 from amp_guard.auditing.by_op.suspects import Blame, Kind, Suspect
 from amp_guard.auditing.by_op.wording import line_of, spoken
+from amp_guard.float32.widening import NARROW
 from amp_guard.vocabulary.names import dtype_name
 from amp_guard.vocabulary.numbers import figure
 
@@ -28,11 +29,13 @@ _WRAPS = {"remainder", "fmod", "frac"}
 _ADDS = {"add", "sub", "addcmul", "addcdiv"}
 _SUMS = {"sum", "nansum", "mean", "cumsum", "bincount", "index_add", "index_put", "index_put_impl"}
 _SUMS |= {"put", "scatter", "scatter_add", "scatter_reduce", "index_reduce", "embedding_bag"}
-_CANCELS = {"add", "sub", "rsub", "addcmul", "sum", "mean", "dot", "log", "var", "std", "var_mean"}
-_CANCELS |= {"std_mean", "mse_loss", "smooth_l1_loss", "huber_loss", "native_layer_norm"}
-_CANCELS |= {"native_batch_norm", "native_group_norm"}
-# With none of these before it, a subtraction only shows the rounding of a prediction or a target.
+_MAGNIFIES = {"log", "log1p", "exp", "acos", "atanh"}
+_CANCELS = {"add", "sub", "rsub", "addcmul", "sum", "mean", "dot", "var", "std", "var_mean"}
+_CANCELS |= {"std_mean", "mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "native_layer_norm"}
+_CANCELS |= {"native_batch_norm", "native_group_norm", *_MAGNIFIES}
+_PROMOTES = {"add", "sub", "mul", "div"}
 _LOSS_ARITHMETIC = re.compile("sum|mean|var|std|vector_norm|dot|log|exp|pow|softmax|nll")
+_READS_POSITIONS = re.compile("softmax|attention|grid_sampler")
 TO_INTEGERS = {"to_copy", "to"}
 COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
 
@@ -42,6 +45,7 @@ _WAVE_OF_WHOLE_NUMBERS = 0.05
 _WAVE_OF_LEARNT_ANGLES = 0.25  # a sine activation rounds its large argument like any other
 _AFTER_OVERFLOW = 0.25
 _JUMP = 3
+_MEAN_ROUNDING = 0.2  # in units of eps, as a root mean square
 _MANY_ADDITIONS = 8
 _SHORTEST_SERIES = 16
 _LARGEST_POSITION = 2**24  # float32 has no fractions from there on
@@ -53,12 +57,12 @@ class ShadowedOp:
     """Bare: `add` stands for `add_` too."""
     place: Place
     inputs: list[Operand]
+    integers: list[Tensor]
     output: Operand
     rounding: Rounding | None
     """Its own, if its result is narrow."""
     redo: Callable[[], Tensor]
     """Its result in float32 from the real inputs, which leaves out the error that they bring."""
-    in_place: bool
 
     @property
     def is_learnt(self) -> bool:
@@ -67,7 +71,23 @@ class ShadowedOp:
 
 def ends_positions(name: str) -> bool:
     """Whether the op's result no longer stands for positions."""
-    return name in _WAVES or name in _WRAPS or "softmax" in name or "attention" in name
+    return name in _WAVES or name in _WRAPS or bool(_READS_POSITIONS.search(name))
+
+
+def has_offset(result: Tensor) -> bool:
+    """Whether a narrow result lies so far from zero that its rounding blurs its values."""
+    if result.dtype not in NARROW:
+        return False
+    (values,) = sampling.to_host([sampling.sample(result)])
+    if not np.isfinite(values).all():
+        return False
+    distance = abs(float(values.mean())) * torch.finfo(result.dtype).eps * _MEAN_ROUNDING
+    return is_crowded(values, distance) or bool(len(values) > 1 and values[0] and not values.std())
+
+
+def is_square(op: ShadowedOp) -> bool:
+    is_twice = len(op.inputs) == 2 and op.inputs[0].real.is_set_to(op.inputs[1].real)
+    return op.name == "pow" or (op.name == "mul" and is_twice)
 
 
 def collapse_in(op: ShadowedOp) -> Collapse | None:
@@ -76,11 +96,17 @@ def collapse_in(op: ShadowedOp) -> Collapse | None:
         if (earlier := each.history.collapse) is not None:
             given, made = each.gap, op.output.gap
             explains = 4 * given.error >= made.error or 4 * given.distance >= made.distance
-            if explains or ends_positions(op.name):
+            if explains or ends_positions(op.name) or op.name == "cumprod":
                 return earlier
     if op.rounding is None or not 0 < op.rounding.error < _LARGE:
         return None
     values, exact = op.output.gap[:2]
+    if op.name in _PROMOTES and op.integers:
+        # They take the other operand's dtype first.
+        given = sampling.sample(op.integers[0])
+        promoted = sampling.to_host([given.to(op.rounding.dtype).float(), given.float()])
+        if (promoted[0] != promoted[1]).any():
+            values, exact = promoted
     whole = bool((exact == np.round(exact)).all() and exact.max() <= _LARGEST_POSITION)
     if not (whole and ((values != exact) & (exact > 0)).any()):
         series = None if op.is_learnt else _flattened_series(op.output)
@@ -108,7 +134,7 @@ def _flattened_series(output: Operand) -> tuple[sampling.Values, sampling.Values
 def judge(op: ShadowedOp) -> Suspect | None:
     if not math.isfinite(op.output.gap.error):
         return None
-    for rule in _hidden_overflow, _positions, _stalled_state, _stalled_sum, _cancellation:
+    for rule in _hidden_overflow, _positions, _stalled_sum, _cancellation:
         if suspect := rule(op):
             return suspect
     return None
@@ -118,7 +144,9 @@ def wrong_integers(name: str, place: Place, inputs: list[Operand], share: float)
     """For a cast to integers or a comparison, `share` of whose results differ from float32's."""
     histories = [each.history for each in inputs if each.history.collapse]
     # A value that lies at a threshold may fall to either side after any rounding.
-    if not (share >= _LARGE if name in TO_INTEGERS else share and len(histories) > 1):
+    is_whole = any(each.collapse and each.collapse.whole for each in histories)
+    is_exact = len(histories) > 1 or (is_whole and name in ("eq", "ne"))
+    if not (share >= _LARGE if name in TO_INTEGERS else share and is_exact):
         return None
     history = History.joined(histories)
     history.collapse = histories[0].collapse
@@ -157,35 +185,14 @@ def _of_positions(history: History, shows_at: Place, effect: str) -> Suspect:
         evidence = [f"{before:,} different values become {after:,}"] * (after < before)
     else:
         rest = [each for each in path if each.place != shows_at] or path
+        # The errors of its terms average out.
+        rest = [each for each in rest if each.op == "cumsum"] or rest
         first = next(each for each in rest if _JUMP * each.error >= max(r.error for r in rest))
         event, evidence = "rounds angles too coarsely for their size", []
     kind = Kind.STALL if first.op.startswith("cumsum") else Kind.POSITIONS
     event = f"{spoken(first.op, first.dtype)} {event}"
     places = dict.fromkeys([first.place, *(each.place for each in path)])
     return Suspect(kind, Blame.of(first), shows_at, event, [*evidence, effect], places)
-
-
-def _stalled_state(op: ShadowedOp) -> Suspect | None:
-    """A counter that grows a little in each step is never far from its shadow."""
-    if op.rounding is None or not op.inputs or op.name not in _ADDS | _SUMS:
-        return None
-    total, member = op.inputs[0], op.output.history.member
-    if not total.is_outside or total.real.shape != op.output.real.shape or total.real.requires_grad:
-        return None
-    if not (op.in_place or (member and op.name in _ADDS)):
-        return None
-    added = op.redo() - widen(total.real)
-    if added.max() > 0 > added.min() or (lost := _share_lost(op, total)) < 0.5:
-        return None
-    # An epsilon that is added to the batch may be lost freely.
-    if member is None and len(op.inputs) == 1 and added.abs().max() < 0.5:
-        return None
-    held = figure(float(total.real[added != 0].abs().max()))
-    name = f"`{member.name}`" if member else "the sum"
-    evidence = f"{name} holds up to {held}, and at most {figure(float(added.abs().max()))} is added"
-    suspect = _stall(op, op.rounding, lost, evidence)
-    suspect.is_state = True
-    return suspect
 
 
 def _stalled_sum(op: ShadowedOp) -> Suspect | None:
@@ -235,17 +242,40 @@ def _cancellation(op: ShadowedOp) -> Suspect | None:
     effect = f"{_effect(op)}, and its inputs only {figure(100 * given)}%"
     if history.collapse is not None:
         suspect = _of_positions(history, op.place, effect)
-    elif any(_LOSS_ARITHMETIC.search(name) for name in (*(each.op for each in path), op.name)):
-        # A subtraction that is in float32 already is not what has to change.
-        blamed = op.rounding or max(path, key=lambda each: each.distance)
-        event = "cancels rounded values" if op.rounding else "rounds values that then cancel"
+    elif _is_avoidable(op, path):
+        # One that is in float32 already, or that only magnifies an error, is not what adds it.
+        if op.rounding and op.name not in _MAGNIFIES:
+            blamed, event = op.rounding, "cancels rounded values"
+        else:
+            earlier = [each for each in path if each is not op.rounding] or path
+            blamed = next(e for e in earlier if 2 * e.distance >= max(r.distance for r in earlier))
+            event = "rounds values that then cancel"
         event = f"{spoken(blamed.op, blamed.dtype)} {event}"
         places = dict.fromkeys(each.place for each in path)
         suspect = Suspect(Kind.CANCELLATION, Blame.of(blamed), op.place, event, [effect], places)
     else:
         return None
+    suspect.growth, histories = error / given, [each.history for each in op.inputs]
+    if op.name in _ADDS and len(histories) > 1:
+        suspect.of_squares = all(each.has_squares for each in histories)
+        if running := _shared_running_sum(histories):
+            return _stall(op, running, None, effect)
     suspect.needs_proof = True
     return suspect
+
+
+def _shared_running_sum(histories: list[History]) -> Rounding | None:
+    """The narrow `cumsum` that all these values come straight from."""
+    first, *rest = (_in_order(each)[-1] if each.path else None for each in histories)
+    return first if first and first.op == "cumsum" and all(r is first for r in rest) else None
+
+
+def _is_avoidable(op: ShadowedOp, path: list[Rounding]) -> bool:
+    """Otherwise a subtraction only shows the rounding of a good prediction, or of its target."""
+    if any(_LOSS_ARITHMETIC.search(name) for name in (*(each.op for each in path), op.name)):
+        return True
+    gaps = (each.gap for each in op.inputs if each.shadow is not None)
+    return len(op.inputs) == 1 or any(is_crowded(gap.exact, gap.distance) for gap in gaps)
 
 
 def overflow_in(op: ShadowedOp) -> tuple[Rounding, float] | None:

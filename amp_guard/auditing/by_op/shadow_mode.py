@@ -1,7 +1,8 @@
 """Runs each op as it ran, and once more on the float32 shadows of its inputs.
 
 The result of a large matrix product counts as exact. That keeps the ordinary rounding of a deep
-model out of the shadows, and spares running its costly ops twice.
+model out of the shadows, and spares running its costly ops twice. The exception is a result whose
+values share a large offset.
 """
 
 from __future__ import annotations
@@ -9,23 +10,23 @@ from __future__ import annotations
 import dataclasses
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
 from amp_guard.auditing.by_op import rules, tables
-from amp_guard.auditing.by_op.float8 import Float8Casts
 from amp_guard.auditing.by_op.places import Member, Places
-from amp_guard.auditing.by_op.shadows import History, Operand, Rounding, Shadows, widen
+from amp_guard.auditing.by_op.shadows import History, Operand, Rounding, Shadows, is_plain, widen
+from amp_guard.auditing.by_op.states import Change, State, States
 from amp_guard.auditing.by_op.suspects import Suspect
+from amp_guard.auditing.by_op.watching import Finish, WatchingMode
 from amp_guard.float32.widening import NARROW
 from amp_guard.hooks import compat
-from amp_guard.measure import hidden
 from amp_guard.trace.nested import map_tensors, tensors_in
 from amp_guard.trace.operands import OpInvocation
-from amp_guard.trace.ops import OpInfo, Role, describe
+from amp_guard.trace.ops import OpInfo, Role
 from amp_guard.vocabulary.names import bare_op
 
 MOST_OPS = 100_000
@@ -49,68 +50,49 @@ class _Call(NamedTuple):
     """As they were before the op. Only the floating-point ones."""
 
 
-class ShadowMode(compat.TorchDispatchMode):
+class ShadowMode(WatchingMode):
     """One forward pass. What it finds is in `suspects` once it has been left."""
 
-    supports_higher_order_operators = True
-
-    def __init__(self, places: Places) -> None:
+    def __init__(self, places: Places, nudged: Collection[State] = ()) -> None:
+        """With `nudged` states nothing is judged: the run is only for their `changes`."""
         super().__init__()
         self.suspects: dict[object, Suspect] = {}
+        self.changes: dict[State, Change] = {}
         self.followed = self.too_large = 0
         """Counts of ops."""
-        self.error: Exception | None = None
-        """Its own first failure."""
-        self._places, self._shadows, self._float8 = places, Shadows(), Float8Casts(places)
+        self.met_float8 = False
+        self._places, self._shadows, self._judges = places, Shadows(), not nudged
+        self._states = States(places, self._shadows, nudged)
         self._members: dict[compat.StorageKey | None, Member] = {}
         self._tables: set[object] = set()
-        self._if_stored: list[tuple[compat.StorageKey | None, Suspect]] = []
 
     def __enter__(self) -> Self:
         self._members = self._places.members()
+        self._safely(self._states.begin)
         return super().__enter__()
 
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)
+        self.changes = self._safely(self._states.changes) or {}
         self._shadows.clear()
-        members = self._places.members() if self._if_stored else {}
-        for result, suspect in self._if_stored:
-            if members.get(result) == suspect.member:
-                self._add(suspect)
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, info = kwargs or {}, describe(op)
-        if info.reads_constants:
-            # TorchScript's constants reach a mode as numbers, which these ops refuse.
-            args = [each if isinstance(each, Tensor) else torch.as_tensor(each) for each in args]
-        is_over = self.error or self.followed >= MOST_OPS
-        if is_over or info.role not in (Role.COMPUTES, Role.MAY_COPY):
-            return op(*args, **kwargs)
-        finish = self._safely(self._begin, op, info, args, kwargs)
-        result = op(*args, **kwargs)
-        if finish is not None:
-            self._safely(finish, result)
-        return result
-
-    def _safely(self, function: Callable[..., Any], *args: Any) -> Any:
-        try:
-            with hidden():
-                return function(*args)
-        except Exception as error:
-            self.error = error
+    def begin(self, op: Any, info: OpInfo, args: Any, kwargs: Any) -> Finish | None:
+        if self.followed >= MOST_OPS:
             return None
-
-    def _begin(self, op: Any, info: OpInfo, args: Any, kwargs: Any) -> Callable[[Any], None] | None:
         given = tensors_in((args, kwargs))
         written = OpInvocation(info, args, kwargs).written()
-        if not all(map(_is_plain, given)):
+        if not all(map(is_plain, given)):
             self._reset(written)
             return None
+        for tensor in given:
+            self._states.before_read(tensor)
         inputs = [self._shadows.of(tensor) for tensor in given if tensor.is_floating_point()]
         call = _Call(op, info, bare_op(info.name), args, kwargs, inputs)
-        clamped = self._float8.before_clamp(call.name, args)
         targets = None
         if written and self._follows(call, written):
+            for tensor in written:
+                if compat.storage_key(tensor) not in self._members:
+                    self._states.before_write(tensor)
             targets = {id(tensor): self._shadows.writable(tensor) for tensor in written}
             inputs[:] = [_copied(each) if id(each.real) in targets else each for each in inputs]
 
@@ -118,11 +100,9 @@ class ShadowMode(compat.TorchDispatchMode):
             outputs = OpInvocation(info, args, kwargs, result).outputs()
             if info.role is Role.MAY_COPY and _shares_memory(result, given):
                 return
-            if not outputs or not all(map(_is_plain, outputs)):
+            if not outputs or not all(map(is_plain, outputs)):
                 return
-            if clamped:
-                self._float8.after_clamp(outputs[0], clamped)
-            self._add(self._float8.judge(call.name, info.name, args, outputs[0]))
+            self.met_float8 |= outputs[0].is_floating_point() and outputs[0].itemsize == 1
             self._check_tables(call, outputs[0])
             if targets or (not written and self._follows(call, outputs)):
                 self._follow(call, outputs, targets or {})
@@ -154,12 +134,12 @@ class ShadowMode(compat.TorchDispatchMode):
             return False
         if name in rules.TO_INTEGERS and inputs and self._is_weight(inputs[0].real):
             return False
-        if name in _PRODUCTS:
-            has_bias = _PRODUCTS[name] and inputs[0].history.collapse
-            if call.args[_PRODUCTS[name]].shape[-1] > _SHORT_SUM and not has_bias:
-                return False
-        elif _OTHER_PRODUCTS.search(name) or ("attention" in name and not has_positions):
+        if "attention" in name and not has_positions:
             return False
+        if _is_product(name) and not _is_short(call):
+            is_simple = name in _PRODUCTS or name == "convolution"
+            if info.written or not (is_simple and rules.has_offset(first)):
+                return False
         unshadowed = [*outputs, *(each.real for each in inputs if each.shadow is None)]
         fits = all(map(self._shadows.has_room, unshadowed))
         self.too_large += not fits
@@ -182,12 +162,8 @@ class ShadowMode(compat.TorchDispatchMode):
             place = self._places.here()[0]
             return self._add(rules.wrong_integers(call.name, place, call.inputs, share))
         op = self._describe(call, outputs[0], results[0], id(outputs[0]) in targets)
-        history, suspect = op.output.history, rules.judge(op)
-        if suspect and suspect.is_state and not op.in_place:
-            # Only the end of the run shows whether this is the sum's new value.
-            self._if_stored.append((compat.storage_key(outputs[0]), suspect))
-        else:
-            self._add(suspect)
+        history, suspect = op.output.history, rules.judge(op) if self._judges else None
+        self._add(suspect)
         if (suspect and not suspect.needs_proof) or "attention" in call.name:
             return self._reset(outputs)
         if rules.ends_positions(call.name):
@@ -214,16 +190,20 @@ class ShadowMode(compat.TorchDispatchMode):
             rounding = history.path[place] = Rounding(
                 place, site, call.info.name, real.dtype, error, distance, self.followed, count
             )
-        if call.name in _PRODUCTS:
-            history.path = {k: v._replace(before_product=True) for k, v in history.path.items()}
+        if _is_product(call.name):
+            own = {place: rounding} if rounding and rules.has_offset(real) else {}
+            earlier = {k: v._replace(before_product=True) for k, v in history.path.items()}
+            history.path = earlier | own
         if call.inputs and call.inputs[0].real.shape == real.shape:
             first = call.inputs[0]
             key = compat.storage_key(real if in_place else first.real)
             same_sum = place in first.history.path
             history.member = self._members.get(key) or (first.history.member if same_sum else None)
         redo = functools.cache(lambda: _redo(call))
-        op = rules.ShadowedOp(call.name, place, call.inputs, output, rounding, redo, in_place)
+        integers = [t for t in tensors_in(call.args) if t.dtype in (torch.int32, torch.int64)]
+        op = rules.ShadowedOp(call.name, place, call.inputs, integers, output, rounding, redo)
         history.collapse = rules.collapse_in(op)
+        history.has_squares |= rules.is_square(op)
         history.overflow = history.overflow or rules.overflow_in(op)
         return op
 
@@ -245,7 +225,7 @@ class ShadowMode(compat.TorchDispatchMode):
 
     def _reset(self, tensors: list[Tensor]) -> None:
         for tensor in tensors:
-            if _is_plain(tensor) and tensor.is_floating_point():
+            if is_plain(tensor) and tensor.is_floating_point():
                 self._shadows.reset(tensor)
 
     def _add(self, suspect: Suspect | None) -> None:
@@ -253,12 +233,15 @@ class ShadowMode(compat.TorchDispatchMode):
             self.suspects.setdefault(suspect.key, suspect).to_widen.update(suspect.to_widen)
 
 
-def _is_plain(tensor: Tensor) -> bool:
-    if type(tensor) not in compat.PLAIN_TYPES or tensor.layout is not torch.strided:
+def _is_product(name: str) -> bool:
+    return name in _PRODUCTS or bool(_OTHER_PRODUCTS.search(name))
+
+
+def _is_short(call: _Call) -> bool:
+    """Whether a product sums few terms, or adds a bias that was made from positions."""
+    if (left := _PRODUCTS.get(call.name)) is None:
         return False
-    if tensor.is_meta or tensor.is_nested or tensor.is_quantized or compat.is_zero_tensor(tensor):
-        return False
-    return compat.storage_key(tensor) is not None and compat.has_memory(tensor)
+    return call.args[left].shape[-1] <= _SHORT_SUM or bool(left and call.inputs[0].history.collapse)
 
 
 def _draws(call: _Call) -> bool:

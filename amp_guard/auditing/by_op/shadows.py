@@ -19,6 +19,7 @@ from torch import Tensor
 from amp_guard.auditing import sampling
 from amp_guard.auditing.by_op.places import Member, Place
 from amp_guard.float32.widening import NARROW
+from amp_guard.hooks import compat
 from amp_guard.hooks.call_sites import Site
 
 MOST_BYTES = 2**30
@@ -27,6 +28,7 @@ LARGEST = 2**25
 """Elements of a tensor that is given one."""
 _SMALL = 2**16
 _LONGEST_PATH = 24
+_CROWDED = 0.02
 
 
 class Gap(NamedTuple):
@@ -89,6 +91,7 @@ class History:
     """The rounding that made its inf, and the largest value there in float32."""
     member: Member | None = None
     """The state that it is the running sum of."""
+    has_squares: bool = False
 
     @classmethod
     def joined(cls, histories: Iterable[History]) -> History:
@@ -97,6 +100,7 @@ class History:
             for place, rounding in history.path.items():
                 if place not in joined.path or joined.path[place].number < rounding.number:
                     joined.path[place] = rounding
+            joined.has_squares |= history.has_squares
             joined.overflow = joined.overflow or history.overflow
         if len(joined.path) > _LONGEST_PATH:
             last = sorted(joined.path.values(), key=lambda each: each.number)[-_LONGEST_PATH:]
@@ -193,8 +197,21 @@ class Shadows:
         self.held_bytes -= nbytes
 
 
+def is_plain(tensor: Tensor) -> bool:
+    if type(tensor) not in compat.PLAIN_TYPES or tensor.layout is not torch.strided:
+        return False
+    if tensor.is_meta or tensor.is_nested or tensor.is_quantized or compat.is_zero_tensor(tensor):
+        return False
+    return compat.storage_key(tensor) is not None and compat.has_memory(tensor)
+
+
 def widen(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype in NARROW else tensor
+
+
+def is_crowded(values: sampling.Values, distance: float) -> bool:
+    """Whether they share an offset so large that errors of `distance` blur their differences."""
+    return len(values) > 1 and distance > _CROWDED * float(values.std(dtype=np.float64)) > 0
 
 
 def like(values: Tensor, tensor: Tensor) -> Tensor:

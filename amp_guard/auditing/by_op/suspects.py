@@ -16,6 +16,7 @@ class Kind(enum.StrEnum):
     STALL = "stalled_sum"
     CANCELLATION = "cancellation"
     FLOAT8 = "float8_saturation"
+    FLOAT8_UNDERFLOW = "float8_underflow"
     OVERFLOW = "hidden_overflow"
 
 
@@ -49,6 +50,11 @@ class Suspect:
     """It is a sum that was there before the step."""
     needs_proof: bool = False
     """It is a fault only if the gradients suffer."""
+    of_squares: bool = False
+    """Squares cancel, as in E[x²] - E[x]². Then a wrong loss is harm enough."""
+    growth: float = 1.0
+    """How many times larger the relative error of a cancellation's result is than its inputs'."""
+    phase: str = "forward"
 
     @property
     def key(self) -> tuple[object, ...]:

@@ -21,6 +21,7 @@ _TITLES = {
     Kind.STALL: "a sum stalls in {}",
     Kind.CANCELLATION: "cancellation in {}",
     Kind.FLOAT8: "a cast to {} saturates",
+    Kind.FLOAT8_UNDERFLOW: "a cast to {} flushes values to zero",
     Kind.OVERFLOW: "a hidden {} overflow",
 }
 _MOST_LINES = 8
@@ -30,6 +31,7 @@ _MOST_LINES = 8
 class OpFinding:
     kind: Kind
     title: str
+    phase: str
     op: str
     module: str | None
     frame: Frame | None
@@ -92,6 +94,7 @@ def finding_of(
     return OpFinding(
         kind=suspect.kind,
         title=_TITLES[suspect.kind].format(dtype_name(blame.dtype)),
+        phase=suspect.phase,
         op=blame.op,
         module=None if module is None else names[module],
         frame=blame.place.frame,

@@ -1,0 +1,141 @@
+"""Counters and averages that are kept from step to step, and whose change in this step is lost.
+
+One step never takes such a state far from its shadow, and an average that has reached its target
+may rest. So a second run starts each shadow a little higher. How much of that is left at the end
+shows where float32 would take the state, if the steps went on like this one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+from torch import Tensor
+
+from amp_guard.auditing.by_op.places import Member, Places
+from amp_guard.auditing.by_op.shadows import Operand, Shadows, is_plain
+from amp_guard.auditing.by_op.suspects import Blame, Kind, Suspect
+from amp_guard.auditing.by_op.wording import spoken
+from amp_guard.float32.widening import NARROW
+from amp_guard.hooks import compat
+from amp_guard.vocabulary.names import bare_op
+from amp_guard.vocabulary.numbers import figure
+
+_LARGEST = 2**20
+_STORES = {"copy", "clone", "to_copy", "index_put", "index_put_impl"}
+_NUDGE = 1 / 8
+_LEAST_LOST = 0.5
+_LEAST_DRIFT = 0.1
+_SLOWEST_DECAY = 5e-6  # float32 cannot tell a slower average from a sum
+
+
+class State(NamedTuple):
+    """The same in every run: a module's member, or else a tensor from outside the step."""
+
+    member: Member | None
+    storage: compat.StorageKey | None = None
+
+
+class Change(NamedTuple):
+    """What one run did to a state, in float32 tensors."""
+
+    before: Tensor
+    real: Tensor
+    exact: Tensor
+    operand: Operand
+
+    @property
+    def lost(self) -> float:
+        due = float((self.exact - self.before).norm())
+        return float((self.exact - self.real).norm()) / due if due else 0.0
+
+
+class States:
+    def __init__(self, places: Places, shadows: Shadows, nudged: Collection[State]) -> None:
+        self._places, self._shadows, self._nudged = places, shadows, nudged
+        self._before: dict[State, Tensor] = {}
+        self._outside: dict[State, Tensor] = {}
+
+    def begin(self) -> None:
+        for state, tensor in self._members():
+            self._before[state] = tensor.float()
+            self._nudge(state, tensor)
+
+    def before_read(self, tensor: Tensor) -> None:
+        if self._nudged and tensor.is_floating_point() and self._shadows.of(tensor).is_outside:
+            self._nudge(State(None, compat.storage_key(tensor)), tensor)
+
+    def before_write(self, tensor: Tensor) -> None:
+        """For a tensor that is no module's."""
+        state = State(None, compat.storage_key(tensor))
+        is_outside = state in self._nudged or self._shadows.of(tensor).is_outside
+        if is_outside and state not in self._before and _may_be_state(tensor):
+            self._before[state], self._outside[state] = tensor.float(), tensor
+
+    def changes(self) -> dict[State, Change]:
+        found = {}
+        for state, tensor in (*self._members(), *self._outside.items()):
+            operand, before = self._shadows.of(tensor), self._before.get(state)
+            if operand.shadow is not None and before is not None and before.shape == tensor.shape:
+                found[state] = Change(before, tensor.float(), operand.shadow, operand)
+        return found
+
+    def _members(self) -> Iterator[tuple[State, Tensor]]:
+        for member, tensor in self._places.tensors():
+            if _may_be_state(tensor):
+                yield State(member), tensor
+
+    def _nudge(self, state: State, tensor: Tensor) -> None:
+        if state in self._nudged:
+            self._shadows.writable(tensor).mul_(1 + _NUDGE)
+
+
+def _may_be_state(tensor: Tensor) -> bool:
+    is_narrow = tensor.dtype in NARROW and not tensor.requires_grad
+    return is_narrow and is_plain(tensor) and 0 < tensor.numel() <= _LARGEST
+
+
+def stuck(changes: dict[State, Change]) -> dict[State, Change]:
+    return {
+        state: change
+        for state, change in changes.items()
+        if change.operand.history.path and change.lost >= _LEAST_LOST
+    }
+
+
+def judge(state: State, change: Change, nudged: Change | None) -> Suspect | None:
+    """`nudged` is from the second run. A shadow that was dropped there has forgotten its start."""
+    due = change.exact - change.before
+    moves = due != 0
+    before, due = change.before[moves], due[moves]
+    if nudged is None or not (size := float(before.norm())):
+        return None
+    left = (nudged.exact - change.exact)[moves].double() @ before.double()
+    decay = 1 - float(left / before.double().square().sum()) / _NUDGE
+    path = change.operand.history.path.values()
+    path = sorted((each for each in path if not each.before_product), key=lambda each: each.number)
+    name = f"`{state.member.name}`" if state.member else "the sum"
+    evidence = f"{name} holds up to {figure(float(before.abs().max()))}"
+    evidence += f", and should move by at most {figure(float(due.abs().max()))} in this step"
+    if not path:
+        return None
+    if abs(decay) < _SLOWEST_DECAY:
+        # Noise, or an epsilon that is added to the batch, may be lost freely.
+        is_epsilon = state.member is None and due.numel() > 1 and due.abs().max() < 0.5
+        if due.max() > 0 > due.min() or is_epsilon:
+            return None
+        more = []
+    else:
+        drift = float(due.norm()) / abs(decay) / size
+        if drift < _LEAST_DRIFT:
+            return None
+        more = [f"on such steps, float32 would in the end move it by {drift:.0%}"] * (decay > 0)
+    # A copy into the state only stores what the op before it has lost.
+    last = path[-1].distance
+    alike = [each for each in path if last / 2 <= each.distance <= 2 * last]
+    blamed = [path[-1], *(each for each in alike if bare_op(each.op) not in _STORES)][-1]
+    event = f"{spoken(blamed.op, blamed.dtype)} rounds away {min(change.lost, 1):.0%} of the change"
+    places = dict.fromkeys(each.place for each in path)
+    suspect = Suspect(Kind.STALL, Blame.of(blamed), blamed.place, event, [evidence, *more], places)
+    suspect.member, suspect.is_state = state.member, True
+    return suspect
