@@ -40,7 +40,11 @@ def assigned(loop, bound):
         parameter.grad = parameter.grad.clamp(-bound, bound)
 
 
-WAYS = [by_norm, by_value, with_norm, layer_by_layer, clamp_data, own_norm, assigned]
+def by_a_tensor(loop, bound):
+    nn.utils.clip_grad_norm_(loop.parameters, torch.tensor(bound))
+
+
+WAYS = [by_norm, by_value, with_norm, layer_by_layer, clamp_data, own_norm, assigned, by_a_tensor]
 
 
 @pytest.mark.parametrize("clip", WAYS)

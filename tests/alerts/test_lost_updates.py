@@ -8,7 +8,7 @@ from torch.optim import lr_scheduler, swa_utils
 from tests.alerts.loops import Loop, adam, mlp, sgd
 
 KIND = "lost_updates"
-STEPS = 45
+STEPS = 30
 BF16, FP16 = torch.bfloat16, torch.float16
 
 
@@ -52,6 +52,7 @@ def pushes_the_gains(loop):
         (BF16, adam(1e-3, foreach=True)),
         (BF16, lambda p: torch.optim.AdamW(p, 1e-3, fused=True)),
         (BF16, lambda p: torch.optim.RMSprop(p, 1.5e-4)),
+        (BF16, lambda p: torch.optim.Adagrad(p, 1e-3)),
         (BF16, sgd(3e-3)),
         (FP16, adam(1e-4, eps=1e-3)),
     ],
@@ -207,6 +208,18 @@ def copied_from_a_wide_one(average, model, rate):
         slow.copy_(master.lerp_(fast, rate))
 
 
+def blends_with_fixed_weights(average, model, rate):
+    vars(average)["blend"] = [a.lerp(b.to(a.dtype), rate) for a, b in pairs(average, model)]
+
+
+def rounds_at_random(average, model, rate):
+    for slow, fast in pairs(average, model):
+        exact = slow.float().lerp(fast, rate)
+        noise = torch.randint(2**16, exact.shape, dtype=torch.int32)
+        exact.view(torch.int32).add_(noise).bitwise_and_(-(2**16))
+        slow.copy_(exact)
+
+
 def measures_the_drift(average, model, rate):
     vars(average)["drift"] = [fast.to(slow.dtype) - slow for slow, fast in pairs(average, model)]
 
@@ -220,6 +233,8 @@ def measures_the_drift(average, model, rate):
         (copied_now_and_then, BF16, None),
         (copied_from_a_wide_one, BF16, 1e-4),
         (measures_the_drift, BF16, None),
+        (blends_with_fixed_weights, BF16, 1e-4),
+        (rounds_at_random, BF16, 1e-4),
     ],
 )
 def test_look_alikes_of_a_stuck_average(way, dtype, rate):

@@ -30,6 +30,15 @@ def test_an_outer_block_keeps_the_old_weights(outer, options):
     assert "3.weight" in alert.harmed_names
 
 
+def test_autocast_that_is_switched_on_for_good():
+    torch.set_autocast_enabled("cpu", True)
+    try:
+        Loop().alert(4, KIND)
+    finally:
+        torch.set_autocast_enabled("cpu", False)
+        torch.clear_autocast_cache()
+
+
 def test_it_is_found_by_a_guard_for_each_step():
     with torch.autocast("cpu"):
         Loop().alert(4, KIND, per_step=True)

@@ -24,7 +24,7 @@ _ELEMENTS, _TENSORS, _CANDIDATES, _LINES = 128, 12, 96, 4
 _LEAST_STEPS, _LEAST_SAMPLES = 20, 3
 _SPACINGS, _SHARE_OF_VALUE = 8, 0.05
 """By both of these, a value must differ from the weight that it follows."""
-_LEAST_VALUES, _STUCK = 8, 0.6
+_LEAST_VALUES, _STUCK = 8, 0.3
 _inputs, _tensor, _dtype = attrgetter("inputs"), itemgetter(0), attrgetter("dtype")
 
 
@@ -41,6 +41,8 @@ class _Window(NamedTuple):
     weights: list[int]
     steps: list[int]
     samples: list[Sample]
+    states: set[object]
+    """The places and versions that the averages have had."""
 
 
 class LostAverages:
@@ -66,16 +68,19 @@ class LostAverages:
         step, weights = context.run.step, [id(pair.weight) for pair in pairs]
         window = self._windows.get(line)
         if window is None or window.weights != weights or window.steps[-1] > step:
-            window = self._windows[line] = _Window(weights, [], [])
+            window = self._windows[line] = _Window(weights, [], [], set())
         elif window.steps[-1] == step:
             return
         window.steps.append(step)
         window.samples.append(Sample(list(chain.from_iterable(pairs)), _ELEMENTS))
+        window.states.add(tuple((_place(pair.old), compat.version(pair.old)) for pair in pairs))
         steps = step - window.steps[0]
         if len(window.steps) < _LEAST_SAMPLES or steps < _LEAST_STEPS:
             return
         first, before, now = sampling.read([window.samples[0], *window.samples[-2:]])
-        self._windows[line] = _Window(weights, [step], window.samples[-1:])
+        self._windows[line] = _Window(weights, [step], window.samples[-1:], set())
+        if len(window.states) == 1 and _place(pairs[0].old) != _place(pairs[0].new):
+            return  # The result is not stored back: it is a blend with fixed weights.
         behind, stuck = np.zeros((2, len(pairs)), np.int64)
         for number, pair in enumerate(pairs):
             weight, old, new = now[3 * number : 3 * number + 3]
@@ -102,9 +107,11 @@ def _updates(context: Context) -> Iterator[tuple[RecordedCall, _Pair]]:
     # In the loop's order, so that every step samples the same tensors.
     order = {call: number for number, call in enumerate(recording.calls)}
     made.sort(key=lambda each: (order.get(each[0], -1), each[1]))
+    writes = list(loop_code.writes(recording))
+    written = {_place(target) for _, _, target in writes if sampling.can_sample(target)}
     candidates = [
         (call, index, new)
-        for call, index, new in chain(loop_code.writes(recording), made)
+        for call, index, new in chain(writes, made)
         if not call.from_model and call.gradient_of is None
     ]
     by_line: dict[object, list[tuple[RecordedCall, int, Tensor]]] = {}
@@ -122,11 +129,16 @@ def _updates(context: Context) -> Iterator[tuple[RecordedCall, _Pair]]:
             others = [tensor for place, tensor in sources.items() if place not in weights]
             if len(followed) == len(others) == 1 and _place(new) not in weights:
                 pair = _Pair(followed[0], others[0], new)
-                if (
-                    pair.old.dtype in NARROW
-                    and len({compat.local(tensor).shape for tensor in pair}) == 1
-                ):
+                # Where the loop writes the average, that write counts, and not what led to it.
+                is_final = _place(new) == _place(pair.old) or _place(pair.old) not in written
+                first = min((order.get(each, 0) for each in call.parents), default=order[call])
+                rounds_at_random = any(each.random for each in recording.calls[first : order[call]])
+                if _fits(pair) and is_final and not rounds_at_random:
                     yield call, pair
+
+
+def _fits(pair: _Pair) -> bool:
+    return pair.old.dtype in NARROW and len({compat.local(tensor).shape for tensor in pair}) == 1
 
 
 def _place(tensor: Tensor) -> tuple[int, torch.device]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from numbers import Real
 from operator import attrgetter
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -52,11 +53,14 @@ class ScaledClipping:
         return 0 < self._guess[1] < _REPEATS
 
     def note(self, context: Context, parameters: list[Tensor], bound: object, site: Site) -> None:
-        if isinstance(bound, int | float):
-            earlier, ids = self.bound(context), frozenset(map(id, parameters))
-            if earlier is not None and earlier.bound == bound:
-                ids |= earlier.parameters or frozenset()
-            self._clip = Clip(context.run.step, float(bound), site, ids)
+        if not isinstance(bound, Real):
+            # Reading a tensor would be a wait, so its value is told from the gradients.
+            self._clip = Clip(context.run.step, math.nan, site)
+            return
+        earlier, ids = self.bound(context), frozenset(map(id, parameters))
+        if earlier is not None and earlier.bound == bound:
+            ids |= earlier.parameters or frozenset()
+        self._clip = Clip(context.run.step, float(bound), site, ids)
 
     def bound(self, context: Context) -> Clip | None:
         """This step's last call of torch's clipping."""
@@ -82,7 +86,8 @@ class ScaledClipping:
             if left.cut >= _LEAST_CUT and left.peak <= clip.bound * 1.01:
                 return _report(clip, left.cut, scale, context)
         elif step.gradients.edited and check.applied_peak() * to_scaled * _LEAST_CUT < peak * scale:
-            left, edit = _Sizes.of(context, own, to_scaled), last_gradient_edit(step.recording)
+            left = _Sizes.of(context, own, to_scaled)
+            edit = last_gradient_edit(step.recording) or clip
             bound = next(filter(None, map(_round, (left.norm, left.largest_norm, left.peak))), None)
             if bound and edit and self._repeats(bound, guess, scale):
                 _report(Clip(context.run.step, bound, edit.site), left.cut, scale, context)

@@ -14,12 +14,14 @@ import torch
 from torch import Tensor
 
 from amp_guard import measure
-from amp_guard.core.alerts import no_progress, skipped_steps
+from amp_guard.core.alerts import no_progress, sampling, skipped_steps
 from amp_guard.core.alerts.clipping import Clip
 from amp_guard.core.alerts.loop_code import last_gradient_edit
 from amp_guard.core.alerts.no_progress import STREAK
 from amp_guard.core.alerts.report import describe
+from amp_guard.core.alerts.sampling import Sample
 from amp_guard.core.context import Context
+from amp_guard.diagnose.failure import BadTensor, FailureKind
 from amp_guard.hooks import call_sites, compat
 from amp_guard.vocabulary.names import FLOAT16_MAX
 from amp_guard.vocabulary.numbers import figure
@@ -34,12 +36,14 @@ _CONVERGED = 1e-3
 """Of the first loss."""
 _LONGEST_PAUSE = 10
 _MOST_REPLAYS = 2
+_ELEMENTS, _TENSORS = 64, 16
 _dtype = attrgetter("dtype")
 
 
 class _Idle(enum.Enum):
     NO_BACKWARD = enum.auto()
     CLEANED = enum.auto()
+    LOSS_CLEANED = enum.auto()
     WIPED = enum.auto()
     ZERO = enum.auto()
 
@@ -49,6 +53,8 @@ class _Streak:
     kind: _Idle
     last: int
     count: int = 1
+    weights: Sample | None = None
+    """At its start, if the optimizer may get its gradients from somewhere else than `.grad`."""
 
 
 class IdleUpdates:
@@ -75,11 +81,14 @@ class IdleUpdates:
             # One optimizer may be held still on purpose while another trains.
             self._streaks = {k: s for k, s in self._streaks.items() if s.kind is _Idle.CLEANED}
         elif streak is None or streak.kind is not kind:
-            self._streaks[key] = _Streak(kind, number)
+            self._streaks[key] = streak = _Streak(kind, number)
+            if kind is not _Idle.CLEANED and update is not None and _may_train_otherwise(update):
+                streak.weights = _sample(update)
         else:
             self._streaks[key], is_new = streak, streak.last != number
             streak.last, streak.count = number, streak.count + is_new
-            if is_new and streak.count == STREAK and not no_progress.has_been_told(context):
+            is_due = is_new and streak.count == STREAK and not no_progress.has_been_told(context)
+            if is_due and not (update and streak.weights and _have_moved(streak.weights, update)):
                 self._tell(kind, _parameters(context, update), clip, context)
 
     def _kind(self, context: Context, update: Update | None, clip: Clip | None) -> _Idle | None:
@@ -91,12 +100,14 @@ class IdleUpdates:
         self._first_loss = self._first_loss or (loss if math.isfinite(loss) else 0.0)
         if math.isnan(norm):
             return _Idle.CLEANED if _cleaned(context, _parameters(context, update)) else None
+        if not peak and skipped_steps.tested_value(context):
+            return _Idle.LOSS_CLEANED
         if not peak and step.abandoned:
             return _Idle.WIPED
-        if peak and step.gradients.edited and check is not None:
+        if peak and step.gradients.edited and check is not None and not step.abandoned:
             if check.applied_peak() == 0:
                 return _Idle.WIPED
-        elif peak and (step.gradients.edited or _may_wipe(clip, norm, context)):
+        elif peak and (step.gradients.edited or step.abandoned or _may_wipe(clip, norm, context)):
             gradients = [p.grad for p in _parameters(context, update) if p.grad is not None]
             if measure.scan_peaks(gradients).peak == 0:
                 return _Idle.WIPED
@@ -106,6 +117,8 @@ class IdleUpdates:
     def _tell(self, kind: _Idle, own: list[Tensor], clip: Clip | None, context: Context) -> None:
         if kind is _Idle.NO_BACKWARD and (bad := skipped_steps.tested_value(context)):
             skipped_steps.tell_of_skipped_batches(bad, STREAK, context)
+        elif kind is _Idle.LOSS_CLEANED and (bad := skipped_steps.tested_value(context)):
+            _tell_of_a_cleaned_loss(bad, context)
         elif kind is _Idle.CLEANED:
             _tell_of_cleaning(_cleaned(context, own), context)
         elif kind is _Idle.WIPED:
@@ -117,6 +130,23 @@ class IdleUpdates:
 
 def _parameters(context: Context, update: Update | None) -> list[Tensor]:
     return context.trainable() if update is None else update.parameters
+
+
+def _may_train_otherwise(update: Update) -> bool:
+    """Only torch's own optimizers are known to apply `.grad` and nothing else."""
+    is_torchs = type(update.optimizer).__module__.startswith("torch.optim.")
+    return not is_torchs or all(parameter.grad is None for parameter in update.parameters)
+
+
+def _sample(update: Update) -> Sample:
+    usable = list(filter(sampling.can_sample, update.parameters))
+    return Sample(sampling.spread(usable, _TENSORS), _ELEMENTS)
+
+
+def _have_moved(earlier: Sample, update: Update) -> bool:
+    """Weights that cannot be sampled may have."""
+    before, now = sampling.read([earlier, _sample(update)])
+    return not (before and all(map(np.array_equal, before, now)))
 
 
 def _cleaned(context: Context, own: list[Tensor]) -> list[Tensor]:
@@ -175,6 +205,18 @@ def _tell_of_cleaning(cleaned: list[Tensor], context: Context) -> None:
     )
 
 
+def _tell_of_a_cleaned_loss(bad: BadTensor, context: Context) -> None:
+    evidence = (
+        f"on {STREAK} steps in a row, the loop has tested or cleaned a value that is not finite, "
+        "and the optimizer got only zeros or None"
+    )
+    advice = ["replacing a bad loss hides the fault and does not mend it"]
+    found, site = no_progress.diagnose(FailureKind.LOSS, [bad], context), context.step.site
+    no_progress.tell(
+        "the loss is cleaned away on every step", evidence, advice, found, site, context
+    )
+
+
 def _tell_of_wiping(own: list[Tensor], clip: Clip | None, context: Context) -> None:
     step, site = context.step, call_sites.here()
     evidence = f"on {STREAK} steps in a row, backward ran and the optimizer got only zeros or None"
@@ -182,7 +224,7 @@ def _tell_of_wiping(own: list[Tensor], clip: Clip | None, context: Context) -> N
     if step.abandoned:
         bad = no_progress.bad_in_replay(own, context)
         found = no_progress.diagnose_gradients(bad, context) if bad else None
-        evidence += ": zero_grad ran between the two"
+        evidence += ": the gradients were cleared between the two"
         advice = "clear the gradients after the update or before backward, and not between them"
         advice = "clearing bad gradients hides the fault and does not mend it" if bad else advice
     elif edit is None and clip is not None:

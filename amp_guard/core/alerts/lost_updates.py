@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
+from numbers import Real
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -36,8 +37,11 @@ _OF_A_TENSOR, _OF_ALL = 0.9, 0.7
 # In spacings, how far the gradients must have pushed a value. An optimizer that is not torch's may
 # keep the remainders or round at random, and by then either would have moved it.
 _PUSH_ADAPTIVE, _PUSH_SGD, _PUSH_UNKNOWN = 0.5, 2.0, 16.0
-_ADAPTIVE = optim.Adam, optim.AdamW, optim.NAdam, optim.RAdam, optim.Adamax, optim.RMSprop
-_SQUARES = "exp_avg_sq", "square_avg"
+_ADAPTIVE = (
+    *(optim.Adam, optim.AdamW, optim.NAdam, optim.RAdam, optim.Adamax),
+    *(optim.RMSprop, optim.Adagrad),
+)
+_SQUARES = "exp_avg_sq", "square_avg", "sum"
 _PLAIN_STATE = frozenset({"step", "exp_avg", "momentum_buffer", "max_exp_avg_sq", *_SQUARES})
 _dtype = attrgetter("dtype")
 
@@ -165,7 +169,7 @@ def _rules(optimizer: Optimizer, ids: set[int]) -> dict[int, _Rule]:
             state = optimizer.state.get(parameter, {})
             if is_torchs:
                 push = _PUSH_SGD if kind is optim.SGD else _PUSH_ADAPTIVE
-            elif _PLAIN_STATE.issuperset(state):
+            elif _PLAIN_STATE.issuperset(k for k, value in state.items() if _is_array(value)):
                 push = _PUSH_UNKNOWN
             else:
                 continue
@@ -176,10 +180,13 @@ def _rules(optimizer: Optimizer, ids: set[int]) -> dict[int, _Rule]:
     return rules
 
 
+def _is_array(state: object) -> bool:
+    """Whether it could hold remainders or master weights."""
+    return state.numel() > 1 if isinstance(state, Tensor) else not isinstance(state, Real | None)
+
+
 def _number(setting: object) -> float | None:
-    is_number = isinstance(setting, int | float) or (
-        isinstance(setting, Tensor) and setting.numel() == 1
-    )
+    is_number = isinstance(setting, Real) or (isinstance(setting, Tensor) and setting.numel() == 1)
     return float(setting) if is_number else None  # type: ignore[arg-type]
 
 

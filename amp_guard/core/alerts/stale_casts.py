@@ -63,7 +63,7 @@ class StaleCasts:
 def _is_inside_autocast() -> bool:
     """The cache lasts until the outermost block ends, even one that switches autocast off."""
     torch.autocast_increment_nesting()
-    return torch.autocast_decrement_nesting() > 0
+    return torch.autocast_decrement_nesting() > 0 or compat.any_autocast()
 
 
 def _weight_casts(roots: list[Tensor]) -> Iterator[tuple[Tensor, int, int]]:
