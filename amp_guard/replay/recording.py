@@ -272,7 +272,10 @@ class Recording:
         for index, tensor in enumerate(results):
             key = id(tensor)
             # An in-place op returns its argument, which keeps the reference that it has.
-            if (key in self._made and self._made[key][0]() is tensor) or key in self.gradients:
+            if key in self._made and self._made[key][0]() is tensor:
+                continue
+            # A gradient that has been cleared may have left its id to this tensor.
+            if key in self.gradients and self.gradients[key].grad is tensor:
                 continue
             for given, _ in call.inputs:
                 if given is tensor:
