@@ -84,14 +84,14 @@ def _sample(found: Found, batches: list[MicroBatch], orders: Mapping[int, Order]
 
 
 def _columns(data: Any, name: str = "") -> Iterator[tuple[str, Any]]:
-    """The batch's sequences that may have a string or scalar for each row, with dotted names."""
+    """The batch's sequences that may have a string or scalar for each row, each with a name."""
     if isinstance(data, Tensor | np.ndarray):
         if (
             (isinstance(data, np.ndarray) or is_plain(data))
             and set(data.shape[1:]) <= {1}
             and data.ndim
         ):
-            yield name or "0", data
+            yield name or "batch", data
         return
     items: Any = getattr(data, "__dict__", {}) if dataclasses.is_dataclass(data) else {}
     if isinstance(data, Mapping):
@@ -105,9 +105,10 @@ def _columns(data: Any, name: str = "") -> Iterator[tuple[str, Any]]:
         elif not any(
             isinstance(item, list | tuple | Mapping) or getattr(item, "ndim", 0) for item in data
         ):
-            yield name or "0", data
+            yield name or "batch", data
         else:
-            items = dict(enumerate(data))
+            for number, item in enumerate(data):
+                yield from _columns(item, f"{name or 'batch'}[{number}]")
     for key, item in items.items():
         yield from _columns(item, f"{name}.{key}" if name else str(key))
 

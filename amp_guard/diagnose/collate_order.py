@@ -5,6 +5,7 @@ Only its code can tell: loading the samples again would run the user's dataset.
 
 import ast
 import contextlib
+import dataclasses
 import enum
 import functools
 import inspect
@@ -44,7 +45,7 @@ def order_of(collate: Any, depth: int = 0) -> Order:
     if inspect.ismethod(collate):
         owner, functions = collate.__self__, [collate.__func__]
     elif inspect.isclass(collate):
-        functions = [collate.__init__]
+        functions = [] if _only_holds_fields(collate) else [collate.__init__]
     elif not inspect.isroutine(collate):
         owner, kinds = collate, type(collate).__mro__
         functions = [vars(kind).get(name) for kind in kinds for name in _ENTRIES]
@@ -57,6 +58,13 @@ def order_of(collate: Any, depth: int = 0) -> Order:
         orders.append(Order(getattr(collate, "__name__", "") in _REORDERING))
         orders += [Order.JOINED] * (getattr(collate, "__name__", "") in _CONCATENATING)
     return max(orders)
+
+
+def _only_holds_fields(kind: type) -> bool:
+    """A dataclass whose `__init__` was generated, and so has no source."""
+    code = getattr(inspect.getattr_static(kind, "__init__"), "__code__", None)
+    is_generated = code is not None and code.co_filename == "<string>"
+    return is_generated and dataclasses.is_dataclass(kind) and not hasattr(kind, "__post_init__")
 
 
 def _is_library(function: Any) -> bool:

@@ -9,7 +9,13 @@ from torch import Tensor
 from amp_guard.diagnose import rows_layout
 from amp_guard.diagnose.failure import Diagnosis, Failure, FailureKind
 from amp_guard.diagnose.rows_layout import Loaded, Rows
-from amp_guard.diagnose.rows_match import is_plain, leading_to, match
+from amp_guard.diagnose.rows_match import (
+    collectives_before,
+    is_plain,
+    leading_to,
+    match,
+    received_into,
+)
 from amp_guard.diagnose.rows_search import Row, Search
 from amp_guard.diagnose.rows_trial import (
     MOST_REPLAYS,
@@ -171,7 +177,13 @@ class RowFinder:
         results = [values[id(slot)] for slot in outputs if id(slot) in values] or self._outputs
         values = values | rows_layout.outside_values(calls)
         prepared = rows_layout.argument_rows(calls, values, results, dim)
-        if layout is None:
+        if collectives := collectives_before(self._source.recording, calls[-1]):
+            # Only a loaded batch that none of them has filled is known to hold this rank's rows.
+            filled = set().union(*map(received_into, collectives))
+            sources = (source for rows in layout or () for source in rows.sources)
+            if layout and filled.isdisjoint(compat.storage_key(each.tensor) for each in sources):
+                yield layout
+        elif layout is None:
             sizes = {batch.size for batch in self._batches} - {None}
             if prepared is not None and (not sizes or prepared.size in sizes):
                 yield [prepared]

@@ -13,6 +13,8 @@ from amp_guard.hooks import compat
 from amp_guard.replay.recording import RecordedCall, Recording, Slot, WeakInput
 from amp_guard.trace.nested import tensors_in
 
+_ARITHMETIC = frozenset({"div", "true_divide", "mul", "add", "log", "sqrt", "clamp", "float", "to"})
+
 
 class Loaded(NamedTuple):
     """A DataLoader's batch."""
@@ -93,7 +95,7 @@ class Rows:
         for key, tensor, whole, dim in self.sources:
             if id(whole) not in wholes:
                 old = None if self.at_models else recording.saved.get(id(whole))
-                values = (whole if old is None else old.values).detach()
+                values = (old.values if old and old.values.shape == whole.shape else whole).detach()
                 wholes[id(whole)] = values.index_select(
                     dim, torch.tensor(order, device=whole.device)
                 ).contiguous()
@@ -120,7 +122,7 @@ def outside_values(calls: list[RecordedCall]) -> dict[int, Tensor]:
 def loaded_rows(
     calls: list[RecordedCall], batches: Sequence[Loaded], dim: int
 ) -> list[Rows] | None:
-    """Of each batch that the calls read. None if they read nothing that is recognised as one's."""
+    """Of each batch that the calls read. None if the rows of the models' arguments must do."""
     found: dict[int, list[Source]] = {}
     values = outside_values(calls)
     for key, tensor in values.items():
@@ -130,7 +132,9 @@ def loaded_rows(
             found.setdefault(matches[0][0], []).append(Source(key, tensor, matches[0][1].whole, 0))
     items = [_items(values, batch) for batch in batches]
     if not found and not any(items):
-        return None
+        # Floats that torch had made of a batch would be on record. These may be in any order.
+        has_tensors = any(batch.tensors or batch.lists for batch in batches)
+        return [] if has_tensors and not all(map(_is_exact, values.values())) else None
     layout = []
     for number, batch in enumerate(batches):
         rows = _of_batch(number, batch, found[number], dim) if number in found else None
@@ -171,13 +175,16 @@ def with_masks(rows: Rows, calls: list[RecordedCall]) -> Rows | None:
     None if there are none, or if the loop has a permutation, with which it may have shuffled them.
     """
     known = {source.key for source in rows.sources} | {item.key for item in rows.items}
+    # Counts of tokens can look like offsets, but no arithmetic reads out of bounds.
+    others = (call for call in calls if call.is_model or call.name not in _ARITHMETIC)
+    may_index = {id(each) for call in others for each in arguments_of(call)}
     derived = [
         Source(key, tensor, tensor, 0)
         for key, tensor in outside_values(calls).items()
         if key not in known
         and len(tensor) == rows.size
         and _is_exact(tensor)
-        and not _is_offsets(tensor)
+        and not (key in may_index and _is_offsets(tensor))
     ]
     in_order = list(range(rows.size))
     lists = (each.tensor.tolist() for each in derived if each.tensor.dim() == 1)

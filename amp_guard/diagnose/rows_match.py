@@ -1,17 +1,22 @@
 """Tells which of a recording's outside tensors are a loaded batch's, or copies or views of them."""
 
+import itertools
+import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from amp_guard.hooks import compat
-from amp_guard.replay.recording import RecordedCall, Recording, WeakInput
+from amp_guard.replay.recording import RecordedCall, Recording, Slot, WeakInput, ancestors
 from amp_guard.trace.nested import tensors_in
+from amp_guard.trace.ops import describe
 
 # These change how a tensor takes part in backward, and write no value.
 _MARKS = frozenset({"requires_grad_", "requires_grad=", "register_hook"})
+_BRINGS_ROWS = re.compile("gather|broadcast|^scatter|all_to_all|recv")
 
 
 class Match(NamedTuple):
@@ -35,15 +40,58 @@ def is_plain(tensor: Tensor) -> bool:
 
 
 def leading_to(recording: Recording, ends: Iterable[RecordedCall]) -> list[RecordedCall]:
-    """These calls, and those that made or wrote their arguments, in the order in which they ran."""
-    read: set[object] = set(ends)
-    found = []
-    for call in reversed(recording.calls):
-        changed = (*call.parents, *call.storages) if call.name in _MARKS else call.writes
-        if call in read or not read.isdisjoint(changed):
-            found.append(call)
-            read.update(call.parents, call.storages)
-    return found[::-1]
+    """These calls, and those that made or changed their arguments, in the order they ran in."""
+    changers = {call: changed for call in recording.calls if (changed := _also_changed(call))}
+    found, more = set[RecordedCall](), set(ends)
+    while more:
+        found = ancestors(recording.calls, found | more)
+        read = {*found, *(compat.storage_key(t) for call in found for t, _ in call.inputs)}
+        more = {call for call, changed in changers.items() if changed & read} - found
+    return [call for call in recording.calls if call in found]
+
+
+def _also_changed(call: RecordedCall) -> set[object]:
+    """The calls and storages that it changes, where the recorder has noted no write."""
+    args, kwargs = call.arguments
+    if call.name in _MARKS:
+        targets = args[:1]
+    elif not call.is_model and compat.schema(op := _overload(call.function)) is not None:
+        # The name of a library's op does not show that it writes.
+        info = describe(op)
+        targets = [info.argument(n, args, kwargs) for n in info.written if info.is_custom]
+    else:
+        return set()
+    return {
+        each.call if isinstance(each, Slot) else compat.storage_key(each)
+        for each in tensors_in(targets, (Slot, Tensor))
+    }
+
+
+def _overload(function: object) -> object:
+    return getattr(function, "default", function)
+
+
+def collectives_before(recording: Recording, end: RecordedCall) -> list[RecordedCall]:
+    """Those that may have brought in the rows of another rank."""
+    calls = itertools.takewhile(lambda call: call is not end, recording.calls)
+    return [
+        call
+        for call in calls
+        if _BRINGS_ROWS.search(call.name) and "c10d" in _module_of(call.function)
+    ]
+
+
+def _module_of(function: object) -> str:
+    return getattr(function, "__module__", None) or ""
+
+
+def received_into(call: RecordedCall) -> set[compat.StorageKey | None]:
+    """The outside storages that this collective has filled."""
+    args, kwargs = call.arguments
+    is_sender = call.name == "broadcast" and kwargs.get("src") == dist.get_rank()
+    if is_sender or call.name == "gather":
+        return set()
+    return set(map(compat.storage_key, tensors_in(args[:1])))
 
 
 def outside_tensors(calls: Iterable[RecordedCall]) -> list[Tensor]:

@@ -13,11 +13,14 @@ from torch import Tensor
 from amp_guard import measure
 from amp_guard.replay.player import ReplayInput, Wanted, replay
 from amp_guard.replay.recording import RecordedCall, Recording, Slot, WeakInput
+from amp_guard.trace.events import BirthKind
 from amp_guard.trace.nested import map_tensors, tensors_in
 
 MOST_REPLAYS, MOST_SECONDS = 48, 60
 Argument = Slot | WeakInput | Tensor
 _ARGUMENTS = (Slot, WeakInput, Tensor)
+# Whatever filled this memory in the step has not done so in the replay.
+_NOT_REPLAYED = (BirthKind.UNINITIALISED, BirthKind.REMOTE)
 
 
 class Inconclusive(Exception):
@@ -117,7 +120,10 @@ class Trial:
         wanted = [] if evaluating else list(map(moved, self.wanted))
         backward = self.backward and not evaluating
         replayed = replay(replace(self.source, recording=recording), wanted, backward=backward)
-        peaks = [each.peak for each in replayed.outcomes if not isinstance(each, str)]
+        reached = [each for each in replayed.outcomes if not isinstance(each, str)]
+        if any(each.taint and each.taint.birth.kind in _NOT_REPLAYED for each in reached):
+            raise Inconclusive
+        peaks = [each.peak for each in reached]
         fails = not all(map(math.isfinite, peaks)) if wanted else replayed.last is not None
         if replayed.out_of_memory or (len(peaks) < len(wanted) and not fails):
             raise Inconclusive

@@ -1,5 +1,6 @@
 """The dataset index is right or absent, whatever the collate function does to the order."""
 
+import dataclasses
 import functools
 import itertools
 
@@ -78,6 +79,17 @@ class Delegating:
         return self.inner(batch)
 
 
+@dataclasses.dataclass
+class Batch:
+    x: torch.Tensor
+
+
+@dataclasses.dataclass
+class Flipped(Batch):
+    def __post_init__(self):
+        self.x = self.x.flip(0)
+
+
 def around(inner):
     return lambda batch: inner(batch)
 
@@ -90,6 +102,7 @@ KEPT = [
     unzipped,
     functools.partial(by_hand, value=1),
     Delegating(by_hand),
+    lambda batch: Batch(torch.stack(batch)),
     lambda batch: tuple(zip(*batch, strict=True)),
     lambda batch: {key: torch.stack([s[key] for s in batch]) for key in batch[0]},
     lambda batch: default_collate([sample for sample in batch if sample is not None]),
@@ -100,6 +113,7 @@ UNKNOWN = [
     refilled,
     around(backwards),
     Delegating(backwards),
+    lambda batch: Flipped(torch.stack(batch)),
     eval("lambda batch: batch"),
     lambda batch: batch[1:] + batch[:1],
     lambda batch: [batch[n] for n in (2, 0, 1)],

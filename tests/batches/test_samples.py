@@ -352,6 +352,16 @@ def test_a_row_that_a_derived_mask_leaves_empty():
     assert indices(incident_of(learn, model, DataLoader(TensorDataset(ids), 4, True), loss)) == [7]
 
 
+def test_counts_of_tokens_that_look_like_offsets():
+    model, ids = nn.Embedding(9, 1), torch.randint(1, 9, (4, 6))
+    ids[0] = 0
+
+    def loss(tokens):
+        return (model(tokens)[..., 0].sum(1) / (tokens != 0).sum(1)).mean()
+
+    assert indices(incident_of(learn, model, DataLoader(ids, 4), loss)) == [0]
+
+
 def test_a_batch_that_is_a_list_of_samples():
     model, clips = net(), [torch.randn(4, 4) for _ in range(8)]
     clips[5][2] = FORWARD
