@@ -10,7 +10,8 @@ watch:
   # Exploding gradients.
   - {condition: threshold, target: grads, max_gt: 1000, min_lt: -1000}
   - {condition: spike, target: grads}
-  - {condition: spike, target: loss}
+  # A language model that forgets everything goes from about 2.5 to 11, which is under 5 times.
+  - {condition: spike, target: loss, factor: 1.5}
   # Dead activations.
   - {condition: all_zero, target: outputs, zero_percentage_ge: 99.9, start: 10, every: 10}
   # Saturated activations: a tanh or sigmoid pinned at 1, then a tanh pinned at -1.

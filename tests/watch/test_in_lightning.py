@@ -76,7 +76,7 @@ def test_steps_that_the_scaler_skips_are_passed_over():
 
 @pytest.fixture
 def preset():
-    with hydra.initialize(config_path=None, version_base=None):
+    with hydra.initialize(config_path="../../configs", version_base=None):
         return hydra.compose(overrides=["+guard=watch"]).guard
 
 
@@ -119,3 +119,20 @@ def test_the_preset_is_quiet_on_a_healthy_run(preset):
 )
 def test_the_preset_finds_what_it_is_for(preset, spoil, expected):
     assert preset_hits(preset, spoil) >= expected
+
+
+@pytest.mark.parametrize(("last", "hits"), [(10.8, 1), (3.0, 0)])
+def test_the_preset_sees_a_language_model_forget_everything(preset, last, hits):
+    def loss_spikes(**options):
+        model = nn.Linear(1, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
+        with amp_guard.check(**options) as guard:
+            for loss in [2.4, 2.5, 2.6] * 10 + [last]:
+                output = model(torch.ones(1)).sum()
+                (output - output.detach() + loss).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        return [hit for hit in guard.hits if (hit.condition, hit.target) == ("spike", "loss")]
+
+    assert len(loss_spikes(config=preset)) == hits
+    assert loss_spikes(watch=["spike"]) == []
