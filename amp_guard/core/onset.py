@@ -14,6 +14,7 @@ from amp_guard.vocabulary.records import StepRecord
 _LEAST_CALM, _MOST_CALM = 8, 32
 # Factors: of a mere rise, of a jump, and of what the trouble must have come to.
 _RAISED, _SUDDEN, _FAR = 2, 10, 30
+_ALWAYS_SUDDEN = 1000
 _TITLES = {"grad_norm": "gradient norm", "loss": "loss"}
 
 
@@ -51,10 +52,10 @@ def _onset_of(records: list[StepRecord], field: str) -> Onset | None:
         high = max(calm)
         if not (values[at] > high > 0 and _is_flat(calm) and _stays_above(rest, high)):
             continue
-        # Growth by a steady factor is no jump, however large the factor is.
+        # Growth by a steady factor is no jump, unless the first step is enormous.
         jump, later = values[at] / high, rest[1:4]
         pace = (later[-1] / values[at]) ** (1 / len(later)) if later else 1.0
-        is_sudden = jump > max(_SUDDEN, 2 * pace)
+        is_sudden = jump > max(_SUDDEN, min(2 * pace, _ALWAYS_SUDDEN))
         plain = next(step for step, value in known[at:] if value > _SUDDEN * high)
         onset = Onset(known[at][0], _TITLES[field], median(calm), values[at], is_sudden, plain)
         if is_sudden:

@@ -9,6 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from amp_guard import measure
+from amp_guard.core.detectors import Check
+from amp_guard.core.run_state import RunState
+from amp_guard.diagnose.failure import Failure
 from amp_guard.trace.operands import OpInvocation
 
 # Small transformers lose quality near 1e3, and diverge past 1e4 (arXiv:2309.14322, section 3.3).
@@ -44,16 +47,35 @@ class LogitPeaks:
         elif name.startswith("_scaled_dot_product") and module is not None:
             self._peaks.setdefault(module, []).append(_fused_peak(call))
 
-    def read(self) -> dict[nn.Module, float]:
+    def by_module(self) -> dict[nn.Module, Tensor]:
+        """0 stands for a peak that is negative or not finite, and so says nothing."""
         with measure.hidden():
-            return {module: max(map(float, peaks)) for module, peaks in self._peaks.items()}
+            return {
+                module: torch.stack(peaks).max().nan_to_num(0, 0, 0).clamp(min=0)
+                for module, peaks in self._peaks.items()
+            }
+
+
+class LogitSample(Check):
+    """A check only so that on a GPU its numbers come back with the next step's, in the one wait."""
+
+    def __init__(self, step: int, rate: float, peaks: Mapping[str, Tensor]) -> None:
+        self.step, self.rate, self._names = step, rate, list(peaks)
+        self.scans = (measure.scan_peaks(peaks.values()),)
+
+    def failures(self, run: RunState) -> list[Failure]:
+        return []
+
+    def read(self) -> dict[str, float]:
+        peaks = zip(self._names, self.scans[0].peaks.tolist(), strict=True)
+        return {name: peak for name, peak in peaks if peak}
 
 
 def _fused_peak(call: OpInvocation) -> Tensor:
     given = dict(zip(call.info.arguments, call.args, strict=False)) | call.kwargs
     query, key = call.args[:2]
     if query.is_nested or query.dim() != 4 or not (query.numel() and key.numel()):
-        return torch.zeros(())
+        return torch.zeros((), device=query.device)
     heads, length, width = query.shape[1:]
     places = torch.arange(length - 1, -1, -math.ceil(length / _MOST_QUERIES), device=query.device)
     rows = max(_MOST_LOGITS // (heads * len(places) * key.shape[2]), 1)
@@ -94,9 +116,8 @@ class AttentionLog:
         is_driven = rate > 2 * self.rate and waited >= 2 * _STEPS_WHILE_GROWING
         return step >= self.due or (is_driven and bool(self.lowest))
 
-    def add(self, step: int, rate: float, peaks: dict[str, float]) -> None:
-        self.rate = rate
-        peaks = {name: peak for name, peak in peaks.items() if math.isfinite(peak)}
+    def add(self, sample: LogitSample) -> None:
+        step, self.rate, peaks = sample.step, sample.rate, sample.read()
         self.samples = [*(s for s in self.samples[-_MOST_SAMPLES:] if s[0] < step), (step, peaks)]
         for name, peak in peaks.items():
             if name not in self.lowest or peak < self.lowest[name][1]:

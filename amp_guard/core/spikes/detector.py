@@ -15,7 +15,7 @@ from amp_guard.core.context import Context
 from amp_guard.core.distributed import Ranks, own_rank
 from amp_guard.core.listener import NEVER, StepListener
 from amp_guard.core.spikes import verdicts
-from amp_guard.core.spikes.attention import AttentionLog, LogitPeaks
+from amp_guard.core.spikes.attention import AttentionLog, LogitPeaks, LogitSample
 from amp_guard.core.spikes.baseline import Baseline
 from amp_guard.core.spikes.experiments import Experiments, why_unsafe
 from amp_guard.core.spikes.inquiry import Inquiry
@@ -48,6 +48,8 @@ class Spikes(StepListener):
         self._loaded: list[Track] = []
         """For the optimizers that have yet to step, in order."""
         self._attention = AttentionLog()
+        self._logits: LogitSample | None = None
+        """Until it has been read back."""
         self._by_hand = _ByHand()
         self._pending: tuple[int, list[float]] | None = None
         """The step whose update has begun, and its rates."""
@@ -76,7 +78,7 @@ class Spikes(StepListener):
                     if track.is_worth_trying(reading):
                         inquiry = Inquiry(context, update, track, dict(self._tracks), reading)
                         found = inquiry.verdict()
-                    found = self._with_attention(context, reading, found)
+                    found = self._with_attention(context, judge, reading, found)
         except Exception as error:
             own_failure("a step was not looked at for spikes", error)
         is_reported = found is not None
@@ -92,13 +94,16 @@ class Spikes(StepListener):
         if pending is not None and not context.step.outcome:
             optimizer = None if update is None else update.optimizer
             parameters = context.trainable() if update is None else update.parameters
-            self._track(update).log.note_update(pending[0], optimizer, parameters, pending[1])
+            written = None if update is None else update.written
+            scan = measure.scan_peaks(parameters) if written is None else written.scan
+            self._track(update).log.note_update(pending[0], optimizer, parameters, pending[1], scan)
 
     def rolled_back(self, step: int) -> None:
         """The weights and the optimizers' state are as they were before that step."""
         for track in self._tracks.values():
             track.roll_back(step)
         self._attention.forget(step)
+        self._logits = None
 
     def state_dict(self) -> dict[str, Any]:
         """Plain numbers. The probes are taken anew after a resume."""
@@ -143,16 +148,20 @@ class Spikes(StepListener):
         return track.read(context.run.step, loss, norm, self._pending[1])
 
     def _with_attention(
-        self, context: Context, reading: Reading, found: Diagnosis | None
+        self, context: Context, judge: Judge, reading: Reading, found: Diagnosis | None
     ) -> Diagnosis | None:
         """Growing logits are an incident by themselves, and say more than "unknown" does."""
         log, step, rate = self._attention, reading.step, max(reading.rates, default=0.0)
         explains = found is not None and found.incident.cause in ("unknown", "learning_rate")
         explains = explains and found is not None and found.ruined
-        if not ((explains and log.lowest) or (found is None and log.is_due(step, rate))):
+        if (explains and log.lowest) or (not (found or self._logits) and log.is_due(step, rate)):
+            self._logits = LogitSample(step, rate, _logit_peaks(context))
+            judge.add([self._logits])
+        if self._logits is None or not (explains or self._logits.scans[0].ready):
             return found
-        log.add(step, rate, _logit_peaks(context))
-        if (growth := log.growth()) is None:
+        log.add(self._logits)
+        self._logits = None
+        if (found and not explains) or (growth := log.growth()) is None:
             return found
         if found is None:
             return verdicts.attention(context, growth) if log.is_dangerous() else None
@@ -228,14 +237,14 @@ def _measure_probes_again(context: Context, track: Track) -> None:
     track.baseline.shift(max(min(rises, default=0.0), 0.0))
 
 
-def _logit_peaks(context: Context) -> dict[str, float]:
+def _logit_peaks(context: Context) -> dict[str, Tensor]:
     step, peaks = context.step, LogitPeaks()
     try:
         if why_unsafe(step) is None and (batch := first_pass(step)) is not None:
-            Experiments(step).loss(batch, watcher=peaks)
+            Experiments(step).values(batch.forward, [batch.loss], watcher=peaks)
     except ReplayError as error:
         warn_once(f"attention logits could not be measured: {error}.", key="logits")
-    found = peaks.read()
+    found = peaks.by_module()
     names = context.names().modules if found else {}
     return {names[module]: peak for module, peak in found.items() if module in names}
 

@@ -12,10 +12,10 @@ from torch import Tensor
 from amp_guard import measure
 from amp_guard.core.spikes.passes import Pass
 from amp_guard.core.step import Step
-from amp_guard.hooks import model_tree
+from amp_guard.hooks import compat, model_tree
 from amp_guard.replay.measuring import OpWatcher, values_of
 from amp_guard.replay.player import OUT_OF_MEMORY, obstacle
-from amp_guard.replay.recording import GradientOf, RecordedCall, Recording, Reference
+from amp_guard.replay.recording import GradientOf, OldValues, RecordedCall, Recording, Reference
 from amp_guard.replay.undo import ReplayError
 
 MOST_REPLAYS, MOST_SECONDS = 80, 120
@@ -39,14 +39,9 @@ class Experiments:
         self.replays = 0
         self._step, self._began = step, time.monotonic()
 
-    def loss(
-        self,
-        batch: Pass,
-        weights: dict[int, Tensor] | None = None,
-        watcher: OpWatcher | None = None,
-    ) -> float:
+    def loss(self, batch: Pass, weights: dict[int, Tensor] | None = None) -> float:
         """inf stands for NaN too. `weights` take the place of the parameters with those ids."""
-        [loss] = self.values(batch.forward, [batch.loss], weights, watcher)
+        [loss] = self.values(batch.forward, [batch.loss], weights)
         return _worst_if_nan(measure.scan_value(loss).value) if loss is not None else math.inf
 
     def gradient_norm(self, batch: Pass, parameters: list[Tensor]) -> float:
@@ -65,10 +60,23 @@ class Experiments:
         if self.replays > MOST_REPLAYS or time.monotonic() - self._began > MOST_SECONDS:
             raise OverBudget(f"the limit of {MOST_REPLAYS} replays or {MOST_SECONDS} s was reached")
         recording = Recording()
-        recording.calls, recording.saved = calls, self.source.recording.saved
+        recording.calls, recording.saved = calls, self._to_unwrite(calls)
         source = replace(self.source, recording=recording, weights=weights or {})
         with within_memory():
             return values_of(source, wanted, watcher)
+
+    def _to_unwrite(self, calls: list[RecordedCall]) -> dict[int, OldValues]:
+        """What the loop has written into a model stays there, unless the calls write it again."""
+        if not (saved := self.source.recording.saved):
+            return saved
+        state = (t for model in self._step.models for t in (*model.parameters(), *model.buffers()))
+        storages = set(map(compat.storage_key, state))
+        written = {storage for call in calls for storage in call.writes}
+        return {
+            key: old
+            for key, old in saved.items()
+            if compat.storage_key(old.tensor) not in storages or written & set(old.call.writes)
+        }
 
 
 @contextlib.contextmanager

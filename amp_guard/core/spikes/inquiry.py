@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
+from amp_guard import measure
 from amp_guard.core.context import Context
 from amp_guard.core.optimizer_plan import parameters_of
 from amp_guard.core.samples import loaded_of, samples_of
@@ -16,7 +17,7 @@ from amp_guard.core.spikes.baseline import HARMFUL, RUINOUS, SEVERE, SLIGHT, TOT
 from amp_guard.core.spikes.experiments import Experiments, why_unsafe
 from amp_guard.core.spikes.passes import Pass, Probe, passes_of
 from amp_guard.core.spikes.rows import find_rows
-from amp_guard.core.spikes.state_log import Corruption, RateRise
+from amp_guard.core.spikes.state_log import ABSURD_LEAP, LEAP, Corruption, RateRise
 from amp_guard.core.spikes.track import Reading, Track
 from amp_guard.core.spikes.verdicts import Change
 from amp_guard.diagnose.failure import Diagnosis
@@ -83,7 +84,9 @@ class Inquiry:
 
         It is from the loss that each has had, or with `weights`, from the one that it has now.
         """
-        least = None
+        # Momentum at a high rate fits the newest probe, whatever it does to the others.
+        spared = int(len(probes) > 1 and self._has_rate_jumped)
+        changes: list[Change] = []
         for probe in reversed(probes) if self._can_replay else ():
             if (batch := probe.revived()) is None:
                 continue
@@ -92,32 +95,42 @@ class Inquiry:
             losses = probe.value, self._losses[probe]
             if weights is not None:
                 losses = losses[1], self.experiments.loss(batch, weights)
-            change = Change(*losses, probe.step, probe.parts)
-            least = change if least is None or change.rise < least.rise else least
-            if least.rise < enough:
+            changes.append(Change(*losses, probe.step, probe.parts))
+            if sum(change.rise < enough for change in changes) > spared:
                 break
-        return least
+        changes.sort(key=lambda change: change.rise)
+        return changes[min(spared, len(changes) - 1)] if changes else None
+
+    @cached_property
+    def _has_rate_jumped(self) -> bool:
+        rise = self._rate_rise()
+        return bool(self._reading.earlier_rates or (rise and rise.is_sudden))
 
     # Damage that has been done
 
     def _damage(self) -> Diagnosis | None:
         track, reading, bar = self._track, self._reading, self._bar
-        if not reading.excess:
+        if not (reading.excess or reading.earlier_rates or reading.has_leapt):
             return None
         change = None
         with self._noting_failure():
             change = self._on_probes(track.probes, bar(SLIGHT))
         if change is not None:
             self.weights_are_good = change.rise < bar(SLIGHT)
-        else:
-            change = Change(reading.loss - reading.excess, reading.loss, None)
-        if change.rise < bar(HARMFUL):
+        elif not (reading.excess or reading.has_leapt):
             return None
-        trouble = track.note_trouble(reading.step, change.rise)
-        suspects = self._corruptions()
-        if corrupt := [each for each in suspects if not each[0].is_deliberate]:
+        else:
+            change = self._own_change
+        if change.rise < bar(HARMFUL) and not reading.has_leapt:
+            # Such a weight is harm even if a probe misses it, as one may a row of an embedding.
+            blown_up = [each for each in self._written if each[0].is_blown_up]
+            return (
+                verdicts.corruption(self._context, self._own_change, blown_up) if blown_up else None
+            )
+        trouble = track.note_trouble(reading.step, change.rise, change.step is not None)
+        if corrupt := self._corruptions():
             return verdicts.corruption(self._context, change, corrupt)
-        if suspects:
+        if self._written and not reading.has_leapt:
             self.is_deliberate = True
             return None
         if track.newcomer is not None:
@@ -125,35 +138,47 @@ class Inquiry:
             if on_new is not None and on_new.rise < bar(SLIGHT):
                 return None
         lasts = change.step is not None and reading.step - trouble.step >= WINDOW - 1
-        is_ruin = change.rise > bar(RUINOUS)
+        is_ruin = change.rise > bar(RUINOUS) or reading.has_leapt
         is_severe = is_ruin or (lasts and change.rise > bar(SEVERE))
         if (rise := self._rate_rise()) is not None:
-            share = (SEVERE if rise.is_record else TOTAL) if rise.is_sudden else math.inf
-            if is_severe or (change.rise > bar(share) and (rise.is_record or change.step)):
+            is_shown = rise.record > 2 or change.step is not None
+            if is_severe or (is_shown and change.rise > bar(rise.harmful_share)):
                 return verdicts.rate_damage(self._context, change, rise)
-        if leapt := [
-            (each, None) for t in self._tracks.values() for each in t.log.leaping_weights()
-        ]:
+        logs = (each.log for each in self._tracks.values())
+        if leapt := [(each, None) for log in logs for each in log.leaping_weights()]:
             return verdicts.corruption(self._context, change, leapt)
         # A loss that the model computes may have gained a term. That is sudden, and gets no worse.
-        spreads = is_ruin and change.rise > 2 * trouble.rise
+        spreads = reading.has_leapt or (is_ruin and change.rise > 2 * trouble.rise)
         if change.step is not None and is_severe and (spreads or trouble.jumped_at is not None):
             return self._precision_of_loss() or verdicts.divergence(self._context, change, trouble)
         return None
 
-    def _corruptions(self) -> list[tuple[Corruption, Any]]:
-        """Each with its optimizer. What was written into a weight explains the state, too."""
-        step, found, of_state = self._reading.step, [], []
-        records = [StepRecord(*fields) for fields in self._context.run.history]
-        peaks = [r.grad_peak for r in records if r.grad_peak is not None and not r.skipped]
+    @property
+    def _own_change(self) -> Change:
+        return Change(self._track.baseline.level or 0.0, self._reading.loss, None)
+
+    @cached_property
+    def _written(self) -> list[tuple[Corruption, Any]]:
+        found = []
         for owner, track in self._tracks.items():
             optimizer = owner if hasattr(owner, "param_groups") else None
             parameters = self._parameters if optimizer is None else parameters_of([optimizer])
-            found += [(each, optimizer) for each in track.log.written_weights(step, parameters)]
-            if optimizer is not None:
-                state = track.log.impossible_state(step, optimizer, max(peaks, default=math.inf))
-                of_state += [(each, optimizer) for each in state]
-        return found if any(not each.is_deliberate for each, _ in found) else of_state or found
+            written = track.log.written_weights(self._reading.step, parameters)
+            found += [(each, optimizer) for each in written]
+        return found
+
+    def _corruptions(self) -> list[tuple[Corruption, Any]]:
+        """Each with its optimizer. What was written into a weight explains the state, too."""
+        if corrupt := [each for each in self._written if not each[0].is_deliberate]:
+            return corrupt
+        records = (StepRecord(*fields) for fields in self._context.run.history)
+        peaks = {r.step: r.grad_peak for r in records if r.grad_peak is not None and not r.skipped}
+        return [
+            (each, owner)
+            for owner, track in self._tracks.items()
+            if hasattr(owner, "param_groups")
+            for each in track.log.impossible_state(self._reading.step, owner, peaks)
+        ]
 
     def _rate_rise(self) -> RateRise | None:
         probes, trouble = self._track.probes, self._track.trouble
@@ -205,22 +230,28 @@ class Inquiry:
     def _rate(self) -> Diagnosis | None:
         track, reading = self._track, self._reading
         rise = track.log.rate_rise(reading.step, (reading.step, reading.rates))
-        if not (reading.earlier_rates and rise and self._passes) or track.trouble:
+        if not (reading.earlier_rates and rise and self._passes) or track.is_damaged:
             return None
-        share = SEVERE if rise.is_record else TOTAL
-        if (change := self._spoils_own_batch(self._updated(), share)) is None:
-            return None
-        control = self.experiments.loss(self._passes[0], self._updated(reading.earlier_rates))
+        share, weights, batch = min(rise.harmful_share, TOTAL), self._updated(), self._passes[0]
+        change = self._spoils_own_batch(weights, share)
+        if change is None:
+            # A long stride may suit the batch that it comes from, and no other.
+            change = self._on_probes(track.probes, self._bar(share), weights)
+            if change is None or change.rise < self._bar(share):
+                return None
+            batch = next(p for p in track.probes if p.step == change.step).revived() or batch
+        del weights
+        control = self.experiments.loss(batch, self._updated(reading.earlier_rates))
         if change._replace(after=control).rise > change.rise / 4:
             return None
         return verdicts.rate_jump(self._context, change, control, rise)
 
     def _batch(self) -> Diagnosis | None:
         track, reading, baseline = self._track, self._reading, self._track.baseline
-        if not reading.is_huge or track.trouble:
+        if not reading.is_huge or track.is_damaged:
             return None
         applied = trial_update.applied_norm(self._parameters, self._scale)
-        growth = weights = change = None
+        growth = weights = change = leap = None
         if self._optimizer is not None and applied > 10 * baseline.highest_norm:
             growth = trial_update.moment_growth(self._optimizer, self._scale)
         # Momentum goes on applying a gradient that outweighs all the others.
@@ -228,9 +259,16 @@ class Inquiry:
         with self._noting_failure():
             if self._can_replay and track.probes:
                 weights = self._updated(coasting=coasting)
+                # A normalised layer hides weights that have blown up, and then stops learning.
+                peaks = [
+                    measure.scan_peaks(each).peak for each in (self._parameters, weights.values())
+                ]
+                leap = (peaks[0], peaks[1]) if peaks[1] > LEAP * peaks[0] > 0 else None
                 change = self._on_probes(track.probes, self._bar(HARMFUL), weights)
 
         def is_harm(whole: bool) -> bool:
+            if leap and (not whole or leap[1] > ABSURD_LEAP * leap[0]):
+                return True
             if change is None and growth is None:
                 return applied > _UNTRIED_GROWTH[whole] * baseline.highest_norm
             spoils = change is not None and change.rise > self._bar(RUINOUS if whole else HARMFUL)
@@ -256,7 +294,7 @@ class Inquiry:
             change = None
         growth = growth if (growth or 0) > _MOMENT_GROWTH[0] else None
         return verdicts.bad_batch(
-            self._context, reading, baseline, change, coasting, growth, samples
+            self._context, reading, baseline, change, coasting, growth, leap, samples
         )
 
     def _source_of_gradient(self) -> tuple[Diagnosis | None, list[Sample]]:

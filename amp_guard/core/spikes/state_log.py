@@ -13,13 +13,16 @@ from torch.optim import Optimizer
 from amp_guard import measure
 from amp_guard.core.optimizer_plan import Key, parameters_of, state_of
 from amp_guard.core.run_state import HISTORY
+from amp_guard.core.spikes.baseline import HARMFUL, SEVERE, TOTAL
 from amp_guard.hooks import compat
-from amp_guard.measure import Scan, ScanPlan
+from amp_guard.measure import Scan
 from amp_guard.vocabulary.numbers import figure
 
 RATE_JUMP = 3.0
 _STEPS_BETWEEN_SAMPLES = 16
-_LEAP = 10.0
+LEAP, ABSURD_LEAP = 10.0, 1000.0
+"""Factors by which a weight has passed the largest of all, in one step."""
+_MARGIN = 3.0
 
 
 class RateRise(NamedTuple):
@@ -28,8 +31,15 @@ class RateRise(NamedTuple):
     before: float
     after: float
     is_sudden: bool
-    is_record: bool
-    """Far above any rate that the run had had, as a restart of the schedule is not."""
+    record: float
+    """Its factor over the highest rate that the run had had. A schedule's restart has about 1."""
+
+    @property
+    def harmful_share(self) -> float:
+        """The less it looks like a schedule, the less progress it must undo to be reported."""
+        if not self.is_sudden:
+            return math.inf
+        return HARMFUL if self.record > 20 else SEVERE if self.record > 2 else TOTAL
 
 
 class Corruption(NamedTuple):
@@ -42,6 +52,8 @@ class Corruption(NamedTuple):
     onset: int
     is_deliberate: bool = False
     """The loop wrote values of an ordinary size, as pruning and re-initialising do."""
+    is_blown_up: bool = False
+    """It has grown far, and past every other weight."""
 
 
 class _Weights(NamedTuple):
@@ -49,6 +61,15 @@ class _Weights(NamedTuple):
     ids: list[int]
     versions: list[int]
     scan: Scan
+    """It may go on with the optimizer's state."""
+
+    @property
+    def peaks(self) -> np.ndarray:
+        return self.scan.peaks[: len(self.ids)]
+
+    @property
+    def peak(self) -> float:
+        return self.scan.peak if len(self.scan) == len(self.ids) else self.peaks.max(initial=0)
 
 
 class _State(NamedTuple):
@@ -64,7 +85,7 @@ def rates_of(optimizer: Optimizer) -> list[float]:
 
 
 class StateLog:
-    """Its scans are not read back until there is damage to explain."""
+    """It makes the host wait for a scan only where there is damage to explain."""
 
     def __init__(self) -> None:
         self.rates: deque[tuple[int, list[float]]] = deque(maxlen=HISTORY)
@@ -74,15 +95,21 @@ class StateLog:
         """The parameters that the loop has written since the last update."""
         self._weights: deque[_Weights] = deque(maxlen=4)
         self._states: deque[_State] = deque(maxlen=3)
-        self._plan, self._updates = ScanPlan(), 0
+        self._updates = 0
 
     def note_update(
-        self, step: int, optimizer: Optimizer | None, parameters: list[Tensor], rates: list[float]
+        self,
+        step: int,
+        optimizer: Optimizer | None,
+        parameters: list[Tensor],
+        rates: list[float],
+        scan: Scan,
     ) -> None:
+        """`scan` begins with the parameters as the update has left them."""
         if len(self.rates) == HISTORY:
             self.highest_rate = max([self.highest_rate, *self.rates[0][1]])
         self.rates.append((step, rates))
-        scan, versions = self._plan.norms(parameters), compat.versions(parameters)
+        versions = compat.versions(parameters)
         self._weights.append(_Weights(step, list(map(id, parameters)), versions, scan))
         self.written.clear()
         if optimizer is not None and self._updates % _STEPS_BETWEEN_SAMPLES == 0:
@@ -131,60 +158,80 @@ class StateLog:
             if after > RATE_JUMP * before > 0:
                 began, rate = next(each for each in series if each[1] > 1.5 * before)
                 earlier = (each for step, rates in history if step < began for each in rates)
-                is_record = after > 2 * max([self.highest_rate, *earlier])
-                rises.append(RateRise(began, before, after, rate > 2 * before, is_record))
+                record = after / max([self.highest_rate, before, *earlier])
+                rises.append(RateRise(began, before, after, rate > 2 * before, record))
         return max(rises, key=lambda rise: rise.after / rise.before, default=None)
 
     def written_weights(self, step: int, parameters: list[Tensor]) -> list[Corruption]:
         """Those that are not as the last update left them."""
         if not self._weights or (last := self._weights[-1]).ids != list(map(id, parameters)):
             return []
-        now, versions, found = measure.scan_norms(parameters), compat.versions(parameters), []
-        same = np.isclose(now.rows, last.scan.rows, rtol=1e-4, atol=0).all(1)
-        changed = np.flatnonzero(~same).tolist()
-        wiped = not now.peaks[changed].any()
+        now, versions, found = measure.scan_peaks(parameters).peaks, compat.versions(parameters), []
+        seen = [
+            version != old or key in self.written
+            for version, old, key in zip(versions, last.versions, last.ids, strict=True)
+        ]
+        changed = np.flatnonzero((now != last.peaks) | seen).tolist()
+        wiped = not now[changed].any()
         for index in changed:
-            old, new, key = last.scan.peaks[index], now.peaks[index], last.ids[index]
-            is_seen = versions[index] != last.versions[index] or key in self.written
-            is_ordinary = new <= 3 * old or (new <= last.scan.peak < math.inf and not old)
-            evidence = change_of(last.scan, now, index)
-            evidence += f" after the update of step {last.step:,}, so no update did this"
-            severity = _factor(old, new) * _factor(last.scan.norms[index], now.norms[index])
-            deliberate = is_seen and is_ordinary and not wiped
-            found.append(Corruption(key, "", evidence, severity, step, deliberate))
+            old, new = last.peaks[index], now[index]
+            is_ordinary = new <= _MARGIN * old or (new <= last.peak < math.inf and not old)
+            evidence = (
+                f"its peak went from {figure(old)} to {figure(new)} after the update of step "
+                f"{last.step:,}, so no update did this"
+            )
+            deliberate = seen[index] and is_ordinary and not wiped
+            blown_up = not is_ordinary and new > last.peak
+            found.append(
+                Corruption(
+                    last.ids[index], "", evidence, _factor(old, new), step, deliberate, blown_up
+                )
+            )
         return found
 
+    def has_leapt(self) -> bool:
+        """Whether the last update left a weight that is absurd beside those before it."""
+        if len(self._weights) < 2:
+            return False
+        old, new = self._weights[-2], self._weights[-1]
+        return old.scan.ready and new.scan.ready and bool(new.peak > ABSURD_LEAP * old.peak > 0)
+
     def leaping_weights(self) -> list[Corruption]:
-        """The few that one update has made far larger than any weight was."""
+        """The few that one step has made far larger than any weight was."""
         for old, new in pairwise(self._weights):
-            if old.ids == new.ids:
-                leapt = np.flatnonzero(new.scan.peaks > _LEAP * old.scan.peak).tolist()
-                if 0 < len(leapt) <= max(len(new.ids) // 4, 1):
-                    when = f" between the updates of steps {old.step:,} and {new.step:,}"
-                    return [
-                        Corruption(
-                            new.ids[index],
-                            "",
-                            change_of(old.scan, new.scan, index) + when,
-                            new.scan.peaks[index],
-                            new.step,
-                        )
-                        for index in leapt
-                    ]
+            leapt = np.flatnonzero(new.peaks > LEAP * old.peak).tolist()
+            if old.ids == new.ids and 0 < len(leapt) <= max(len(new.ids) // 4, 1):
+                return [
+                    Corruption(
+                        new.ids[index],
+                        "",
+                        f"its peak went from {figure(old.peaks[index])} to "
+                        f"{figure(new.peaks[index])} between the updates of steps {old.step:,} "
+                        f"and {new.step:,}",
+                        new.peaks[index],
+                        new.step,
+                    )
+                    for index in leapt
+                ]
         return []
 
     def impossible_state(
-        self, step: int, optimizer: Optimizer, grad_peak: float
+        self, step: int, optimizer: Optimizer, grad_peaks: Mapping[int, float]
     ) -> list[Corruption]:
-        """State that no gradients up to `grad_peak` could have led to."""
+        """State that the gradients, whose peaks are given by step, could not have led to."""
         samples, found = [*self._states, _sample(step, optimizer)], {}
         groups = {id(p): group for group in optimizer.param_groups for p in group["params"]}
+        weight_peak = self._weights[0].peak if self._weights else math.inf
         for old, new in pairwise(samples):
             peaks = dict(zip(old.keys, old.scan.peaks, strict=True))
-            updates = sum(old.step < each <= new.step for each, _ in self.rates)
+            steps = [each for each, _ in self.rates if old.step < each <= new.step]
+            largest = max((grad_peaks.get(each, math.inf) for each in steps), default=0.0)
             for key, peak in zip(new.keys, new.scan.peaks, strict=True):
                 if key in peaks and key[0] in groups and key not in found:
-                    low, high = _reach(key[1], groups[key[0]], peaks[key], updates, grad_peak)
+                    group = groups[key[0]]
+                    decay = float(group.get("weight_decay") or 0)
+                    bound = largest + (decay and decay * weight_peak)
+                    low, high = _reach(key[1], group, peaks[key], len(steps), bound)
                     if not low <= peak <= high:
                         evidence = (
                             f"its peak went from {figure(peaks[key])} after step {old.step:,} to "
@@ -192,17 +239,11 @@ class StateLog:
                         )
                         severity = _factor(peaks[key], peak)
                         found[key] = Corruption(*key, evidence, severity, old.step + 1)
-        return list(found.values()) or _unmatched_moments(optimizer, grad_peak, self._first(step))
+        largest = max(grad_peaks.values(), default=math.inf)
+        return list(found.values()) or _unmatched_moments(optimizer, largest, self._first(step))
 
     def _first(self, step: int) -> int:
         return self._weights[0].step if self._weights else step
-
-
-def change_of(old: Scan, new: Scan, index: int) -> str:
-    pairs = {"peak": (old.peaks, new.peaks), "norm": (old.norms, new.norms)}
-    name = max(pairs, key=lambda name: _factor(pairs[name][0][index], pairs[name][1][index]))
-    before, after = (figure(values[index]) for values in pairs[name])
-    return f"its {name} went from {before} to {after}"
 
 
 def _factor(old: float, new: float) -> float:
@@ -222,11 +263,11 @@ def _reach(
     betas, alpha = group.get("betas"), group.get("alpha")
     decay = betas[1] if isinstance(betas, tuple | list) else alpha
     if name in ("exp_avg_sq", "square_avg") and isinstance(decay, float):
-        return peak * decay**updates / 4, _LEAP * max(peak, grad_peak * grad_peak)
+        return peak * decay**updates / 4, _MARGIN**2 * max(peak, grad_peak * grad_peak)
     if name == "exp_avg":
-        return 0, _LEAP * max(peak, grad_peak)
+        return 0, _MARGIN * max(peak, grad_peak)
     if name == "momentum_buffer" and alpha is None:
-        return 0, _LEAP * (peak + updates * grad_peak)
+        return 0, _MARGIN * (peak + updates * grad_peak)
     return 0, math.inf
 
 
@@ -248,7 +289,7 @@ def _unmatched_moments(optimizer: Optimizer, grad_peak: float, onset: int) -> li
                 mean, square = moments
                 ratio = measure.peak(mean.float() / (square.float().sqrt() + 1e-8))
             if ratio > 4 * bound:
-                name = "exp_avg" if measure.peak(mean) > _LEAP * grad_peak else "exp_avg_sq"
+                name = "exp_avg" if measure.peak(mean) > LEAP * grad_peak else "exp_avg_sq"
                 evidence = (
                     f"exp_avg / sqrt(exp_avg_sq) reaches {figure(ratio)}, and with these betas no "
                     f"gradients can take it past {figure(bound)}"

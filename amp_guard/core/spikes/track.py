@@ -30,10 +30,12 @@ class Reading(NamedTuple):
     """The gradient is."""
     earlier_rates: list[float] | None
     """If the rate has jumped."""
+    has_leapt: bool
+    """A weight has."""
 
     @property
     def is_suspect(self) -> bool:
-        return bool(self.excess or self.is_huge or self.earlier_rates)
+        return bool(self.excess or self.is_huge or self.earlier_rates or self.has_leapt)
 
 
 @dataclass
@@ -44,6 +46,8 @@ class Trouble:
     rise: float
     jumped_at: int | None
     """A step just before it at which the gradient jumped."""
+    is_measured: bool = False
+    """By a probe. Without one, a high loss may as well be the batch's doing."""
 
 
 class Track:
@@ -70,17 +74,17 @@ class Track:
 
     def read(self, step: int, loss: float, norm: float, rates: list[float]) -> Reading:
         baseline = self.baseline
-        earlier = None if baseline.level is None else self.log.earlier_rates(rates)
-        return Reading(
-            step, loss, norm, rates, baseline.excess(loss), baseline.is_huge(norm), earlier
-        )
+        if baseline.level is None:
+            return Reading(step, loss, norm, rates, 0.0, False, None, False)
+        signs = baseline.is_huge(norm), self.log.earlier_rates(rates), self.log.has_leapt()
+        return Reading(step, loss, norm, rates, baseline.excess(loss), *signs)
 
     def is_worth_trying(self, reading: Reading) -> bool:
         if not reading.is_suspect or reading.step < self._quiet_until:
             return False
         until, excess, norm = self._tried
         is_larger = reading.excess > 2 * excess or (reading.is_huge and reading.norm > 2 * norm)
-        if is_larger or reading.step >= until:
+        if is_larger or reading.has_leapt or reading.step >= until:
             return True
         if reading.earlier_rates or (self.streak and self.streak & (self.streak + 1) == 0):
             return self._allowance > 0
@@ -93,10 +97,16 @@ class Track:
         self._tried = until, max(excess, reading.excess), max(norm, reading.norm)
         self._allowance = max(self._allowance - replays, -ALLOWANCE)
 
-    def note_trouble(self, step: int, rise: float) -> Trouble:
+    @property
+    def is_damaged(self) -> bool:
+        """Then the step's batch and rate are not to blame for what it does."""
+        return self.trouble is not None and (self.trouble.is_measured or self.streak > 0)
+
+    def note_trouble(self, step: int, rise: float, is_measured: bool) -> Trouble:
         if self.trouble is None:
             is_recent = self._jumped_at is not None and step - self._jumped_at <= 8
             self.trouble = Trouble(step, rise, self._jumped_at if is_recent else None)
+        self.trouble.is_measured |= is_measured
         return self.trouble
 
     def keep_quiet(self, step: int, *, quiet: bool = True) -> None:

@@ -53,7 +53,8 @@ def _damaged(diagnosis: Diagnosis, change: Change | None, onset: int) -> Diagnos
     incident.onset = onset if onset < incident.step else None
     if change is not None and change.step is None:
         incident.found_by = "scan"
-        incident.explanation.append(f"that has taken {change}")
+        sizes = f"{figure(change.after)}, where {figure(change.before)} is usual"
+        incident.explanation.append(f"this step's loss is {sizes}")
     elif change is not None:
         incident.explanation.append(f"the present weights take {change}")
     return diagnosis
@@ -72,6 +73,7 @@ def bad_batch(
     change: Change | None,
     coasting: int,
     growth: float | None,
+    leap: tuple[float, float] | None,
     samples: list[Sample],
 ) -> Diagnosis:
     sizes = (
@@ -89,7 +91,10 @@ def bad_batch(
             f"it would multiply the median tensor's second moments by {figure(growth)}, which "
             "shrinks the updates that follow"
         )
-    if change is None:
+    if leap is not None:
+        peaks = f"from {figure(leap[0])} to {figure(leap[1])}"
+        incident.explanation.append(f"it would take the largest weight {peaks}")
+    if change is None and leap is None:
         incident.found_by = "replay" if samples else "scan"
     incident.samples = samples
     if samples and (batches := context.batches.of(context.step)):

@@ -1,0 +1,149 @@
+"""Bumps are tried and left alone, at a stated cost and with no trace."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import amp_guard
+from amp_guard import GuardWarning, measure
+from amp_guard.core.spikes import experiments, track
+from tests.core.test_host_cost import calls_in
+from tests.spikes.runs import FAULT, Run, adam, data, multiply_rate, perceptron, with_bad_rows
+from tests.spikes.test_causes import attending
+from tests.support import assert_same
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    """The calls of each replay that is made."""
+    made, values_of = [], experiments.values_of
+
+    def counted(source, *rest):
+        made.append(source.recording.calls)
+        return values_of(source, *rest)
+
+    monkeypatch.setattr(experiments, "values_of", counted)
+    return made
+
+
+def new_task(run):
+    for batch in run.batches[FAULT:]:
+        batch[1] = 1 - batch[1]
+
+
+def hard_batch(run):
+    run.batches[FAULT][1] += 2
+
+
+def new_loss_term(run):
+    loss = run.loss
+    run.loss = lambda *batch: loss(*batch) + run.model[0].weight.square().sum()
+
+
+def noisy_reward(run):
+    for batch in run.batches[FAULT::7]:
+        batch[1] = batch[1] + 2 * torch.randn_like(batch[1])
+
+
+def new_head(run):
+    run.model[-1].reset_parameters()
+
+
+def schedule_restarts(run):
+    multiply_rate(0.01)(run)
+    run.at(FAULT + 10, multiply_rate(100))
+
+
+@pytest.mark.parametrize(
+    "bump", [new_task, hard_batch, new_loss_term, noisy_reward, new_head, schedule_restarts]
+)
+def test_a_bump_is_tried_and_is_no_incident(bump, replays):
+    plain = Run(data(100), optimizer=adam).at(FAULT, bump).train()
+    run = Run(data(100), optimizer=adam).at(FAULT, bump)
+    assert run.incidents() == []
+    # The first measures attention logits.
+    assert len(replays) > 1
+    assert_same(run.model.state_dict(), plain.model.state_dict())
+
+
+class Noisy(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return x + 0.01 * (random.random() + np.random.rand())
+
+
+def test_experiments_leave_no_trace(replays):
+    def everything(train):
+        random.seed(0)
+        np.random.seed(0)
+        model = perceptron(nn.BatchNorm1d(16), nn.Dropout(0.1), noisy := Noisy())
+        run = Run(data(80), model, adam).at(FAULT, hard_batch).at(FAULT + 5, multiply_rate(3.5))
+        train(run)
+        draws = torch.rand(1), random.random(), np.random.rand()
+        return model.state_dict(), run.optimizer.state_dict()["state"], draws, noisy.calls
+
+    assert_same(everything(Run.incidents), everything(Run.train))
+    assert len(replays) > 3
+
+
+def test_a_calm_run_has_one_forward_replay_every_64_steps_if_it_has_attention(replays):
+    assert attending("fused", lambda step: 1, steps=130).incidents() == []
+    assert len(replays) == 3
+    assert not any(call.is_backward for calls in replays for call in calls)
+
+
+def test_without_the_option_nothing_is_replayed(replays):
+    assert Run().at(FAULT, hard_batch).incidents(spikes=False) == []
+    assert replays == []
+
+
+def test_bumps_that_keep_coming_stay_within_the_allowance(replays, monkeypatch):
+    monkeypatch.setattr(track, "ALLOWANCE", 4)
+    batches = data(180)
+    for batch in batches[FAULT::5]:
+        batch[1] += 2 * torch.tensor([[1.0], [-1.0]]).repeat(8, 1)
+    assert Run(batches, optimizer=adam).incidents() == []
+    assert 2 < len(replays) <= 1 + 4 + len(batches) // track.STEPS_PER_REPLAY
+
+
+def test_one_step_has_a_limit_of_replays_and_says_when_it_is_reached(replays, monkeypatch):
+    monkeypatch.setattr(experiments, "MOST_REPLAYS", 8)
+    [incident] = Run(with_bad_rows(data())).incidents()
+    assert (incident.cause, incident.samples, len(replays)) == ("bad_input", [], 1 + 8)
+    assert any("experiments were left out" in note for note in incident.notes)
+
+
+def test_where_a_replay_is_not_safe_none_is_made_and_the_guard_says_so(replays, monkeypatch):
+    monkeypatch.setattr(experiments.model_tree, "needs_all_ranks", lambda models: True)
+    with pytest.warns(GuardWarning, match="spikes cannot be confirmed by replay"):
+        [incident] = Run(with_bad_rows(data())).incidents()
+    assert (incident.cause, incident.found_by, replays) == ("bad_input", "scan", [])
+    left_out = "some experiments were left out: the model talks to other ranks as it runs"
+    assert left_out in incident.notes
+
+
+def test_a_calm_step_adds_no_wait_on_a_device():
+    def waits(**options):
+        run, before = attending("fused", lambda step: 1, steps=70), measure.read_back_count()
+        with measure.defer_on_cpu():
+            assert run.incidents(**options) == []
+        return measure.read_back_count() - before
+
+    assert 70 <= waits() == waits(spikes=False)
+
+
+def test_a_calm_step_adds_few_calls():
+    def calls(spikes):
+        run = Run(data(64))
+        with amp_guard.check(spikes=spikes):
+            run.train(stop=32)
+            return calls_in(lambda: run.train(32)).total() / 32
+
+    assert 0 < calls(True) - calls(False) < 120
