@@ -35,7 +35,8 @@ class StepAudit(StepListener):
     def next_step(self, step: int, config: GuardConfig) -> int:
         if not config.audit_steps:
             return NEVER
-        for wanted in config.audit_steps:
+        # Between its stages, a trainer's callback holds options that cover no step.
+        for wanted in config.audit_steps if config.covers(step) else ():
             if wanted not in self._settled and (reason := _out_of_reach(wanted, step, config)):
                 self._settled.add(wanted)
                 _not_audited(wanted, reason)
@@ -94,12 +95,13 @@ def _audit(context: Context, parameters: list[Tensor]) -> None:
         return _not_audited(number, f"it could not be run again ({error})")
     except OUT_OF_MEMORY:
         return _not_audited(number, "there is not the memory to run it again")
-    for gap in (*sorted(step.recording.gaps), *audit.gaps):
+    other_loss = _other_loss(context, audit.loss)
+    for gap in (*sorted(step.recording.gaps), *audit.gaps, *other_loss):
         warn_once(f"the audit of step {number:,} is not whole: {gap}.", key=f"audit: {gap}")
     logger.info("amp_guard: step %d was audited: %s", number, counted(len(findings), "finding"))
     for finding in findings:
         incident = _alert(finding, context)
-        incident.notes = _doubts(context, audit.loss)
+        incident.notes = [*_if_compiled(context), *other_loss]
         report(incident, context)
 
 
@@ -113,14 +115,19 @@ def _alert(finding: OpFinding, context: Context) -> Incident:
     return incident
 
 
-def _doubts(context: Context, loss: float) -> list[str]:
-    """Where the step that was audited may not be the one that ran."""
-    step, notes = context.step, []
+def _if_compiled(context: Context) -> list[str]:
+    step = context.step
     compiled = any(call.is_compiled_function for call in step.recording.calls)
     if compiled or any(map(model_tree.is_compiled, step.roots())):
-        notes.append("compiled code was audited in eager mode; a fused kernel may round less")
-    if step.losses and all(check.scan.ready for check in step.losses):
-        real = sum(check.scan.value for check in step.losses)
+        return ["compiled code was audited in eager mode; a fused kernel may round less"]
+    return []
+
+
+def _other_loss(context: Context, loss: float) -> list[str]:
+    """Then the step that was audited may not be the one that ran."""
+    losses = context.step.losses
+    if losses and all(check.scan.ready for check in losses):
+        real = sum(check.scan.value for check in losses)
         if not math.isclose(real, loss, rel_tol=0.02, abs_tol=1e-6):
-            notes.append(f"run again, the step's loss was {figure(loss)}, not {figure(real)}")
-    return notes
+            return [f"run again, its loss was {figure(loss)}, not {figure(real)}"]
+    return []
