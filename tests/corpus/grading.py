@@ -80,7 +80,7 @@ def assert_silent(case, **options):
     model, train = case.build()
     with amp_guard.check(max_dumps=0, **options) as guard:
         losses = train()
-    assert guard.incidents == []
+    assert (guard.incidents, guard.alerts) == ([], [])
     assert losses == expected
     torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=0)
     return guard

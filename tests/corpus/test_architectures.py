@@ -61,7 +61,7 @@ def test_a_planted_fault_is_placed(name, phase, caplog):
             warnings.simplefilter("always")
             for _ in range(BAD_STEP):
                 step()
-        assert guard.incidents == []
+        assert (guard.incidents, guard.alerts) == ([], [])
         assert [str(w.message) for w in said if w.category is amp_guard.GuardWarning] == []
         assert [r.message for r in caplog.records if r.name.startswith("amp_guard")] == []
         good = {key: value.clone() for key, value in model.state_dict().items()}
