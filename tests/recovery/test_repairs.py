@@ -175,6 +175,13 @@ def test_a_loop_resumes_with_its_modules_in_float32():
         guard(nn.Linear(1, 1)).load_state_dict(saved)
 
 
+def test_saved_state_that_is_malformed_is_named():
+    with pytest.raises(TypeError, match=r"takes what state_dict\(\) gave, not None"):
+        guard().load_state_dict(None)
+    with pytest.warns(amp_guard.GuardWarning, match="modules in float32 is left out: KeyError"):
+        guard().load_state_dict(guard().state_dict() | {"float32": [{}]})
+
+
 def test_a_parent_is_widened_only_for_an_overflow_that_comes_again():
     # With no autocast, the first layer's float32 output would be cast back, and overflow.
     inner = net(norm=False)
@@ -211,6 +218,7 @@ def test_a_bad_validation_batch_does_not_end_the_run():
 
 def grades(curve, noise=0.03):
     generator, levels = torch.Generator().manual_seed(0), LossLevels()
+    levels.begin(curve[0])
     losses = [level + noise * torch.randn((), generator=generator).item() for level in curve]
     return [levels.grade(losses[max(end - 50, 0) : end], 3) for end in range(11, len(losses), 8)]
 
@@ -219,6 +227,7 @@ def test_a_snapshot_is_graded_by_the_losses_that_follow_it():
     assert set(grades([1 + 2 * 0.97**step for step in range(200)])) == {Grade.BEST}
     assert grades([1] * 96 + [3] * 4)[-1] is Grade.UNPROVEN
     assert grades([1] * 97 + [math.nan] + [1] * 2)[-1] is Grade.UNPROVEN
+    assert set(grades([1] * 2 + [1000] * 50)) == {Grade.STEADY}
     # No step of a slow climb stands out, but its end is far from the best.
     climb = grades([1 + 0.003 * step for step in range(200)])
     assert climb[0] is Grade.BEST and set(climb[10:]) == {Grade.STEADY}

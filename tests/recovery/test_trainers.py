@@ -101,12 +101,29 @@ def test_lightning_saves_good_weights_when_it_has_to_stop():
     assert_same(dict(torch.load("stopped.ckpt")["state_dict"]), dict(twin.state_dict()))
 
 
-def test_the_hugging_face_trainer_repairs_and_resumes():
+def test_under_lightning_a_compiled_module_stays_compiled_through_repairs():
+    module, guard, graphs, calls = Lit([4]), NumericsGuard(**OPTIONS), [], []
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return lambda *inputs: calls.append(graph) or graph(*inputs)
+
+    torch.compiler.reset()
+    module.net = torch.compile(module.net, backend=backend, fullgraph=True)
+    data = loader(outgrowing_float16(batches(8), 2))
+    lightning_support.trainer(guard, precision="16-mixed").fit(module, data)
+    assert remedies(guard) == [(2, "float32"), (5, "rollback")] and is_finite(module)
+    assert calls == [graphs[0]] * 3 + [graphs[1]] * 5
+
+
+@pytest.mark.parametrize("backend", [None, "eager"])
+def test_the_hugging_face_trainer_repairs_and_resumes(backend):
     def train(bad, resume=None):
         model, guard = WithLoss(), NumericsGuardCallback(**OPTIONS)
         options = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2}
         options |= {"num_train_epochs": 1, "save_steps": 6, "use_cpu": True, "report_to": []}
-        arguments = transformers.TrainingArguments("out", disable_tqdm=True, **options)
+        options |= {"disable_tqdm": True, "torch_compile_backend": backend}
+        arguments = transformers.TrainingArguments("out", **options)
         trainer = transformers_support.InOrder(
             model,
             arguments,

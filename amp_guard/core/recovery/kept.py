@@ -58,7 +58,10 @@ class KeptModules:
         return [{"model": place, "modules": list(names)} for place, names in places.items()]
 
     def load_state_dict(self, saved: Iterable[Mapping[str, Any]]) -> None:
-        self._waiting = {int(each["model"]): list(map(str, each["modules"])) for each in saved}
+        try:
+            self._waiting = {int(each["model"]): list(map(str, each["modules"])) for each in saved}
+        except (KeyError, TypeError, ValueError) as error:
+            warn_once(f"the checkpoint's list of modules in float32 is left out: {error!r}.")
 
 
 def find_cure(failures: list[Failure], context: Context, widens: bool) -> tuple[int, list[str]]:

@@ -55,6 +55,11 @@ class Recovery(StepListener):
 
     # Healthy steps
 
+    def resume_float32(self, context: Context) -> None:
+        """A checkpoint names modules, and the run may only now have met their model."""
+        if self.kept.is_waiting and context.run.models:
+            self.kept.resume(context.names().models)
+
     def before_write(self, context: Context, parameter: Tensor) -> None:
         snapshots = self.snapshots
         if snapshots.has_begun:
@@ -64,8 +69,7 @@ class Recovery(StepListener):
 
     def before_update(self, context: Context, judge: Judge, update: Update | None) -> None:
         snapshots, trained = self.snapshots, self.snapshots.trained
-        if self.kept.is_waiting:
-            self.kept.resume(context.names().models)
+        self.resume_float32(context)
         if update is not None and update.ranks is not None:
             self._has_joined_ranks = True
         if snapshots.is_off:

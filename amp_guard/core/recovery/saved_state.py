@@ -25,6 +25,8 @@ def save(run: RunState, config: GuardConfig) -> dict[str, Any]:
 
 def is_readable(state: Mapping[str, Any]) -> bool:
     """If it is not, that is said once."""
+    if not isinstance(state, Mapping):
+        raise TypeError(f"load_state_dict takes what state_dict() gave, not {state!r:.60}.")
     number = state.get("format")
     if not isinstance(number, int) or number not in _PARTS:
         problem = f"this version reads {' and '.join(map(str, _PARTS))}"

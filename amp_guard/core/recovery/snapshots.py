@@ -135,6 +135,7 @@ class Snapshots:
             return self.turn_off("another rank cannot keep its own")
         if not self.interval:
             self.interval = budget.interval(copy, step)
+            self._levels.begin(losses[0])
             return
         trusted, new = self._slots
         since = self._updates - new.number

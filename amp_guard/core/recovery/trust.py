@@ -9,7 +9,7 @@ import numpy as np
 WINDOW = 50
 """The losses that a verdict looks at."""
 _LEVEL = 10
-_SLACK = 0.05
+_SLACK, _ABOVE_THE_FIRST = 0.05, 2
 # The median of a normal distribution's absolute differences, in standard deviations.
 _MEDIAN_DIFFERENCE = 0.954
 
@@ -26,6 +26,11 @@ class LossLevels:
 
     def __init__(self) -> None:
         self._ceiling = math.inf
+
+    def begin(self, loss: float) -> None:
+        """Damage in the first steps must not pass for the run's level."""
+        if math.isfinite(loss) and loss:
+            self._ceiling = loss + _ABOVE_THE_FIRST * abs(loss)
 
     def grade(self, losses: Sequence[float], since: int) -> Grade:
         """The last `since` of `losses` came after the snapshot. A harmful step's is NaN."""
