@@ -15,7 +15,7 @@ from torch import nn
 from amp_guard.hooks import compat
 from amp_guard.hooks.model_tree import buffer_table, parameter_table, walk
 
-_CONTAINERS = (list, dict, set, OrderedDict, defaultdict, deque)
+CONTAINERS = (list, dict, set, OrderedDict, defaultdict, deque)
 _MT19937_BYTES = 625 * 4  # 624 words and a position
 
 
@@ -83,7 +83,7 @@ def overwrite(tensor: torch.Tensor, values: torch.Tensor) -> None:
         compat.local(tensor).data.copy_(compat.local(values))
 
 
-def _refill(container: Any, contents: Any) -> None:
+def refill(container: Any, contents: Any) -> None:
     container.clear()
     (container.extend if isinstance(container, list | deque) else container.update)(contents)
 
@@ -111,7 +111,7 @@ def preserved(modules: Iterable[nn.Module], *, values: bool = True) -> Iterator[
     random_state = RandomState.capture(exact=True)
     attributes = [(vars(part), dict(vars(part))) for part in parts]
     held = [value for _, saved in attributes for value in saved.values()]
-    containers = [(value, copy.copy(value)) for value in held if type(value) in _CONTAINERS]
+    containers = [(value, copy.copy(value)) for value in held if type(value) in CONTAINERS]
     parameters = {
         p: None for part in parts for p in parameter_table(part).values() if p is not None
     }
@@ -134,7 +134,7 @@ def preserved(modules: Iterable[nn.Module], *, values: bool = True) -> Iterator[
             namespace.update(saved_namespace)
         for container, contents in containers:
             if container or contents:
-                _refill(container, contents)
+                refill(container, contents)
         random_state.restore()
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import amp_guard
-from tests.audit.op_cases import FAULTS, HEALTHY
+from tests.audit.op_cases import FAULTS, HEALTHY, tallied
 from tests.support import line_of
 
 pytestmark = pytest.mark.usefixtures("sandbox")
@@ -44,6 +44,25 @@ def test_the_audit_names_them_too(name):
 @pytest.mark.parametrize("name", FAULTS)
 def test_the_fixed_twin_is_quiet(name):
     assert alerts_of(FAULTS[name][0](True)) == []
+
+
+def test_a_buffer_is_cured_by_the_printed_line():
+    case = FAULTS["counter_that_is_rebound"][0](False)
+    (alert,) = alerts_of(case)
+    exec(alert.advice[1].strip(), {"model": case.model})
+    before = case.model.tally.seen
+    case.loss()
+    assert (case.model.tally.seen - before).tolist() == [8] * 4
+
+
+def test_a_buffer_that_needs_more_than_its_dtype_gets_the_lines_too():
+    def count(self, x):
+        self.seen.lerp_(x[0], 0.001)
+
+    (alert,) = alerts_of(tallied(count, fixed=False, start=20.0))
+    assert alert.advice[0].startswith("keep `tally.seen` in float32 from where it is made, and")
+    assert "(tried" in alert.advice[0]
+    assert "lerp_" in alert.advice[1]
 
 
 @pytest.mark.parametrize("name", HEALTHY)

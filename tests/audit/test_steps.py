@@ -21,6 +21,15 @@ pytestmark = pytest.mark.usefixtures("sandbox")
 BF16 = torch.bfloat16
 
 
+class Noise:
+    def __init__(self):
+        self.numpy, self.python, self.draws = np.random.default_rng(0), random.Random(0), 0
+
+    def draw(self):
+        self.draws += 1
+        return self.numpy.random() + self.python.random() + 1 / self.draws
+
+
 class Busy(nn.Module):
     """It draws from every generator, and changes every kind of state."""
 
@@ -29,11 +38,13 @@ class Busy(nn.Module):
         self.denoiser, self.norm, self.head = Denoiser(), nn.BatchNorm1d(4), nn.Linear(4, 4)
         self.register_buffer("seen", torch.tensor(4096.0, dtype=BF16))
         self.generator, self.calls, self.history = torch.Generator().manual_seed(0), 0, []
+        self.noise = Noise()
 
     def forward(self, x, t):
         self.calls += 1
         self.seen += len(x)
         x = x + torch.randn(x.shape, generator=self.generator) + random.random() + np.random.rand()
+        x = x + self.noise.draw()
         x = checkpoint(self.denoiser, F.dropout(self.norm(x), 0.1), t, use_reentrant=False)
         self.history.append(x.sum().item())
         y = self.head(x) + 20
@@ -45,6 +56,8 @@ def busy_run(guard):
         seed(0)
     model, total = Busy(), torch.zeros(())
     optimizer, scaler = torch.optim.AdamW(model.parameters()), torch.amp.GradScaler("cpu", 64.0)
+    features = []
+    model.head.register_forward_hook(lambda _, args, out: features.append(out.detach()))
     with guard as entered:
         for number, (x, t) in enumerate(samples(6), 1):
             with torch.autocast("cpu", BF16):
@@ -59,9 +72,10 @@ def busy_run(guard):
                 optimizer.zero_grad()
     tensors = model.state_dict(), optimizer.state_dict()["state"], total
     drawn = torch.get_rng_state(), model.generator.get_state(), random.random(), np.random.rand()
-    return entered, (tensors, drawn, model.calls, model.history)
+    return entered, (tensors, drawn, model.calls, model.history, features)
 
 
+@pytest.mark.parametrize("depth", ["step", "op"])
 def test_an_audit_with_findings_leaves_no_trace(depth):
     guard, audited = busy_run(amp_guard.check(audit_steps=[0, 1], depth=depth))
     assert_same(audited, busy_run(contextlib.nullcontext())[1])
@@ -129,6 +143,16 @@ def test_a_sum_that_the_loop_keeps_after_its_update_is_audited():
             optimizer.step()
             total += loss.detach()  # total
     assert [(alert.cause, line_of(alert)) for alert in guard.alerts] == [("stalled_sum", "total")]
+
+
+def test_timesteps_that_were_cast_before_the_run_are_found_where_they_are_read():
+    data = [(x, t.to(BF16)) for x, t in samples(2)]
+    with amp_guard.check(audit_steps=1) as guard:
+        denoise(Denoiser(fixed=True), data)
+    (alert,) = guard.alerts
+    assert (alert.cause, alert.module, line_of(alert)) == ("collapsed_positions", "clock", "angles")
+    assert "the values of bfloat16 are 4 apart" in alert.explanation[0]
+    assert "(not tried)" in alert.advice[0]
 
 
 def test_compiled_code_is_audited_in_eager_mode_and_stays_compiled():

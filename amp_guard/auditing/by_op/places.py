@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from amp_guard.hooks import call_sites, compat
 from amp_guard.hooks.call_sites import Site
 from amp_guard.hooks.model_tree import buffer_table, parameter_table
+from amp_guard.measure import hidden
 from amp_guard.vocabulary.records import Frame
 
 
@@ -61,7 +62,9 @@ class Places:
                     self._frames[entry] = call_sites.user_frame(Site([entry], []))
                 frame = self._frames[entry]
                 break
-        return Place(frame, self._running[-1] if self._running else None), site
+        # The ops of a module with no weights are recorded one by one, each with its site.
+        modules = self._running[-1:] or (each() for each in site.modules)
+        return Place(frame, next((m for m in modules if m in self.names), None)), site
 
     def tensors(self) -> Iterator[tuple[Member, Tensor]]:
         """As they are now."""
@@ -71,6 +74,19 @@ class Places:
                 if isinstance(value, Tensor) and not nn.parameter.is_lazy(value):
                     name = f"{prefix}.{key}".removeprefix(".")
                     yield Member(name, module, value.requires_grad), value
+
+    @contextmanager
+    def in_float32(self, member: Member) -> Iterator[None]:
+        module, key = member.module, member.name.rpartition(".")[2]
+        tables = parameter_table(module), buffer_table(module), vars(module)
+        table = next(table for table in tables if key in dict(table.items()))
+        narrow = table[key]
+        with hidden():
+            table[key] = narrow.to(torch.float32, copy=True)
+        try:
+            yield
+        finally:
+            table[key] = narrow
 
     def members(self) -> dict[compat.StorageKey | None, Member]:
         found = {compat.storage_key(tensor): member for member, tensor in self.tensors()}

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -151,14 +151,17 @@ class OpAudit:
 
     def _fix(self, suspect: Suspect) -> Fix:
         places = dict(suspect.to_widen)
-        # `keep_float32` rounds a buffer again after each call.
-        if not (suspect.member or suspect.is_state) and (modules := self._modules_of(places)):
-            try:
-                if not self._remains(suspect, _kept(modules)):
-                    return Fix(list(places), tried=True, keep=modules)
-            except (RerunFailed, OptionError):
-                pass
-        for _ in range(_ROUNDS if places else 0):
+        if not places:
+            return Fix([])
+        # The fixes that take one line come first. `keep_float32` would round a buffer again.
+        modules = [] if suspect.is_state else self._modules_of(places)
+        with suppress(RerunFailed, OptionError):
+            if suspect.member:
+                if not self._remains(suspect, self._places.in_float32(suspect.member)):
+                    return Fix(list(places), tried=True, stores_wide=True)
+            elif modules and not self._remains(suspect, _kept(modules)):
+                return Fix(list(places), tried=True, keep=modules)
+        for _ in range(_ROUNDS):
             widened = Widened(self._places, places)
             try:
                 remains = self._remains(suspect, widened)

@@ -13,6 +13,7 @@ from amp_guard.auditing.by_op.procedure import Outcome, RerunFailed
 from amp_guard.replay.player import Player, ReplayInput
 from amp_guard.replay.recording import GradientOf, Reference
 from amp_guard.replay.undo import ReplayError, UndoingTracer
+from amp_guard.replay.user_state import user_state_kept
 
 
 @dataclass
@@ -23,6 +24,7 @@ class RecordedStep:
 
     def __call__(self, inside: AbstractContextManager[Any], backward: bool) -> Outcome:
         with ExitStack() as stack:
+            stack.enter_context(user_state_kept(self.source.models))
             player = _Player(self.source, stack, UndoingTracer(False), backward, None)
             player.prepare()
             player.unwrite()

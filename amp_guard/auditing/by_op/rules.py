@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from amp_guard.auditing import sampling
+from amp_guard.auditing.by_op import tables
 from amp_guard.auditing.by_op.places import Place
 from amp_guard.auditing.by_op.shadows import Collapse, History, Operand, Rounding, is_crowded, widen
 from amp_guard.auditing.by_op.suspects import Blame, Kind, Suspect
@@ -134,7 +135,7 @@ def _flattened_series(output: Operand) -> tuple[sampling.Values, sampling.Values
 def judge(op: ShadowedOp) -> Suspect | None:
     if not math.isfinite(op.output.gap.error):
         return None
-    for rule in _hidden_overflow, _positions, _stalled_sum, _cancellation:
+    for rule in _hidden_overflow, _positions, _late_positions, _stalled_sum, _cancellation:
         if suspect := rule(op):
             return suspect
     return None
@@ -172,6 +173,12 @@ def _positions(op: ShadowedOp) -> Suspect | None:
     if error < least or not history.path:
         return None
     return _of_positions(history, op.place, _effect(op))
+
+
+def _late_positions(op: ShadowedOp) -> Suspect | None:
+    if op.name not in _WAVES or (source := op.inputs[-1].history.arrival) is None:
+        return None
+    return tables.judge_angles(op.inputs[-1].real, source, op.name, op.place)
 
 
 def _of_positions(history: History, shows_at: Place, effect: str) -> Suspect:

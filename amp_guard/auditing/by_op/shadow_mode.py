@@ -84,8 +84,10 @@ class ShadowMode(WatchingMode):
         if not all(map(is_plain, given)):
             self._reset(written)
             return None
-        for tensor in given:
+        outside = [t for t in given if self._is_outside(t)]
+        for tensor in outside:
             self._states.before_read(tensor)
+            self._note_arrival(tensor, info.name)
         inputs = [self._shadows.of(tensor) for tensor in given if tensor.is_floating_point()]
         call = _Call(op, info, bare_op(info.name), args, kwargs, inputs)
         targets = None
@@ -103,7 +105,7 @@ class ShadowMode(WatchingMode):
             if not outputs or not all(map(is_plain, outputs)):
                 return
             self.met_float8 |= outputs[0].is_floating_point() and outputs[0].itemsize == 1
-            self._check_tables(call, outputs[0])
+            self._check_tables(call, outside, outputs[0])
             if targets or (not written and self._follows(call, outputs)):
                 self._follow(call, outputs, targets or {})
             else:
@@ -124,7 +126,7 @@ class ShadowMode(WatchingMode):
             is_known = name in rules.TO_INTEGERS | rules.COMPARISONS and not info.written
             if not (has_positions and is_known and first.numel() > 1):
                 return False
-        elif all(each.shadow is None for each in inputs):
+        elif all(each.shadow is None and not each.history.arrival for each in inputs):
             only_moves = (info.moves or name in _GATHERS) and len({t.dtype for t in tensors}) == 1
             if first.dtype not in NARROW or (inputs and only_moves):
                 return False
@@ -207,15 +209,27 @@ class ShadowMode(WatchingMode):
         history.overflow = history.overflow or rules.overflow_in(op)
         return op
 
-    def _check_tables(self, call: _Call, output: Tensor) -> None:
-        for each in call.inputs:
-            member = self._members.get(compat.storage_key(each.real)) if each.is_outside else None
-            read = output if call.name in _GATHERS else each.real
-            if member is None or member.trained or (member, read.shape) in self._tables:
-                continue
-            self._tables.add((member, read.shape))
-            if read.is_floating_point() and read.itemsize > 1 and read.numel():
-                self._add(tables.judge(read, member, call.info.name, self._places))
+    def _is_outside(self, tensor: Tensor) -> bool:
+        """Whether it holds values from before the step, and is not trained."""
+        if tensor.itemsize == 1 or not (tensor.is_floating_point() or tensor.is_complex()):
+            return False
+        if not (tensor.numel() and self._shadows.of(tensor).is_outside):
+            return False
+        return not tensor.requires_grad
+
+    def _note_arrival(self, tensor: Tensor, op: str) -> None:
+        is_new = self._shadows.of(tensor).history.arrival is None
+        if is_new and self._judges and not self._is_weight(tensor):
+            member = self._members.get(compat.storage_key(tensor))
+            if arrival := tables.arrival(tensor, member, op, self._places):
+                self._shadows.mark(tensor, History(arrival=arrival))
+
+    def _check_tables(self, call: _Call, outside: list[Tensor], output: Tensor) -> None:
+        for tensor in outside:
+            key, read = compat.storage_key(tensor), output if call.name in _GATHERS else tensor
+            if (key, read.shape) not in self._tables:
+                self._tables.add((key, read.shape))
+                self._add(tables.judge(read, self._members.get(key), call.info.name, self._places))
 
     def _is_weight(self, tensor: Tensor) -> bool:
         """A rounded weight is ordinary, and updates have checks of their own."""

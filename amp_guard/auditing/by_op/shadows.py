@@ -82,6 +82,17 @@ class Collapse(NamedTuple):
     """How many different values there were before and after, among those looked at."""
 
 
+class Arrival(NamedTuple):
+    """Large values that were narrow before the step began, with the first op that read them."""
+
+    place: Place
+    site: Site
+    op: str
+    dtype: torch.dtype
+    peak: float
+    member: Member | None
+
+
 @dataclass
 class History:
     path: dict[Place, Rounding] = field(default_factory=dict)
@@ -92,6 +103,7 @@ class History:
     member: Member | None = None
     """The state that it is the running sum of."""
     has_squares: bool = False
+    arrival: Arrival | None = None
 
     @classmethod
     def joined(cls, histories: Iterable[History]) -> History:
@@ -100,6 +112,7 @@ class History:
             for place, rounding in history.path.items():
                 if place not in joined.path or joined.path[place].number < rounding.number:
                     joined.path[place] = rounding
+            joined.arrival = joined.arrival or history.arrival
             joined.has_squares |= history.has_squares
             joined.overflow = joined.overflow or history.overflow
         if len(joined.path) > _LONGEST_PATH:
@@ -133,6 +146,7 @@ class _Entry(NamedTuple):
     dtype: torch.dtype
     nbytes: int
     history: History
+    is_outside: bool = False
 
 
 class Shadows:
@@ -147,7 +161,7 @@ class Shadows:
         if entry is None or (entry.dtype, entry.nbytes) != (tensor.dtype, storage.nbytes()):
             return Operand(tensor, None, History(), is_outside=entry is None)
         values = None if entry.values is None else like(entry.values, tensor)
-        return Operand(tensor, values, entry.history)
+        return Operand(tensor, values, entry.history, entry.is_outside)
 
     def has_room(self, tensor: Tensor) -> bool:
         size = max(tensor.numel(), _length(tensor))
@@ -174,6 +188,11 @@ class Shadows:
             like(values, tensor).copy_(exact)
             exact = values
         self._keep(tensor, exact, history)
+
+    def mark(self, tensor: Tensor, history: History) -> None:
+        """For a tensor from outside the run, which it stays."""
+        storage = tensor.untyped_storage()
+        self._entries[storage] = _Entry(None, tensor.dtype, storage.nbytes(), history, True)
 
     def set_history(self, tensor: Tensor, history: History) -> None:
         storage = tensor.untyped_storage()

@@ -62,8 +62,8 @@ class States:
             self._nudge(state, tensor)
 
     def before_read(self, tensor: Tensor) -> None:
-        if self._nudged and tensor.is_floating_point() and self._shadows.of(tensor).is_outside:
-            self._nudge(State(None, compat.storage_key(tensor)), tensor)
+        """For a tensor that no op of this run has written."""
+        self._nudge(State(None, compat.storage_key(tensor)), tensor)
 
     def before_write(self, tensor: Tensor) -> None:
         """For a tensor that is no module's."""

@@ -1,28 +1,69 @@
-"""Tables that were filled before the step, from positions that had fallen together.
+"""Positions that had fallen together before the step, which itself then rounds nothing.
 
-The step itself then rounds nothing. But such a table's rows repeat exactly where a narrow dtype
-cannot tell one row's number from the next.
+A table that was filled from them has rows that repeat exactly where a narrow dtype cannot tell one
+row's number from the next. Timesteps that arrive in a narrow dtype make angles too large for it.
 """
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor
 
-from amp_guard.auditing.by_op.places import Member, Places
+from amp_guard.auditing.by_op.places import Member, Place, Places
+from amp_guard.auditing.by_op.shadows import Arrival
 from amp_guard.auditing.by_op.suspects import Blame, Kind, Suspect
+from amp_guard.auditing.by_op.wording import line_of
 from amp_guard.float32.widening import NARROW
 from amp_guard.vocabulary.names import dtype_name
+from amp_guard.vocabulary.numbers import figure
 
 _LEAST_REPEATS = 16
 _MOST_ROWS, _MOST_COLUMNS = 4096, 64
 
 
-def judge(table: Tensor, member: Member, op: str, places: Places) -> Suspect | None:
-    """`table` is as much of `member` as `op` has read."""
+def last_whole_number(dtype: torch.dtype) -> int:
+    """Up to which the dtype holds them all."""
+    return round(2 / torch.finfo(dtype).eps)
+
+
+def arrival(tensor: Tensor, member: Member | None, op: str, places: Places) -> Arrival | None:
+    if tensor.dtype not in NARROW:
+        return None
+    peak = float(tensor.max())
+    if not last_whole_number(tensor.dtype) < peak < math.inf:
+        return None
+    return Arrival(*places.here(), op, tensor.dtype, peak, member)
+
+
+def judge_angles(angles: Tensor, source: Arrival, wave: str, place: Place) -> Suspect | None:
+    """`angles` were made from `source`, and `wave` takes them."""
+    peak, name = float(angles.abs().max()), dtype_name(source.dtype)
+    if angles.requires_grad or not last_whole_number(source.dtype) < peak < math.inf:
+        return None
+    spacing = 2 ** math.floor(math.log2(source.peak)) * torch.finfo(source.dtype).eps
+    what = f"`{source.member.name}`" if source.member else "these values"
+    evidence = [
+        f"they reach {figure(source.peak)}, where the values of {name} are {figure(spacing)} apart",
+        f"they become angles of up to {figure(peak)} for {wave}{line_of(place)}",
+        "their cast was not recorded, so its line is not known",
+    ]
+    advice = [f"keep {what} in float32 or as integers, from where they are made (not tried)"]
+    event = f"{source.op} reads positions that are in {name} already"
+    blame = Blame(source.place, source.site, source.op, source.dtype)
+    return Suspect(
+        Kind.POSITIONS, blame, place, event, evidence, advice=advice, member=source.member
+    )
+
+
+def judge(table: Tensor, member: Member | None, op: str, places: Places) -> Suspect | None:
+    """`table` is as much of a tensor from before the step as `op` has read."""
+    table = torch.view_as_real(table.resolve_conj()) if table.is_complex() else table
+    what = f"`{member.name}`" if member else "a table"
     for dim, size in enumerate(table.shape):
         for dtype in NARROW:
-            exact = round(2 / torch.finfo(dtype).eps)
+            exact = last_whole_number(dtype)
             if size >= exact + 2 * _LEAST_REPEATS and _repeats_like(table.movedim(dim, 0), dtype):
                 break
         else:
@@ -35,10 +76,10 @@ def judge(table: Tensor, member: Member, op: str, places: Places) -> Suspect | N
             "the table was filled before this step, so the line that did it is not known",
         ]
         advice = [
-            f"fill `{member.name}` from float32 positions, with autocast off, and cast nothing but "
-            "its sines and cosines (not tried)"
+            f"fill {what if member else 'it'} from float32 positions, with autocast off, and cast "
+            "nothing but its sines and cosines (not tried)"
         ]
-        event = f"{op} reads `{member.name}`, in which neighbouring positions are equal"
+        event = f"{op} reads {what}, in which neighbouring positions are equal"
         blame = Blame(place, site, op, dtype)
         return Suspect(Kind.POSITIONS, blame, place, event, evidence, advice=advice, member=member)
     return None

@@ -51,6 +51,8 @@ class Fix:
     tried: bool = False
     keep: list[nn.Module] = field(default_factory=list)
     """If there are any, `keep_float32` on these modules is the fix."""
+    stores_wide: bool = False
+    """It is enough to keep the suspect's member in float32."""
     casts_back: bool = False
 
 
@@ -79,17 +81,20 @@ def finding_of(
         these = "this module" if len(fix.keep) == 1 else "these modules"
         code = f"  amp_guard.keep_float32({variable_of(fix.keep[0])}, {kept})"
         advice = [f"run {these} in float32 {tried}:", code]
-    elif member is not None:
+    elif member is not None and fix.stores_wide:
         path = re.sub(r"\.(\d+)(?=\.)", r"[\1]", f"{variable_of(member.module)}.{member.name}")
         when = "after any cast of the model, which takes its buffers along"
         advice = [f"keep `{member.name}` in float32 {tried}. Do so {when}:"]
         advice += [f"  {path} = {path}.float()"]
-    elif suspect.is_state:
-        advice = [f"keep the sum in float32 from where it is made {tried}"]
     else:
         back = ", and cast the result back where a layer needs it" * fix.casts_back
         how = "with autocast off, .float() on the inputs and no cast down"
-        advice = [f"compute this in float32, {how}{back} {tried}:", *_listing(fix.places, names)]
+        state = f"`{member.name}`" if member else "the sum" * suspect.is_state
+        store = f"keep {state} in float32 from where it is made, and " if state else ""
+        advice = [
+            f"{store}compute this in float32, {how}{back} {tried}:",
+            *_listing(fix.places, names),
+        ]
     module = blame.place.module
     return OpFinding(
         kind=suspect.kind,
