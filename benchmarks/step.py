@@ -1,11 +1,14 @@
 """A training step with the guard over one without, beside the tools that it replaces.
 
-    python -m benchmarks.step [reference|large|callback] [--only default op] [--rounds N]
+    python -m benchmarks.step [reference|large|callback|sampled] [--only default op] [--rounds N]
 
 Candidates take turns, each with one block of steps a round. The first step of a block is not
 timed, so the figures are those of a long run. Times are the process's CPU time, on one thread,
 which leaves out waiting for a shared core. The margin falls with the root of `--rounds`;
 `reference --only default --rounds 100` spends all its time on the default's ratio.
+
+`sampled` times `spikes` and `recover` on the reference step. They do most of their work on a few
+steps, so each of its rounds is 100 steps long, and every step is timed, the guard's entry too.
 
 The step is in float32 unless `--dtype` says otherwise. A CPU that emulates bfloat16 has a slower
 step for the same work by the guard, which flatters the ratios.
@@ -29,7 +32,7 @@ import torch
 from torch import nn
 
 import amp_guard
-from benchmarks.reference import reference_batch, reference_model
+from benchmarks.reference import VOCABULARY, reference_batch, reference_model
 from benchmarks.timing import Timing, markdown_table, summarise
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
@@ -44,6 +47,7 @@ GUARDS: dict[str, dict[str, Any]] = {
     "op": {"depth": "op"},
     "watches": {"watch": TWENTY_WATCHES},
 }
+SAMPLED: dict[str, dict[str, Any]] = {"spikes": {"spikes": True}, "recover": {"recover": 10}}
 LABELS = {
     "unguarded": "unguarded",
     "again": "unguarded again",
@@ -51,6 +55,8 @@ LABELS = {
     "module": 'guarded, depth="module"',
     "op": 'guarded, depth="op"',
     "watches": "guarded, 20 watches on all gradients",
+    "spikes": "guarded, spikes=True",
+    "recover": "guarded, recover=10",
     "by_hand": "isfinite by hand",
     "transformers": "DebugUnderflowOverflow",
     "anomaly": "detect_anomaly",
@@ -173,7 +179,40 @@ def time_loop(trainee: Trainee, only: Sequence[str], rounds: int, steps: int) ->
 def reference(
     dtype: torch.dtype, only: Sequence[str], rounds: int, steps: int
 ) -> dict[str, Timing]:
-    return time_loop(gpt2(dtype), only or list(LABELS)[1:], rounds, steps)
+    names = [name for name in list(LABELS)[1:] if name not in SAMPLED]
+    return time_loop(gpt2(dtype), only or names, rounds, steps)
+
+
+def sampled(
+    dtype: torch.dtype, only: Sequence[str], rounds: int, steps: int, **size: int
+) -> dict[str, Timing]:
+    """Each candidate trains a model of its own on the same batches, five steps at a turn."""
+    options = {"unguarded": {"enabled": False}}
+    options |= {name: (GUARDS | SAMPLED)[name] for name in only or SAMPLED}
+    guards = {name: amp_guard.check(**given) for name, given in options.items()}
+    trainees = {name: on_new_batches(dtype, **size) for name in guards}
+    seconds = {name: [0.0] * (rounds + 1) for name in guards}
+    turns_a_round = max(steps // 5, 1)
+    for number, name in enumerate(turns(list(guards), (rounds + 1) * turns_a_round)):
+        start = time.process_time()
+        with guards[name]:
+            for _ in range(5):
+                trainees[name].step()
+        spent = (time.process_time() - start) / (5 * turns_a_round)
+        seconds[name][number // len(guards) // turns_a_round] += spent
+    assert not any(guard.incidents for guard in guards.values())
+    return {name: summarise(seconds[name][1:], seconds["unguarded"][1:]) for name in guards}
+
+
+def on_new_batches(dtype: torch.dtype, **size: int) -> Trainee:
+    """With one batch the loss would be smooth, and the spike detector would have it too easy."""
+    generator, shape = torch.Generator().manual_seed(0), reference_batch()["labels"].shape
+
+    def loss(model: nn.Module) -> torch.Tensor:
+        ids = torch.randint(VOCABULARY, shape, generator=generator)
+        return model(input_ids=ids, labels=ids).loss
+
+    return Trainee(reference_model(**size), loss, dtype)
 
 
 def large(dtype: torch.dtype, only: Sequence[str], rounds: int, steps: int) -> dict[str, Timing]:
@@ -259,20 +298,27 @@ def add_lengths(parser: argparse.ArgumentParser, rounds: int = 21, steps: int = 
 
 
 def main() -> None:
-    benchmarks = {run.__name__: run for run in (reference, large, callback)}
+    benchmarks = {run.__name__: run for run in (reference, large, callback, sampled)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("which", nargs="?", choices=benchmarks)
     parser.add_argument("--only", nargs="+", choices=list(LABELS)[1:], default=[])
     add_dtype(parser)
-    add_lengths(parser)
+    add_lengths(parser, rounds=0, steps=0)
     args = parser.parse_args()
     torch.set_num_threads(1)
     keep_freed_memory()
     warnings.filterwarnings("ignore", "Anomaly Detection")
     for name in [args.which] if args.which else benchmarks:
-        timings = benchmarks[name](DTYPES[args.dtype], args.only, args.rounds, args.steps)
-        title = f"{name}, {args.dtype}, {args.rounds} rounds of {args.steps} steps"
-        print(f"{title}\n\n{table(timings, args.rounds)}\n", flush=True)
+        rows = GUARDS | SAMPLED if name == "sampled" else LABELS.keys() - SAMPLED.keys()
+        known = [each for each in args.only if each in rows]
+        if args.only and not known:
+            print(f"{name} has no row for {' or '.join(args.only)}\n")
+            continue
+        usual = (3, 100) if name == "sampled" else (21, 3)
+        rounds, steps = args.rounds or usual[0], args.steps or usual[1]
+        timings = benchmarks[name](DTYPES[args.dtype], known, rounds, steps)
+        title = f"{name}, {args.dtype}, {rounds} rounds of {steps} steps"
+        print(f"{title}\n\n{table(timings, rounds)}\n", flush=True)
 
 
 if __name__ == "__main__":

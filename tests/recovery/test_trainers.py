@@ -167,6 +167,9 @@ def test_state_of_format_1_opens_under_recover():
 
 def test_the_unattended_preset_repairs():
     with hydra.initialize_config_dir(str(ROOT / "configs"), version_base=None):
-        guard = hydra.utils.instantiate(hydra.compose(overrides=["+guard=unattended"]).guard)
+        node = hydra.compose(overrides=["+guard=unattended"]).guard
+        moved = hydra.compose(overrides=["+guard@callbacks.guard=unattended"]).callbacks.guard
+    assert moved == node
+    guard = hydra.utils.instantiate(node)
     lightning_support.trainer(guard).fit(Lit([2]), loader(with_nan(batches(4), 1)))
     assert remedies(guard) == [(1, "skip"), (2, "rollback")]
