@@ -15,7 +15,7 @@ from torch import Tensor
 
 from amp_guard import measure
 from amp_guard.core.step import Step
-from amp_guard.diagnose.rows_match import is_plain, leading_to, match, outside_tensors
+from amp_guard.diagnose.rows_match import contents, is_plain, leading_to, match, outside_tensors
 from amp_guard.hooks import compat, loaders
 from amp_guard.hooks.compat import TensorRef
 from amp_guard.replay.recording import RecordedCall
@@ -192,7 +192,8 @@ class Batches:
     ) -> dict[_Loaded, RecordedCall | None]:
         """The batches that these calls used, each with the first model that it went into."""
         tensors = {
-            each: list(filter(is_plain, tensors_in(batch.data))) for each, batch in batches.items()
+            each: list(filter(is_plain, tensors_in(contents(batch.data))))
+            for each, batch in batches.items()
         }
         owners = {}
         for tensor in outside_tensors(calls):

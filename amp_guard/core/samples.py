@@ -15,7 +15,7 @@ from amp_guard.diagnose.collate_order import Order, order_of
 from amp_guard.diagnose.failure import Diagnosis, Failure, FailureKind
 from amp_guard.diagnose.rows import Found, RowFinder, harmed
 from amp_guard.diagnose.rows_layout import Loaded
-from amp_guard.diagnose.rows_match import is_plain
+from amp_guard.diagnose.rows_match import contents, is_plain
 from amp_guard.hooks import patches
 from amp_guard.replay.recording import Slot
 from amp_guard.vocabulary.records import Sample
@@ -57,9 +57,10 @@ def samples_of(found: list[Found], batches: list[MicroBatch]) -> list[Sample]:
 
 
 def loaded_of(batch: MicroBatch) -> Loaded:
-    texts = (len(value) for _, value in _columns(batch.data) if _holds_text(value))
+    data = contents(batch.data)
+    texts = (len(value) for _, value in _columns(data) if _holds_text(value))
     size = len(batch.indices) if batch.indices else next(texts, None)
-    return Loaded.of(batch.data, size, batch.collate is default_collate)
+    return Loaded.of(data, size, batch.collate is default_collate)
 
 
 def _sample(found: Found, batches: list[MicroBatch], orders: Mapping[int, Order]) -> Sample:
@@ -73,7 +74,7 @@ def _sample(found: Found, batches: list[MicroBatch], orders: Mapping[int, Order]
         index = batch.indices[found.row]
         if type(index) is not int:
             fields["key"], index = str(index)[:_LONGEST_TEXT], None
-    for name, column in _columns(batch.data):
+    for name, column in _columns(contents(batch.data)):
         if len(column) == found.size and (value := _scalar(column[found.row])) is not None:
             fields[name] = value
     # Strings come first, because a message has room for only a few fields.

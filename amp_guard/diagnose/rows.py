@@ -10,6 +10,7 @@ from amp_guard.diagnose import rows_layout
 from amp_guard.diagnose.failure import Diagnosis, Failure, FailureKind
 from amp_guard.diagnose.rows_layout import Loaded, Rows
 from amp_guard.diagnose.rows_match import (
+    changed_by_libraries,
     collectives_before,
     is_plain,
     leading_to,
@@ -177,11 +178,13 @@ class RowFinder:
         results = [values[id(slot)] for slot in outputs if id(slot) in values] or self._outputs
         values = values | rows_layout.outside_values(calls)
         prepared = rows_layout.argument_rows(calls, values, results, dim)
+        sources = (source for rows in layout or () for source in rows.sources)
+        storages = {compat.storage_key(each.tensor) for each in sources}
+        if storages & changed_by_libraries(calls):
+            return
         if collectives := collectives_before(self._source.recording, calls[-1]):
             # Only a loaded batch that none of them has filled is known to hold this rank's rows.
-            filled = set().union(*map(received_into, collectives))
-            sources = (source for rows in layout or () for source in rows.sources)
-            if layout and filled.isdisjoint(compat.storage_key(each.tensor) for each in sources):
+            if layout and not any(storages & received_into(call) for call in collectives):
                 yield layout
         elif layout is None:
             sizes = {batch.size for batch in self._batches} - {None}

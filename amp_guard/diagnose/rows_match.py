@@ -3,13 +3,14 @@
 import itertools
 import re
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from amp_guard.hooks import compat
+from amp_guard.replay.arguments import is_object
 from amp_guard.replay.recording import RecordedCall, Recording, Slot, WeakInput, ancestors
 from amp_guard.trace.nested import tensors_in
 from amp_guard.trace.ops import describe
@@ -39,6 +40,11 @@ def is_plain(tensor: Tensor) -> bool:
     )
 
 
+def contents(batch: Any) -> Any:
+    """A batch of a class of the user's own, as the dictionary of its attributes."""
+    return vars(batch) if is_object(batch) and not tensors_in(batch) else batch
+
+
 def leading_to(recording: Recording, ends: Iterable[RecordedCall]) -> list[RecordedCall]:
     """These calls, and those that made or changed their arguments, in the order they ran in."""
     changers = {call: changed for call in recording.calls if (changed := _also_changed(call))}
@@ -65,6 +71,11 @@ def _also_changed(call: RecordedCall) -> set[object]:
         each.call if isinstance(each, Slot) else compat.storage_key(each)
         for each in tensors_in(targets, (Slot, Tensor))
     }
+
+
+def changed_by_libraries(calls: list[RecordedCall]) -> set[object]:
+    """The calls and storages that a library's op wrote, with no copy of what they held before."""
+    return set().union(*(_also_changed(call) for call in calls if call.name not in _MARKS))
 
 
 def _overload(function: object) -> object:

@@ -362,6 +362,18 @@ def test_counts_of_tokens_that_look_like_offsets():
     assert indices(incident_of(learn, model, DataLoader(ids, 4), loss)) == [0]
 
 
+class OwnBatch:
+    def __init__(self, samples):
+        self.x = torch.stack([sample["x"] for sample in samples])
+        self.path = [sample["path"] for sample in samples]
+
+
+def test_a_batch_of_a_class_of_its_own():
+    model, loader = net(), DataLoader(Clips(), 6, collate_fn=OwnBatch)
+    incident = incident_of(learn, model, loader, lambda batch: model(batch.x).mean())
+    assert incident.samples == [Sample(5, 0, 29, {"path": "clip_00029.wav"})]
+
+
 def test_a_batch_that_is_a_list_of_samples():
     model, clips = net(), [torch.randn(4, 4) for _ in range(8)]
     clips[5][2] = FORWARD
