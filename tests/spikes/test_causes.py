@@ -22,7 +22,7 @@ from tests.spikes.runs import (
     sgd,
     with_bad_rows,
 )
-from tests.support import assert_same
+from tests.support import assert_same, caught
 
 both_optimizers = pytest.mark.parametrize("optimizer", [sgd, adam])
 
@@ -56,6 +56,20 @@ def test_a_scaler_does_not_hide_a_bad_batch():
     [incident] = Run(batches, dtype=torch.float16).incidents()
     assert (incident.step, incident.cause, rows_of(incident)) == (FAULT, "bad_input", [7])
     assert (incident.harm, incident.loss_scale) == ("spike", 4)
+
+
+def test_a_batch_that_harms_only_the_second_of_two_optimizers_is_named():
+    batches, model = data(), perceptron()
+    batches[FAULT][1][7] = -9999
+    first, second = torch.optim.SGD(model[0].parameters(), 1e-7), adam(model[2].parameters())
+    with caught(spikes=True, max_dumps=0) as info:
+        for x, y in batches:
+            model.zero_grad()
+            F.mse_loss(model(x), y).backward()
+            first.step()
+            second.step()
+    # Each optimizer counts a step.
+    assert (info.value.incident.step, rows_of(info.value.incident)) == (2 * FAULT, [7])
 
 
 def test_with_accumulation_the_micro_batch_is_named():

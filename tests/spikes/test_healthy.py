@@ -10,6 +10,7 @@ from torch import nn
 import amp_guard
 from amp_guard import GuardWarning, measure
 from amp_guard.core.spikes import experiments, track
+from amp_guard.core.spikes.state_log import StateLog
 from tests.core.test_host_cost import calls_in
 from tests.spikes.runs import FAULT, Run, adam, data, multiply_rate, perceptron, with_bad_rows
 from tests.spikes.test_causes import attending
@@ -67,6 +68,19 @@ def test_a_bump_is_tried_and_is_no_incident(bump, replays):
     # The first measures attention logits.
     assert len(replays) > 1
     assert_same(run.model.state_dict(), plain.model.state_dict())
+
+
+def test_state_that_is_reset_with_its_step_count_is_not_corrupted():
+    run, log = Run(optimizer=adam).train(stop=FAULT), StateLog()
+    parameters = list(run.model.parameters())
+    log.note_update(0, run.optimizer, parameters, [0.02], measure.scan_peaks(parameters))
+    run.optimizer.state.clear()
+    run.train(FAULT, FAULT + 1)
+    log.note_update(1, run.optimizer, parameters, [0.02], measure.scan_peaks(parameters))
+    assert log.impossible_state(2, run.optimizer, {1: 10.0}) == []
+    for state in run.optimizer.state.values():
+        state["step"] += FAULT
+    assert log.impossible_state(2, run.optimizer, {1: 10.0})
 
 
 class Noisy(nn.Module):

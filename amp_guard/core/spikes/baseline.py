@@ -3,11 +3,12 @@
 import dataclasses
 import math
 from dataclasses import dataclass, field
+from itertools import pairwise
 from statistics import median
 from typing import Any
 
 WINDOW = 16
-"""Steps over which levels are taken. Nothing is suspected before the first window is full."""
+"""Steps over which levels are taken. Until the first is full, only gross faults are suspected."""
 
 # Shares of the progress that the run has made.
 SLIGHT, HARMFUL, SEVERE, TOTAL, RUINOUS = 0.1, 0.2, 0.5, 1.0, 10.0
@@ -40,6 +41,15 @@ class Baseline:
     def progress(self) -> float:
         return 0.0 if self.start is None or self.level is None else self.start - self.level
 
+    def usual(self) -> "Baseline":
+        """Itself, or within the first window a stand-in: the fewer steps, the higher its bars."""
+        if self.level is not None or not self.losses:
+            return self
+        caution, level = WINDOW / len(self.losses), median(self.losses)
+        start = level + caution * max(map(abs, self.losses))
+        norms = {"norm": median(self.norms), "highest_norm": caution * max(self.norms)}
+        return dataclasses.replace(self, level=level, start=start, **norms)
+
     def bar(self, share: float) -> float:
         """The rise that undoes this share of the progress. A ratio would not do: a loss that has
         reached zero, or that passes through it, changes a thousandfold in good health."""
@@ -70,6 +80,10 @@ class Baseline:
         norms.append(norm)
         if len(losses) < WINDOW:
             return
+        if self.level is None:
+            # In the first window there was no bar to hold an outlier down.
+            typical = median((b - a) ** 2 for a, b in pairwise(losses))
+            self.variance = min(self.variance, 100 * typical or math.inf)
         del losses[:-WINDOW], norms[:-WINDOW]
         level, self.norm = median(losses), median(norms)
         self.level = level if self.level is None else min(self.level, level)

@@ -194,7 +194,7 @@ class Spikes(StepListener):
         if inquiry is not None:
             track.note_harmless(reading, inquiry.experiments.replays)
             if inquiry.left_out is not None:
-                _say_untried(reading, track.baseline, inquiry.left_out)
+                _say_untried(reading, track.baseline.usual(), inquiry.left_out)
             if is_good and track.newcomer is None:
                 track.newcomer = _probe(context)
         wants_probe = track.learn(reading, is_good)

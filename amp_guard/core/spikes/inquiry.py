@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 # For a batch in which some rows stand out, and for one that may as well be a new task.
 _MOMENT_GROWTH, _UNTRIED_GROWTH = (30, 1000), (30, 300)
-_COASTING = 3
+_COASTING = 8
 
 
 class Inquiry:
@@ -46,8 +46,13 @@ class Inquiry:
         self._context, self._track, self._tracks, self._reading = context, track, tracks, reading
         self._optimizer = None if update is None else update.optimizer
         self._parameters = context.trainable() if update is None else update.parameters
+        self._optimizers = [] if update is None else [update.optimizer]
+        """With those that share its backward, unless a scaler may have left theirs scaled."""
+        if update is not None and update.record.has_partners and context.step.scale is None:
+            self._optimizers += update.record.related
         self._scale = update.gradients.pending_scale if update and update.gradients else 1.0
-        self._bar = track.baseline.bar
+        self._baseline = track.baseline.usual()
+        self._bar = self._baseline.bar
         self.experiments = Experiments(context.step)
         self.left_out = why_unsafe(context.step)
         """Why a replay was not made."""
@@ -62,9 +67,22 @@ class Inquiry:
         for test in (self._damage, self._precision_of_loss, self._rate, self._batch):
             with self._noting_failure():
                 found = found or test()
+        if found is not None and not self._is_certain(found):
+            return None
         if found is not None and self.left_out is not None:
             found.incident.notes.append(f"some experiments were left out: {self.left_out}")
         return found
+
+    def _is_certain(self, found: Diagnosis) -> bool:
+        """A healthy run's first updates may overshoot far, so there a worse loss proves nothing."""
+        cause, rates = found.incident.cause, self._track.log.rates
+        if self._track.baseline.level is not None or cause == "bad_state":
+            return True
+        if cause == "learning_rate" and found.ruined and (rise := self._rate_rise()):
+            # A warm-up from almost zero begins with such a jump.
+            is_later = bool(rates) and rise.step - rates[0][0] >= 2 * len(self._tracks)
+            return is_later and rise.harmful_share == HARMFUL
+        return bool(found.incident.samples) if cause == "bad_input" else not found.ruined
 
     @contextlib.contextmanager
     def _noting_failure(self) -> Any:
@@ -155,7 +173,7 @@ class Inquiry:
 
     @property
     def _own_change(self) -> Change:
-        return Change(self._track.baseline.level or 0.0, self._reading.loss, None)
+        return Change(self._baseline.level or 0.0, self._reading.loss, None)
 
     @cached_property
     def _written(self) -> list[tuple[Corruption, Any]]:
@@ -247,13 +265,14 @@ class Inquiry:
         return verdicts.rate_jump(self._context, change, control, rise)
 
     def _batch(self) -> Diagnosis | None:
-        track, reading, baseline = self._track, self._reading, self._track.baseline
+        track, reading, baseline = self._track, self._reading, self._baseline
         if not reading.is_huge or track.is_damaged:
             return None
         applied = trial_update.applied_norm(self._parameters, self._scale)
         growth = weights = change = leap = None
-        if self._optimizer is not None and applied > 10 * baseline.highest_norm:
-            growth = trial_update.moment_growth(self._optimizer, self._scale)
+        if applied > 10 * baseline.highest_norm:
+            growths = (trial_update.moment_growth(each, self._scale) for each in self._optimizers)
+            growth = max(filter(None, growths), default=None)
         # Momentum goes on applying a gradient that outweighs all the others.
         coasting = _COASTING if applied > 10 * baseline.highest_norm else 0
         with self._noting_failure():
@@ -299,7 +318,7 @@ class Inquiry:
 
     def _source_of_gradient(self) -> tuple[Diagnosis | None, list[Sample]]:
         """Precision, or some rows. The loss finds them at a third of the cost, if it shows them."""
-        reading, baseline, passes = self._reading, self._track.baseline, self._passes
+        reading, baseline, passes = self._reading, self._baseline, self._passes
         if not passes:
             return None, []
         level = (baseline.level or 0.0) / len(passes)

@@ -117,7 +117,7 @@ class StateLog:
         self._updates += 1
 
     def forget(self, since: int) -> None:
-        while self.rates and self.rates[-1][0] >= since:
+        while len(self.rates) > 1 and self.rates[-1][0] >= since:
             self.rates.pop()
         self._weights.clear()
         self._states.clear()
@@ -221,18 +221,23 @@ class StateLog:
         """State that the gradients, whose peaks are given by step, could not have led to."""
         samples, found = [*self._states, _sample(step, optimizer)], {}
         groups = {id(p): group for group in optimizer.param_groups for p in group["params"]}
+        states = (each for each in optimizer.state.items() if isinstance(each[1], dict))
+        counts = {id(p): float(state["step"]) for p, state in states if "step" in state}
         weight_peak = self._weights[0].peak if self._weights else math.inf
         for old, new in pairwise(samples):
             peaks = dict(zip(old.keys, old.scan.peaks, strict=True))
             steps = [each for each, _ in self.rates if old.step < each <= new.step]
             largest = max((grad_peaks.get(each, math.inf) for each in steps), default=0.0)
+            # A state that is reset along with its step count gets its bias corrected again.
+            since = sum(each > old.step for each, _ in self.rates)
+            begun_anew = {key for key, count in counts.items() if count <= since}
             for key, peak in zip(new.keys, new.scan.peaks, strict=True):
                 if key in peaks and key[0] in groups and key not in found:
                     group = groups[key[0]]
                     decay = float(group.get("weight_decay") or 0)
                     bound = largest + (decay and decay * weight_peak)
                     low, high = _reach(key[1], group, peaks[key], len(steps), bound)
-                    if not low <= peak <= high:
+                    if peak > high or (peak < low and key[0] not in begun_anew):
                         evidence = (
                             f"its peak went from {figure(peaks[key])} after step {old.step:,} to "
                             f"{figure(peak)}, which no gradient of those steps could do"

@@ -15,6 +15,7 @@ _PROBE_BYTES = 2**29
 # Replays that find no harm are paid for from this allowance.
 ALLOWANCE, STEPS_PER_REPLAY = 64, 32
 _NEW_LEVEL_AFTER, _LONGEST_TROUBLE, _QUIET_STEPS = 4, 64, 100
+_WARM_UP_GROWTH = 20
 
 
 class Reading(NamedTuple):
@@ -65,6 +66,7 @@ class Track:
         """The probes' losses are of weights that have been rolled back."""
         self._jumped_at: int | None = None
         self._quiet_until = self._since_probe = 0
+        self._first_window: list[Reading] = []
         self._allowance = float(ALLOWANCE)
         self._tried: tuple[int, float, float] = 0, 0.0, 0.0
         """Until a step, the largest excess and norm that have been found harmless."""
@@ -73,10 +75,14 @@ class Track:
         return {"baseline": self.baseline.state_dict(), "log": self.log.state_dict()}
 
     def read(self, step: int, loss: float, norm: float, rates: list[float]) -> Reading:
-        baseline = self.baseline
+        baseline = self.baseline.usual()
         if baseline.level is None:
             return Reading(step, loss, norm, rates, 0.0, False, None, False)
-        signs = baseline.is_huge(norm), self.log.earlier_rates(rates), self.log.has_leapt()
+        earlier = self.log.earlier_rates(rates)
+        if earlier and self.baseline.level is None:
+            is_warm_up = max(rates) <= _WARM_UP_GROWTH * max(self.log.rates[-1][1])
+            earlier = None if is_warm_up else earlier
+        signs = baseline.is_huge(norm), earlier, self.log.has_leapt()
         return Reading(step, loss, norm, rates, baseline.excess(loss), *signs)
 
     def is_worth_trying(self, reading: Reading) -> bool:
@@ -118,6 +124,8 @@ class Track:
         baseline, step = self.baseline, reading.step
         if reading.norm > 6 * baseline.norm > 0:
             self._jumped_at = step
+        if baseline.level is None:
+            self._first_window.append(reading)
         baseline.learn(reading.loss, reading.norm)
         self._allowance = min(self._allowance + 1 / STEPS_PER_REPLAY, ALLOWANCE)
         self._since_probe += 1
@@ -162,6 +170,12 @@ class Track:
 
     def roll_back(self, step: int) -> None:
         self.log.forget(step)
+        if self._first_window and step < self._first_window[-1].step:
+            # The damage may have been taken for what is usual.
+            self._first_window = [each for each in self._first_window if each.step <= step]
+            self.baseline = Baseline()
+            for each in self._first_window:
+                self.baseline.learn(each.loss, each.norm)
         self.newcomer = self.trouble = self._jumped_at = None
         self.streak = self._quiet_until = 0
         self._tried, self._allowance = (0, 0.0, 0.0), max(self._allowance, ALLOWANCE / 2)

@@ -84,7 +84,7 @@ def bad_batch(
     diagnosis = _diagnosis(context, "input", "bad_input", sizes)
     incident = diagnosis.incident
     if change is not None:
-        more = f", with {coasting} more on momentum alone," * bool(coasting)
+        more = f", with {coasting} more on no gradient," * bool(coasting)
         incident.explanation.append(f"made on a copy, its update{more} takes {change}")
     if growth is not None:
         incident.explanation.append(
