@@ -79,6 +79,18 @@ def test_a_model_without_norms():
     assert "0.weight" in Loop(model, adam(5e-5)).alert(STEPS, KIND).harmed_names
 
 
+def test_a_table_whose_small_values_still_move():
+    def loss(loop):
+        return loop.loss + loop.model.table.float().sum()
+
+    model = mlp()
+    model.table = nn.Parameter(torch.randn(8, 8, dtype=BF16))
+    loop, first = Loop(model, adam(1e-3), loss=loss), model.table.clone()
+    loop.parameters.reverse()  # The inputs take the first one's dtype.
+    assert loop.alert(45, KIND).harmed_names == ["table"]
+    assert 0.5 < (model.table == first).float().mean() < 0.7
+
+
 @pytest.mark.parametrize("cure", [None, "kahan", "master", "stochastic"])
 def test_another_optimizer_only_if_it_loses_them(cure):
     loop = Loop(mlp(BF16), lambda p: Signs(p, 1.8e-3, cure), loss=pushes_the_gains)

@@ -25,8 +25,14 @@ def cleans(loop):
         gradient.nan_to_num_(0, 0, 0)
 
 
-def outcome(mode, steps, **options):
-    loop, stopped = Loop(nn.parallel.DistributedDataParallel(mlp()), **options), None
+def zero_redundancy(parameters):
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    return ZeroRedundancyOptimizer(parameters, torch.optim.Adam, lr=1e-4)
+
+
+def outcome(mode, steps, dtype=torch.float32, **options):
+    loop, stopped = Loop(nn.parallel.DistributedDataParallel(mlp(dtype)), **options), None
     guard = amp_guard.check(alerts=mode, max_dumps=0)
     try:
         with guard:
@@ -43,6 +49,7 @@ def main():
         "warn": outcome("warn", 6, scale=1024, edit=clips_on_rank_1),
         "raise": outcome("raise", 6, scale=1024, edit=clips_on_rank_1),
         "raise_at_the_end": outcome("raise", 3, scale=1024, edit=clips_on_rank_1),
+        "zero": outcome("warn", 45, torch.bfloat16, optimizer=zero_redundancy),
         "replay": outcome("warn", 24, loss=pole_on_rank_1, edit=cleans),
     }
 
@@ -63,6 +70,10 @@ def test_a_warning_stays_on_its_rank(ranks):
 @pytest.mark.parametrize("name", ["raise", "raise_at_the_end"])
 def test_all_ranks_raise_at_the_next_update_or_at_the_end(ranks, name):
     assert ranks[name] == ([3, ["clipped_while_scaled", 1], [CLIPPED]],) * 2
+
+
+def test_each_rank_judges_its_share_of_a_sharded_optimizer(ranks):
+    assert ranks["zero"] == ([45, None, [["lost_updates", None]]],) * 2
 
 
 def test_a_replay_sends_no_collective(ranks):

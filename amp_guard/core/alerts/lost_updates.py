@@ -34,6 +34,8 @@ _ELEMENTS, _VECTORS, _MATRICES = 64, 12, 12
 _LEAST_STEPS = 20
 _OF_A_TENSOR, _OF_ALL = 0.9, 0.7
 """The share of values that must be stuck."""
+_IF_PUSHED_FAR, _FAR = 0.5, 8
+"""A smaller share will do, of values that have been pushed this many times as far."""
 # In spacings, how far the gradients must have pushed a value. An optimizer that is not torch's may
 # keep the remainders or round at random, and by then either would have moved it.
 _PUSH_ADAPTIVE, _PUSH_SGD, _PUSH_UNKNOWN = 0.5, 2.0, 16.0
@@ -144,8 +146,11 @@ class LostUpdates:
         if update is None:
             self._rates_by_hand = _rates_by_hand(context, set(known.ids))
         else:
-            rules = _rules(update.optimizer, set(known.ids))
-            _look(known, _narrow(context, update), rules, update.optimizer, context)
+            optimizer = update.optimizer
+            if type(optimizer).__module__.startswith("torch.distributed."):
+                optimizer = optimizers_in(optimizer)[-1]  # It updates this rank's share.
+            rules = _rules(optimizer, set(known.ids))
+            _look(known, _narrow(context, update), rules, optimizer, context)
 
 
 def _narrow(context: Context, update: Update | None) -> list[Tensor]:
@@ -225,17 +230,22 @@ def _look(
         return
     known.read()
     found = (_Stuck.of(parameters[key], known.tracks[key]) for key in taken)
-    judged = sorted(
-        filter(None, found), key=lambda each: (-each.share, -each.spacing / each.update)
-    )
-    stuck = [each for each in judged if each.share >= _OF_A_TENSOR]
-    if judged and sum(e.share * e.active for e in judged) >= _OF_ALL * sum(
-        e.active for e in judged
-    ):
-        stuck = [each for each in judged if each.share >= _OF_ALL]
-    if stuck := [each for each in stuck if each.is_pushed]:
+    if stuck := _worth_an_alert(list(filter(None, found))):
         known.is_told = True
         _report(stuck, len(taken), step - known.since, call_sites.here(), context)
+
+
+def _worth_an_alert(judged: list[_Stuck]) -> list[_Stuck]:
+    """The worst comes first."""
+    active, stuck = sum(e.active for e in judged), sum(e.share * e.active for e in judged)
+    least = _OF_ALL if stuck >= _OF_ALL * active else _OF_A_TENSOR
+    worth = [
+        each
+        for each in judged
+        if (each.share >= least and each.pushed >= 1)
+        or (each.share >= _IF_PUSHED_FAR and each.pushed >= _FAR)
+    ]
+    return sorted(worth, key=lambda each: (-each.share, -each.spacing / each.update))
 
 
 class _Stuck(NamedTuple):
@@ -244,7 +254,8 @@ class _Stuck(NamedTuple):
     """Of the sampled values that have had a gradient."""
     share: float
     """Of those, the ones that have never moved and whose updates are too small to move them."""
-    is_pushed: bool
+    pushed: float
+    """How far, over the distance that its rule asks for."""
     value: float
     spacing: float
     update: float
@@ -260,10 +271,10 @@ class _Stuck(NamedTuple):
             return None
         stuck = active & ~track.moved & (track.largest_update < spacing / 2)
         if not stuck.any():
-            return cls(parameter, count, 0.0, False, 0.0, 0.0, 1.0)
+            return cls(parameter, count, 0.0, 0.0, 0.0, 0.0, 1.0)
         sizes = abs(track.pushed) / spacing, abs(track.first), spacing, track.largest_update
         pushed, *medians = (float(np.quantile(s[stuck], 0.5, method="lower")) for s in sizes)
-        return cls(parameter, count, stuck.sum() / count, pushed >= rule.push, *medians)
+        return cls(parameter, count, stuck.sum() / count, pushed / rule.push, *medians)
 
 
 def _report(stuck: list[_Stuck], sampled: int, steps: int, site: Site, context: Context) -> None:
