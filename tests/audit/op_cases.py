@@ -166,6 +166,28 @@ def last_token_by_position(fixed):
     return Case(model, fitting(model, torch.randn(2, 1500), torch.ones(2, 1)))
 
 
+@fault("collapsed_positions", "_to_copy", None)
+def timesteps_looked_up(fixed):
+    model, steps = with_head(8, table=nn.Embedding(1001, 8)), torch.randint(1000, (32,))
+
+    def loss():
+        t = steps.to(torch.float32 if fixed else BF16)  # timesteps_looked_up
+        return model(torch.searchsorted(torch.arange(1000.0), t.float())).float().mean()
+
+    return Case(model, loss)
+
+
+@fault("collapsed_positions", "_to_copy", None)
+def fractions_made_into_timesteps(fixed):
+    model, times = with_head(8, table=nn.Embedding(1001, 8)), torch.rand(32)
+
+    def loss():
+        t = times.to(torch.float32 if fixed else BF16)  # fractions_made_into_timesteps
+        return model((t * 1000).long()).float().mean()
+
+    return Case(model, loss)
+
+
 # Sums
 
 
@@ -379,18 +401,31 @@ def divergence_of_near_twins(fixed):
 
 def preference_loss(model, x, tokens, wide):
     def score(logits):
-        logits = logits.float() if wide else logits
-        return logits.log_softmax(-1).gather(-1, tokens).sum((-1, -2))
+        chosen = (logits.float() if wide else logits).log_softmax(-1).gather(-1, tokens)
+        return chosen.sum((-1, -2))  # log_ratio_of_sequences
 
-    ratio = score(model.student(x)) - score(model.teacher(x))  # log_ratio_of_sequences
-    return -F.logsigmoid(ratio[0] - ratio[1]).mean()
+    ratio = score(model.student(x)) - score(model.teacher(x))
+    return -F.logsigmoid(0.1 * (ratio[0] - ratio[1])).mean()
 
 
-@fault("cancellation", "sub", None)
+@fault("cancellation", "sum", None)
 def log_ratio_of_sequences(fixed):
-    model, x = near_twins(16, 0.03), torch.randn(2, 8, 256, 8)
+    """The policy has hardly moved, so most of its sums round to the reference's."""
+    model, x = near_twins(16, 0.001), torch.randn(2, 8, 256, 8)
     tokens = torch.randint(16, (2, 8, 256, 1))
     return Case(model, lambda: preference_loss(model, x, tokens, fixed))
+
+
+@fault("cancellation", "_to_copy", None)
+def targets_cast_before_they_are_centred(fixed):
+    model, x = nn.Linear(8, 1), torch.randn(64, 8)
+    kelvin = 288 + 0.3 * x[:, :1]
+
+    def loss():
+        y = kelvin.to(torch.float32 if fixed else BF16)  # targets_cast_before_they_are_centred
+        return F.mse_loss(model(x).float(), (y - 288).float())
+
+    return Case(model, loss)
 
 
 @fault("cancellation", "sum", None)
@@ -505,6 +540,13 @@ def critic_near_balance():
     nn.init.constant_(model.bias, 10.0)
     fake = torch.randn(64, 8)
     return Case(model, lambda: model(fake).mean() - model(real).mean())
+
+
+@healthy
+def critic_that_sums_its_scores():
+    model, real, fake = nn.Linear(8, 1), torch.randn(64, 8), torch.randn(64, 8)
+    nn.init.constant_(model.bias, 10.0)
+    return Case(model, lambda: model(real + 0.1 * fake).sum() - model(real).sum())
 
 
 @healthy

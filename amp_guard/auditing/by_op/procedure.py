@@ -190,39 +190,53 @@ class OpAudit:
         return self._run(backward=True)
 
     def _prove(self, suspect: Suspect) -> tuple[str, Fix] | None:
-        """Float32 must change the step much more than the rounding of the model's outputs does."""
+        """The evidence of its harm, and its fix."""
         places = suspect.to_widen
         widened = Widened(self._places, places)
         try:
             if self._as_it_ran.gradients is None:
                 return None
             fixed = self._run(widened, backward=True)
-            loss, gradients = _apart(self._as_it_ran, fixed)
-            if suspect.of_squares:
-                is_harmed = loss >= _HARM or gradients >= _HARM
-            else:
-                # A loss near zero is easily far off, so alone it proves nothing.
-                is_harmed = gradients >= _HARM or (gradients >= _SLIGHT_HARM and loss >= _HARM)
-            if not is_harmed:
-                return None
-            dithered = self._run(Widened(self._places, places, dither=True), backward=True)
-            floors = _apart(dithered, fixed)
+            evidence = self._harm(suspect, fixed) or self._harm_to_come(suspect, fixed)
         except RerunFailed as error:
             self.gaps.append(f"a cancellation{line_of(suspect.shows_at)} was not tested: {error}")
             return None
-        changes = zip((loss, gradients), floors, strict=True)
-        if all(change < max(_HARM, _ABOVE_ROUNDING * floor) for change, floor in changes):
+        if evidence is None:
             return None
-        evidence = (
-            f"with this in float32 the loss is {fixed.loss:.4g}, not "
-            f"{self._as_it_ran.loss:.4g}; the step's gradients are "
-            f"{figure(round(100 * gradients))}% off what they are then"
-        )
         try:
             again = self._shadow(Widened(self._places, places))[0].suspects
         except RerunFailed:
             return evidence, Fix(list(places))
         return evidence, Fix(list(places), suspect.key not in again, casts_back=widened.casts_back)
+
+    def _harm(self, suspect: Suspect, fixed: Outcome) -> str | None:
+        """Float32 must change the step much more than the rounding of the model's outputs does."""
+        loss, gradients = _apart(self._as_it_ran, fixed)
+        # A loss near zero is easily far off, so alone it proves nothing.
+        counts_loss = suspect.of_squares or gradients >= _SLIGHT_HARM
+        if gradients < _HARM and not (counts_loss and loss >= _HARM):
+            return None
+        changes = zip((loss, gradients), self._floors(suspect, fixed), strict=True)
+        if all(change < max(_HARM, _ABOVE_ROUNDING * floor) for change, floor in changes):
+            return None
+        return (
+            f"with this in float32 the loss is {fixed.loss:.4g}, not {self._as_it_ran.loss:.4g}; "
+            f"the step's gradients are {figure(round(100 * gradients))}% off what they are then"
+        )
+
+    def _harm_to_come(self, suspect: Suspect, fixed: Outcome) -> str | None:
+        """While a policy is still near its reference, their sums round alike and hide the harm."""
+        if suspect.long_sum is None:
+            return None
+        noisy = Widened(self._places, suspect.to_widen, dither_at=suspect.long_sum)
+        change = _apart(self._run(noisy, backward=True), fixed)[1]
+        if change < _SLIGHT_HARM or change < _ABOVE_ROUNDING * self._floors(suspect, fixed)[1]:
+            return None
+        return f"errors the size of that sum's rounding change the step's gradients by {change:.0%}"
+
+    def _floors(self, suspect: Suspect, fixed: Outcome) -> tuple[float, float]:
+        dithered = Widened(self._places, suspect.to_widen, dither=True)
+        return _apart(self._run(dithered, backward=True), fixed)
 
 
 def _raise_own_failure(mode: WatchingMode) -> None:

@@ -22,7 +22,7 @@ from amp_guard.auditing.by_op.shadows import Collapse, History, Operand, Roundin
 from amp_guard.auditing.by_op.suspects import Blame, Kind, Suspect
 from amp_guard.auditing.by_op.wording import line_of, spoken
 from amp_guard.float32.widening import NARROW
-from amp_guard.vocabulary.names import dtype_name
+from amp_guard.vocabulary.names import bare_op, dtype_name
 from amp_guard.vocabulary.numbers import figure
 
 _WAVES = {"sin", "cos", "polar"}
@@ -38,6 +38,7 @@ _PROMOTES = {"add", "sub", "mul", "div"}
 _LOSS_ARITHMETIC = re.compile("sum|mean|var|std|vector_norm|dot|log|exp|pow|softmax|nll")
 _READS_POSITIONS = re.compile("softmax|attention|grid_sampler")
 TO_INTEGERS = {"to_copy", "to"}
+SEARCHES = {"argmin", "argmax", "bucketize", "searchsorted"}
 COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
 
 # Relative errors against float32. One rounding to bfloat16 makes about 0.002.
@@ -142,12 +143,19 @@ def judge(op: ShadowedOp) -> Suspect | None:
 
 
 def wrong_integers(name: str, place: Place, inputs: list[Operand], share: float) -> Suspect | None:
-    """For a cast to integers or a comparison, `share` of whose results differ from float32's."""
+    """For a cast to integers, a search or a comparison, `share` of whose results are wrong."""
     histories = [each.history for each in inputs if each.history.collapse]
+    if not histories:
+        # Too many bins for the dtype, as in `(t * 1000).long()`.
+        histories, peak = [inputs[0].history], inputs[0].gap.exact.max(initial=0)
+        if not any(
+            peak > 2 * tables.last_whole_number(r.dtype) for r in histories[0].path.values()
+        ):
+            return None
     # A value that lies at a threshold may fall to either side after any rounding.
     is_whole = any(each.collapse and each.collapse.whole for each in histories)
     is_exact = len(histories) > 1 or (is_whole and name in ("eq", "ne"))
-    if not (share >= _LARGE if name in TO_INTEGERS else share and is_exact):
+    if not (share and is_exact if name in COMPARISONS else share >= _LARGE):
         return None
     history = History.joined(histories)
     history.collapse = histories[0].collapse
@@ -195,7 +203,7 @@ def _of_positions(history: History, shows_at: Place, effect: str) -> Suspect:
         # The errors of its terms average out.
         rest = [each for each in rest if each.op == "cumsum"] or rest
         first = next(each for each in rest if _JUMP * each.error >= max(r.error for r in rest))
-        event, evidence = "rounds angles too coarsely for their size", []
+        event, evidence = "rounds values too coarsely for their size", []
     kind = Kind.STALL if first.op.startswith("cumsum") else Kind.POSITIONS
     event = f"{spoken(first.op, first.dtype)} {event}"
     places = dict.fromkeys([first.place, *(each.place for each in path)])
@@ -249,17 +257,11 @@ def _cancellation(op: ShadowedOp) -> Suspect | None:
     effect = f"{_effect(op)}, and its inputs only {figure(100 * given)}%"
     if history.collapse is not None:
         suspect = _of_positions(history, op.place, effect)
+        before, after = history.collapse.distinct
+        if before >= max(2 * after, _SHORTEST_SERIES) and op.output.real.numel() >= before:
+            return suspect
     elif _is_avoidable(op, path):
-        # One that is in float32 already, or that only magnifies an error, is not what adds it.
-        if op.rounding and op.name not in _MAGNIFIES:
-            blamed, event = op.rounding, "cancels rounded values"
-        else:
-            earlier = [each for each in path if each is not op.rounding] or path
-            blamed = next(e for e in earlier if 2 * e.distance >= max(r.distance for r in earlier))
-            event = "rounds values that then cancel"
-        event = f"{spoken(blamed.op, blamed.dtype)} {event}"
-        places = dict.fromkeys(each.place for each in path)
-        suspect = Suspect(Kind.CANCELLATION, Blame.of(blamed), op.place, event, [effect], places)
+        suspect = _of_cancellation(op, path, effect)
     else:
         return None
     suspect.growth, histories = error / given, [each.history for each in op.inputs]
@@ -268,6 +270,23 @@ def _cancellation(op: ShadowedOp) -> Suspect | None:
         if running := _shared_running_sum(histories):
             return _stall(op, running, None, effect)
     suspect.needs_proof = True
+    return suspect
+
+
+def _of_cancellation(op: ShadowedOp, path: list[Rounding], effect: str) -> Suspect:
+    earlier = [each for each in path if each is not op.rounding] or path
+    largest = max(each.distance for each in earlier)
+    source = next(each for each in earlier if 2 * each.distance >= largest)
+    is_one_op = bare_op(source.op) in ("sum", "to_copy") and not op.output.history.has_squares
+    # The subtraction stands for a formula that cancels, unless one op before it is all the cause.
+    if op.rounding and op.name not in _MAGNIFIES and not is_one_op:
+        blamed, event = op.rounding, "cancels rounded values"
+    else:
+        blamed, event = source, "rounds values that then cancel"
+    event = f"{spoken(blamed.op, blamed.dtype)} {event}"
+    places = dict.fromkeys(each.place for each in path)
+    suspect = Suspect(Kind.CANCELLATION, Blame.of(blamed), op.place, event, [effect], places)
+    suspect.long_sum = (source.place, source.dtype) if source.op == "sum" else None
     return suspect
 
 

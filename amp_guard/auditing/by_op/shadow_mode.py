@@ -123,8 +123,9 @@ class ShadowMode(WatchingMode):
             return False
         has_positions = any(each.history.collapse for each in inputs)
         if not (first.is_floating_point() or name == "polar"):
-            is_known = name in rules.TO_INTEGERS | rules.COMPARISONS and not info.written
-            if not (has_positions and is_known and first.numel() > 1):
+            is_known = name in rules.TO_INTEGERS | rules.SEARCHES | rules.COMPARISONS
+            is_cast = name in rules.TO_INTEGERS and any(each.history.path for each in inputs)
+            if not ((has_positions or is_cast) and is_known and first.numel() > 1) or info.written:
                 return False
         elif all(each.shadow is None and not each.history.arrival for each in inputs):
             only_moves = (info.moves or name in _GATHERS) and len({t.dtype for t in tensors}) == 1

@@ -6,6 +6,8 @@ import enum
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import torch
+
 from amp_guard.auditing.by_op.places import Member, Place
 from amp_guard.auditing.by_op.shadows import Rounding
 from amp_guard.hooks.call_sites import Site
@@ -52,6 +54,8 @@ class Suspect:
     """It is a fault only if the gradients suffer."""
     of_squares: bool = False
     """Squares cancel, as in E[x²] - E[x]². Then a wrong loss is harm enough."""
+    long_sum: tuple[Place, torch.dtype] | None = None
+    """The sum whose results cancel, as the log-probabilities of two sequences do."""
     growth: float = 1.0
     """How many times larger the relative error of a cancellation's result is than its inputs'."""
     phase: str = "forward"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Collection
 from contextlib import ExitStack
@@ -29,11 +30,19 @@ class Widened(TorchFunctionMode):
     """At the `chosen` places autocast is off, and narrow tensors and dtypes become float32.
 
     With `dither`, what the model hands to those places moves by as much as its rounding did.
+    With `dither_at`, a place and a dtype, that place's results move as rounding to it would.
     """
 
-    def __init__(self, places: Places, chosen: Collection[Place], dither: bool = False) -> None:
+    def __init__(
+        self,
+        places: Places,
+        chosen: Collection[Place],
+        dither: bool = False,
+        dither_at: tuple[Place, torch.dtype] | None = None,
+    ) -> None:
         super().__init__()
         self._places, self._chosen, self._dither = places, chosen, dither
+        self._dither_at, self._draws = dither_at, itertools.count()
         self.casts_back = False
         """A later op refused float32."""
         self._sums: dict[int, tuple[Tensor, Tensor]] = {}
@@ -45,10 +54,13 @@ class Widened(TorchFunctionMode):
         if self._sums:
             args, kwargs = map_tensors(self._stand_in, (args, kwargs))
         writes = bool(args and isinstance(args[0], Tensor) and _IN_PLACE.fullmatch(name))
-        if name != "__get__" and "out" not in kwargs and self._places.here()[0] in self._chosen:
-            return self._run_wide(
-                Tensor.float if name in _NARROWING else func, writes, args, kwargs
-            )
+        place = None if name == "__get__" or "out" in kwargs else self._places.here()[0]
+        if place in self._chosen:
+            func = Tensor.float if name in _NARROWING else func
+            result = self._run_wide(func, writes, args, kwargs)
+            if self._dither_at and place == self._dither_at[0] and isinstance(result, Tensor):
+                return _dithered(result, self._dither_at[1], next(self._draws))
+            return result
         try:
             return func(*args, **kwargs)
         except RuntimeError:
@@ -79,13 +91,7 @@ class Widened(TorchFunctionMode):
         if not (self._dither and tensor.dtype in NARROW and tensor.requires_grad):
             return widen(tensor)
         # A tensor that is used twice moves the same way twice.
-        seed = self._seeds.setdefault(id(tensor), len(self._seeds))
-        with hidden():
-            generator = torch.Generator(tensor.device).manual_seed(seed)
-            noise = torch.empty_like(tensor, dtype=torch.float32)
-            half = _MEAN_SPACING * torch.finfo(tensor.dtype).eps / 2
-            noise.uniform_(1 - half, 1 + half, generator=generator)
-        return tensor.float() * noise
+        return _dithered(tensor, tensor.dtype, self._seeds.setdefault(id(tensor), len(self._seeds)))
 
     def _writable(self, target: Tensor) -> Tensor:
         if target.dtype not in NARROW:
@@ -99,3 +105,12 @@ class Widened(TorchFunctionMode):
 
     def _stand_in(self, tensor: Tensor) -> Tensor:
         return self._sums[id(tensor)][1] if id(tensor) in self._sums else tensor
+
+
+def _dithered(tensor: Tensor, dtype: torch.dtype, seed: int) -> Tensor:
+    with hidden():
+        generator = torch.Generator(tensor.device).manual_seed(seed)
+        noise = torch.empty_like(tensor, dtype=torch.float32)
+        half = _MEAN_SPACING * torch.finfo(dtype).eps / 2
+        noise.uniform_(1 - half, 1 + half, generator=generator)
+    return tensor.float() * noise
