@@ -86,7 +86,7 @@ class Guard(GuardData):
         return saved_state.save(self.run, self.config)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """With `check(model)`, the modules go back into float32 at once; else after a step."""
+        """The modules go back into float32 as training starts; with `check(model)`, at once."""
         if saved_state.is_readable(state_dict):
             saved_state.load(self.run, state_dict)
             if self.config.recover and self.model is not None:

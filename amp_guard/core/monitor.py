@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from amp_guard import measure
 from amp_guard.core import alerts, discovery, listening, outputs
+from amp_guard.core.audit_step import StepAudit
 from amp_guard.core.backward import BackwardHandlers
 from amp_guard.core.blocks import Block, Blocks, GuardData
 from amp_guard.core.context import Context
@@ -18,6 +19,7 @@ from amp_guard.core.detectors import LeftoverCheck, OutputCheck, WrittenCheck, f
 from amp_guard.core.judge import Judge, SyncPoint
 from amp_guard.core.observers import Observers
 from amp_guard.core.phase import Phase
+from amp_guard.core.recovery import Recovery
 from amp_guard.core.registry import is_root, record_of, run_of
 from amp_guard.core.router import Finish, Handler, Router
 from amp_guard.core.run_state import RunState
@@ -173,7 +175,7 @@ class Monitor:
         listeners, self._listeners_due = listening.awake(run, config)
         context.listeners = listeners if covered else ()
         if config.audit_steps:
-            self._recorder.record_integers(run.step in config.audit_steps)
+            self._recorder.record_integers(run.listener(StepAudit) in listeners)
         context.probing = covered and config.probes_modules
         self._router.report_inner_modules(context.probing)
         self._modes.set_tracing(covered and (config.depth == "op" or run.step < run.trace_until))
@@ -188,6 +190,8 @@ class Monitor:
         run = discovery.adopt(owner, context.run, context.step, self.blocks, trained)
         if run is not context.run:
             self._use_run(run)
+        if context.config.recover:
+            run.listener(Recovery).resume_float32(context)
 
     def _end_block(self) -> None:
         self._updates.count_update_by_hand()

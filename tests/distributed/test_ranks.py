@@ -30,6 +30,7 @@ PLAN = {
     **{f"watch {action}": ("watch", {"action": action}) for action in ("raise", "skip")},
     **{kind: ("apart", {"kind": kind}) for kind in ("probe", "local_sgd")},
     **{f"{way} {d}": ("exchanged", {"way": way, "depth": d}) for way, d in EXCHANGES},
+    **{f"{k} audited": ("fault", {"kind": k, "fault": None, "audit_steps": 1}) for k in KINDS},
     "power_sgd": ("power_sgd", {}),
     "sharded_state": ("sharded_state", {}),
     "from_meta": ("from_meta", {}),
@@ -71,6 +72,14 @@ def test_every_rank_skips_the_same_step(job, name, fault):
 def test_a_healthy_run_is_silent_and_unchanged(job, name):
     for result in job[f"{name} healthy"]:
         assert (result["incidents"], result["notices"]) == ([], [])
+        assert result["weights"] == result["expected"]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_rank_audits_alone_or_says_that_it_cannot(job, kind):
+    for result in job[f"{kind} audited"]:
+        refused = ["needs the other ranks" in notice for notice in result["notices"]]
+        assert refused == [True] * (kind == "fsdp")
         assert result["weights"] == result["expected"]
 
 

@@ -163,11 +163,12 @@ def test_a_module_in_float32_is_not_kept_alive():
     assert (remedies(guarded), reference()) == ([(0, "float32")], None)
 
 
-def test_a_loop_resumes_with_its_modules_in_float32():
+@pytest.mark.parametrize("is_given", [True, False])
+def test_a_loop_resumes_with_its_modules_in_float32(is_given):
     data, first = outgrowing_float16(batches(4), 0), guard()
     run(data, first, model=net(norm=False), dtype=HALF)
     saved, model = json.loads(json.dumps(first.state_dict())), net(norm=False)
-    second = guard(model)
+    second = guard(model if is_given else None)
     second.load_state_dict(saved)
     run(data, second, model=model, dtype=HALF)
     assert (second.incidents, kept(model), second.metrics()["incidents"]) == ([], ["0"], 1)
