@@ -21,8 +21,10 @@ from amp_guard.vocabulary.errors import NumericsError
 from amp_guard.vocabulary.notices import own_failure
 
 _EXACT = frozenset({torch.bool, torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64})
-_WITH_EFFECTS = ("torch.distributed.distributed_c10d", "torch.autograd", "torch.nn.init")
+_COLLECTIVES = "torch.distributed.distributed_c10d"
+_WITH_EFFECTS = (_COLLECTIVES, "torch.autograd", "torch.nn.init")
 _REDUCTIONS = frozenset({"all_reduce", "all_reduce_coalesced"})
+_RECEIVES = re.compile("_?all_gather|all_to_all|reduce_scatter|i?recv|scatter")
 _RANDOM = re.compile(
     r"rand|drop|bernoulli|multinomial|normal|uniform|gumbel|poisson|rrelu|sample|"
     r"exponential|cauchy|geometric|gamma|binomial|attention|orthogonal"
@@ -224,6 +226,8 @@ class Recorder(TorchFunctionMode):
         if name in _ALLOCATIONS and (compat.has_process_group() or _has_no_size(args)):
             # Another rank, or `set_`, may fill it unrecorded, so a replay takes it as it is.
             return None
+        if getattr(function, "__module__", None) == _COLLECTIVES and _RECEIVES.match(name):
+            recording.take_as_given(tensors_in(args[:1]))
         if not torch.is_grad_enabled() and self.note_custom_function():
             return None
         site = call_sites.here(3)

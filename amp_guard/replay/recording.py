@@ -295,6 +295,12 @@ class Recording:
             call.writes += (_storage_of(owner)[0],)
             call.written += (owner,)
 
+    def take_as_given(self, tensors: list[Tensor]) -> None:
+        """Another rank is about to fill these, which a replay of their making would not do."""
+        for tensor in tensors:
+            if not tensor.requires_grad:
+                self._made.pop(id(tensor), None)
+
     def note_test(self, tensor: Tensor, mark: Literal["tested", "validated"] = "tested") -> None:
         slot = self.reference(tensor)
         calls = [slot.call] if isinstance(slot, Slot) else []
