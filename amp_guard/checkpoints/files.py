@@ -18,6 +18,7 @@ _OWN_SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt")
 # Token files, archives and other pickles have these too.
 _COMMON_SUFFIXES = (".bin", ".tar", ".pkl")
 _SUFFIXES = _OWN_SUFFIXES + _COMMON_SUFFIXES
+_DUMP_FILES = ("incident.json", "stack.txt")
 
 
 @dataclass
@@ -81,7 +82,7 @@ def _search(top: Path) -> CheckpointFiles:
             with parsing(folder):
                 # Hidden ones are tools' own: `.git`, `.cache`, and the `._` files of macOS.
                 entries = sorted(e for e in folder.iterdir() if not e.name.startswith("."))
-                pending += reversed([entry for entry in entries if entry.is_dir()])
+                pending += reversed([e for e in entries if e.is_dir() and not _is_dump(e)])
                 found.paths += _files_among([entry for entry in entries if not entry.is_dir()])
         except DumpError as error:
             if folder is top:
@@ -94,6 +95,11 @@ def _search(top: Path) -> CheckpointFiles:
     by_target = {os.path.realpath(p): p for p in sorted(found.paths, key=Path.is_symlink)[::-1]}
     found.paths = sorted(by_target.values())
     return found
+
+
+def _is_dump(folder: Path) -> bool:
+    """The guard writes its dumps beside the checkpoints, and they hold bad values on purpose."""
+    return all(os.path.exists(folder / name) for name in _DUMP_FILES)
 
 
 def _files_among(entries: list[Path]) -> set[Path]:

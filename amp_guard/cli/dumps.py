@@ -4,8 +4,6 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from amp_guard.vocabulary.errors import DumpError
-
 if TYPE_CHECKING:
     from amp_guard.evidence.dump import Dump
 
@@ -19,13 +17,6 @@ DumpPath = Annotated[
 
 def open_dump(path: str) -> "Dump":
     from amp_guard.evidence.dump import load_dump
-    from amp_guard.evidence.dump_listing import holds_dumps, list_dumps
+    from amp_guard.evidence.dump_listing import one_dump
 
-    if holds_dumps(path):
-        failures = list_dumps(path).failures
-        if len(failures) > 1:
-            raise DumpError(
-                f"{path}: holds {len(failures)} failures; name one, such as {failures[-1].best}"
-            )
-        return load_dump(failures[0].best)
-    return load_dump(path)
+    return load_dump(one_dump(path))

@@ -41,12 +41,32 @@ def holds_dumps(path: Address) -> bool:
         return folder.kind() == "directory" and not _looks_like_dump(folder)
 
 
-def list_dumps(folder: Address) -> Listing:
+def one_dump(path: Address) -> Address:
+    """`path`, or in a folder with one failure, the dump of the rank where it was born."""
+    if not holds_dumps(path):
+        return path
+    failures = list_dumps(path).failures
+    if len(failures) > 1:
+        raise DumpError(
+            f"{path}: holds {len(failures)} failures; name one, such as {failures[-1].best}"
+        )
+    return failures[0].best
+
+
+def dumps_beside(dump: Address) -> dict[int, Location]:
+    """By rank, those of the same failure in the same folder."""
+    own = locate(dump)
+    failures = list_dumps(own.parent, depth=1).failures
+    same = (f.dumps for f in failures if own.name in [each.name for each in f.dumps.values()])
+    return next(same, {})
+
+
+def list_dumps(folder: Address, depth: int = _DEPTH) -> Listing:
     """Raises `DumpError` if there is no dump in the folder, or none that can be read."""
     found: list[tuple[Writer, Location, Incident]] = []
     unreadable = []
     with reading(folder):
-        paths = _dump_folders(locate(folder), _DEPTH)
+        paths = _dump_folders(locate(folder), depth)
     for path in paths:
         try:
             incident, header = read_incident(dump_folder(path))

@@ -3,14 +3,14 @@
 import argparse
 import json
 import pickle
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
+
+from tests.processes import python
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -45,6 +45,12 @@ def test_subfolders_are_searched_and_litter_is_not(cli):
     assert "3 tensors in 3 files" in outcome.out
 
 
+def test_a_dump_among_the_checkpoints_is_read_only_if_it_is_named(cli, overflow):
+    put("model.pt", {"weight": torch.ones(1)})
+    assert "1 tensor in 1 file" in cli("scan", ".").out
+    assert cli("scan", overflow).code == 1
+
+
 def test_a_file_that_cannot_be_read_hides_no_other_and_is_never_clean(cli):
     put("run/1/model.pt", {"weight": NAN})
     put("run/tokens.bin", bytes(range(200)))
@@ -75,23 +81,24 @@ def test_the_index_of_a_format_that_was_not_downloaded_is_no_fault(cli):
 
 
 SHARDED = """
-import sys, torch, torch.distributed as dist, torch.distributed.checkpoint as dcp
+import torch, torch.distributed as dist, torch.distributed.checkpoint as dcp
 from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
-rank = int(sys.argv[1])
-dist.init_process_group("gloo", store=dist.FileStore("store", 2), rank=rank, world_size=2)
-whole = torch.ones(5, 4)
-whole[0, 0], whole[4, 1], whole[4, 3] = torch.nan, torch.nan, -torch.inf
-mesh = init_device_mesh("cpu", (2,))
-state = {str(dim): distribute_tensor(whole, mesh, [Shard(dim)]) for dim in (0, 1)}
-dcp.save({"model": {**state, "replicated": whole}}, checkpoint_id="sharded")
-torch.save(state, f"rank{rank}.pt")
-dist.destroy_process_group()
+def save(rank):
+    dist.init_process_group("gloo", store=dist.FileStore("store", 2), rank=rank, world_size=2)
+    whole = torch.ones(5, 4)
+    whole[0, 0], whole[4, 1], whole[4, 3] = torch.nan, torch.nan, -torch.inf
+    mesh = init_device_mesh("cpu", (2,))
+    state = {str(dim): distribute_tensor(whole, mesh, [Shard(dim)]) for dim in (0, 1)}
+    dcp.save({"model": {**state, "replicated": whole}}, checkpoint_id="sharded")
+    torch.save(state, f"rank{rank}.pt")
+    dist.destroy_process_group()
+torch.multiprocessing.start_processes(save, nprocs=2, start_method="fork")
 """
 
 
 def test_the_shards_of_two_ranks_are_counted_as_one_tensor(cli):
-    ranks = [subprocess.Popen([sys.executable, "-c", SHARDED, rank]) for rank in "01"]
-    assert [rank.wait(240) for rank in ranks] == [0, 0]
+    job = python("-c", SHARDED)
+    assert job.returncode == 0, job.stderr
     for path in "sharded", "sharded/.metadata", "sharded/__1_0.distcp":
         result = cli("scan", path, "--json").json
         assert {

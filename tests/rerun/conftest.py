@@ -2,14 +2,16 @@ import gc
 
 import pytest
 
-from tests.cli.conftest import cli, process
+from tests.cli.conftest import cli
 
-__all__ = ["cli", "process"]
+__all__ = ["cli"]
 
 
 @pytest.fixture(autouse=True)
 def _in_a_sandbox(sandbox):
     gc.collect()
+    # These tests collect often, and need not look through what earlier ones have imported.
+    gc.freeze()
     yield
     # Checkpoints are kept until the error that stopped the run has been freed.
     gc.collect()

@@ -289,3 +289,17 @@ def test_the_debugger_may_be_asked_for_by_a_guard_inside(monkeypatch):
     dump, stops = failed(train), note_breakpoints(monkeypatch)
     assert_fails_alike(amp_guard.check(debugger=True)(train), dump)
     assert len(stops) == 1
+
+
+def test_a_folder_with_one_failure_serves_as_its_dump():
+    dump = failed(train)
+    again = failed(train, from_dump="amp_guard_dumps", dump_dir="again", recover=2)
+    assert again.incident.headline == dump.incident.headline
+
+
+def test_a_finite_step_is_no_mend_if_the_harm_was_finite(caplog):
+    dump = failed(train)
+    file = dump.path / "incident.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"harm": "spike"}))
+    assert stopped(partial(train, MENDED), dump) == 0
+    assert "compare the loss" in caplog.text and "is now finite" not in caplog.text

@@ -3,13 +3,15 @@
 import re
 import runpy
 import shlex
+import shutil
 import sys
 from pathlib import Path
 
 import pytest
 
 import amp_guard
-from tests.distributed.jobs import launch
+from tests.cli.conftest import SETTINGS
+from tests.processes import python
 from tests.rerun.loops import failed, refused, stopped, train
 from tests.support import assert_same
 
@@ -23,7 +25,7 @@ def checkpoints(folder):
 
 
 @pytest.mark.parametrize("name", ["plain", "lit", "hf"])
-def test_the_same_failure_and_then_a_finite_step(name, cli, process, tmp_path, caplog, monkeypatch):
+def test_the_same_failure_and_then_a_finite_step(name, cli, tmp_path, caplog, monkeypatch):
     script = SCRIPTS / f"{name}.py"
     assert cli("run", script, SEED, BROKEN).code == 1
     (folder,) = tmp_path.rglob("step-*")
@@ -31,8 +33,9 @@ def test_the_same_failure_and_then_a_finite_step(name, cli, process, tmp_path, c
     assert first.incident.step > 0 and before
 
     # Another seed, so that nothing comes out the same unless the dump has put it back.
-    again = process("run", "--set", f"from_dump={folder}", script, OTHER_SEED, BROKEN)
-    assert again.code == 1 and first.incident.headline in again.err, again.err
+    command = "run", "--set", f"from_dump={folder}", script, OTHER_SEED, BROKEN
+    again = python("-m", "amp_guard", *command)
+    assert again.returncode == 1 and first.incident.headline in again.stderr, again.stderr
     second = amp_guard.load_dump(f"{folder}-2")
     assert second.incident.found_by == "trace"
     for field in ("op", "module", "line", "epoch", "batch_index", "samples", "loss_scale"):
@@ -60,14 +63,15 @@ def test_the_message_prints_a_command_that_works(cli, tmp_path):
 
 
 def test_ranks_keep_their_shards_and_one_ddp_rank_runs_alone(tmp_path, caplog):
-    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    code, errors = launch([*torchrun, "--nproc-per-node=2", SCRIPTS / "ranks.py"], tmp_path)
-    assert code == 0, errors[-6000:]
+    job = python(SCRIPTS / "ranks.py", env=SETTINGS)
+    assert job.returncode == 0, job.stderr[-6000:]
 
     dumps = [amp_guard.load_dump(folder) for folder in tmp_path.glob("ddp/*rank-?")]
     born, other = sorted(dumps, key=lambda dump: dump.incident.rank != dump.writer.rank)
-    again = failed(train, from_dump=born.path)
+    again = failed(train, from_dump=other.path)
     assert_same(again.tensors["input 0"], born.tensors["input 0"])
+    for folder in tmp_path.glob(f"ddp/{born.path.name}*"):
+        shutil.rmtree(folder)
     assert stopped(train, other) == 0 and "use that rank's dump" in caplog.text
 
     sharded = amp_guard.load_dump(next(tmp_path.glob("fsdp/*rank-0")))

@@ -44,6 +44,8 @@ class Report:
                 say(f"the dump holds no {part} from before the step, so {_INSTEAD[part]}: {reason}")
         for gap in saved.gaps:
             self.doubt(gap)
+        if incident.harm in ("spike", "alert"):
+            self.doubt("the step was finite in the run that failed too: compare the loss")
         if saved.compiled:
             say = self.doubt if incident.op is None else self.differ
             say("the step was compiled, and runs eagerly here, with other rounding and dropout")

@@ -1,13 +1,12 @@
 """The dump that `from_dump` names, and the options under which its step runs."""
 
 import dataclasses
-import re
 
 import torch.distributed as dist
 
 from amp_guard.evidence import dump_step as parts
 from amp_guard.evidence.dump import Dump, load_dump
-from amp_guard.evidence.location import locate
+from amp_guard.evidence.dump_listing import dumps_beside, one_dump
 from amp_guard.vocabulary.errors import DumpError, OptionError
 from amp_guard.vocabulary.options import GuardConfig, make_config
 
@@ -18,7 +17,7 @@ _NO_STEP = 10**15, 10**15 + 1
 
 def load_source(address: str) -> Dump:
     """Raises `DumpError` if its step cannot be run again."""
-    dump = load_dump(address)
+    dump = load_dump(one_dump(address))
     saved = dump.stored_step.saved
     if not saved.batches:
         reason = saved.omitted.get(parts.BATCHES, "none was seen")
@@ -36,12 +35,12 @@ def load_source(address: str) -> Dump:
 
 
 def of_this_rank(dump: Dump) -> Dump:
-    """In a job of the same size, each rank takes the dump that it wrote."""
-    if not runs_all_ranks(dump) or dist.get_rank() == dump.writer.rank:
+    """In a job of the same size, the dump that this rank wrote. Else that of the rank at fault."""
+    rank = dist.get_rank() if runs_all_ranks(dump) else dump.incident.rank
+    if rank == dump.writer.rank or dump.writer.world_size == 1:
         return dump
-    folder = locate(dump.incident.dump or dump.path)
-    name = re.sub(r"-rank-\d+", f"-rank-{dist.get_rank()}", folder.name)
-    return dump if (folder.parent / name).kind() is None else load_source(str(folder.parent / name))
+    other = dumps_beside(dump.incident.dump or dump.path).get(rank)
+    return dump if other is None else load_source(str(other))
 
 
 def runs_all_ranks(dump: Dump) -> bool:
@@ -56,7 +55,7 @@ def options_for(config: GuardConfig, dump: Dump, *, checking: bool) -> GuardConf
     default = GuardConfig()
     unset = (key for key in _FROM_THE_DUMP if getattr(config, key) == getattr(default, key))
     taken = {key: dump.options[key] for key in unset if key in dump.options}
-    fixed = {"depth": "op", "level": 0, "skip_bad_steps": 0, "steps": None}
+    fixed = {"depth": "op", "level": 0, "skip_bad_steps": 0, "recover": 0, "steps": None}
     try:
         return make_config(config, taken | fixed)
     except OptionError as error:

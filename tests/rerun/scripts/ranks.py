@@ -41,14 +41,18 @@ def shards(model, optimizer):
     return [getattr(tensor, "_local_tensor", tensor) for tensor in [*model.parameters(), *state]]
 
 
-dist.init_process_group("gloo")
-for kind in ("ddp", "fsdp"):
-    first, *trained = fail(kind, 4)
-    assert first.incident.step > 0
-    fresh = build(kind, 5)
-    first.restore(*fresh)
-    torch.testing.assert_close(shards(*fresh), shards(*trained), rtol=0, atol=0)
-    second, *_ = fail(kind, 6, from_dump=f"{kind}/step-{first.incident.step}-rank-0")
-    assert second.incident.headline == first.incident.headline
-    torch.testing.assert_close(second.tensors.get("input 0"), first.tensors.get("input 0"))
-dist.destroy_process_group()
+def work(rank):
+    dist.init_process_group("gloo", store=dist.FileStore("store", 2), rank=rank, world_size=2)
+    for kind in ("ddp", "fsdp"):
+        first, *trained = fail(kind, 4)
+        assert first.incident.step > 0
+        fresh = build(kind, 5)
+        first.restore(*fresh)
+        torch.testing.assert_close(shards(*fresh), shards(*trained), rtol=0, atol=0)
+        second, *_ = fail(kind, 6, from_dump=f"{kind}/step-{first.incident.step}-rank-0")
+        assert second.incident.headline == first.incident.headline
+        torch.testing.assert_close(second.tensors.get("input 0"), first.tensors.get("input 0"))
+    dist.destroy_process_group()
+
+
+torch.multiprocessing.start_processes(work, nprocs=2, start_method="fork")
