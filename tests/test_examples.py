@@ -1,13 +1,12 @@
 import re
 import runpy
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 
 import amp_guard
+from tests.processes import python
 
 ROOT = Path(__file__).parents[1]
 pytestmark = pytest.mark.usefixtures("sandbox")
@@ -75,8 +74,7 @@ def test_the_plain_loop_survives_its_corrupt_batch(capsys, caplog):
     ("overrides", "code"), [([], 1), (["guard.level=Warn", "guard.skipped_ops=[log]"], 0)]
 )
 def test_lightning_with_hydra(overrides, code):
-    command = [sys.executable, ROOT / "examples/lightning_hydra.py", "+guard=default", *overrides]
-    run = subprocess.run(command, capture_output=True, text=True, timeout=200)
+    run = python(ROOT / "examples/lightning_hydra.py", "+guard=default", *overrides)
     assert run.returncode == code, run.stderr
     assert "every label is ignore_index" in run.stdout + run.stderr
 

@@ -1,11 +1,10 @@
 """The how-to page's commands run in order, and print what the page shows."""
 
-import os
 import re
 import shlex
-import subprocess
-import sys
 from pathlib import Path
+
+from tests.processes import python
 
 PAGE = Path(__file__).parents[1] / "docs" / "how-to-fix-a-failed-run.md"
 
@@ -16,17 +15,11 @@ def run(session, folder):
     program, *arguments = shlex.split(command.removeprefix("$ "))
     launcher = {"amp-guard": ["-m", "amp_guard"], "python": []}[program]
     typed = "".join(f"{line[6:]}\n" for line in lines if line.startswith("(Pdb) "))
-    done = subprocess.run(
-        [sys.executable, *launcher, *arguments],
-        cwd=folder,
-        env=os.environ | {"PWD": str(folder), "PYTHONBREAKPOINT": ""},
-        input=typed,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-    )
+    env = {"PWD": str(folder), "PYTHONBREAKPOINT": ""}
+    done = python(*launcher, *arguments, cwd=folder, env=env, typed=typed)
+    printed = done.stdout + done.stderr
     for line in lines:
-        assert line.startswith("(Pdb) ") or line.removeprefix("... ") in done.stdout, done.stdout
+        assert line.startswith("(Pdb) ") or line.removeprefix("... ") in printed, printed
     return done.returncode
 
 

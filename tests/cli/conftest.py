@@ -10,6 +10,7 @@ import pytest
 
 from amp_guard.cli import main
 from tests.evidence.failures import dump_of
+from tests.processes import python
 
 # Ranks talk over the loopback interface only, and no colour is forced on the output.
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
@@ -50,18 +51,23 @@ def overflow(_overflow, tmp_path) -> Path:
 
 @pytest.fixture
 def process(tmp_path):
-    """Runs `amp-guard ARGS` as a process, in the test's folder."""
+    """Runs `amp-guard ARGS` as a process, in the test's folder.
 
-    def run(*args, launcher=("-m", "amp_guard")):
-        command = [sys.executable, *launcher, *map(str, args)]
-        done = subprocess.run(
-            command,
-            cwd=tmp_path,
-            env=os.environ | SETTINGS,
-            capture_output=True,
-            text=True,
-            timeout=240,
-        )
+    With a `launcher`, Python starts afresh, so the libraries are imported under the guard.
+    """
+
+    def run(*args, launcher=None):
+        if launcher is None:
+            done = python("-m", "amp_guard", *args, cwd=tmp_path, env=SETTINGS)
+        else:
+            done = subprocess.run(
+                [sys.executable, *launcher, *map(str, args)],
+                cwd=tmp_path,
+                env=os.environ | SETTINGS,
+                capture_output=True,
+                text=True,
+                timeout=240,
+            )
         return Outcome(done.returncode, done.stdout, done.stderr)
 
     return run

@@ -9,6 +9,7 @@ import pytest
 
 from amp_guard import load_dump
 
+AFRESH = "-m", "amp_guard"
 TORCHRUN = (
     *("-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"),
     *("--nproc-per-node", "2", "-m", "amp_guard"),
@@ -33,7 +34,7 @@ def finished(folder):
 
 
 def test_a_plain_loop_stops_with_the_message_and_a_dump(process, tmp_path):
-    outcome = process("run", "plain.py", "--loud")
+    outcome = process("run", "plain.py", "--loud", launcher=AFRESH)
     (dump,) = dumps(tmp_path)
     assert (outcome.code, outcome.out) == (1, "")
     assert dump.message.startswith(HEADLINE.format(0))
@@ -64,7 +65,7 @@ def test_a_scripts_own_exit_status_is_kept(cli, tmp_path):
 
 def test_lightning_needs_no_callback(process, tmp_path):
     pytest.importorskip("pytorch_lightning")
-    outcome = process("run", "fit.py", 2)
+    outcome = process("run", "fit.py", 2, launcher=AFRESH)
     # Lightning kills the first process if it sees that the second has already failed.
     assert outcome.code in (1, -signal.SIGKILL)
     assert "float16 overflow in net.gate at step 2 (forward, rank 1)" in outcome.err
