@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 import amp_guard
 from amp_guard import measure
 from amp_guard.core.recovery import Recovery, budget
+from amp_guard.hooks import compat, model_tree
 from tests.distributed.worker import main, weights
 from tests.recovery import runs
 
@@ -26,17 +27,24 @@ def wrap(kind):
     return fully_shard(model, mesh=mesh)
 
 
-def repair(kind, fault, deferred=False, each_step=False, is_short=False, **options):
+def repair(kind, fault, at=9, deferred=False, each_step=False, is_short=False, **options):
     """Only the last rank has the fault."""
     model, is_last = wrap(kind), dist.get_rank() == dist.get_world_size() - 1
-    data = runs.batches(14, seed=dist.get_rank())
+    data = runs.batches(at + 4, seed=dist.get_rank())
+    if fault == "label" and is_last:
+        data[at][1][7] = -1e6
     if fault == "batch" and is_last:
-        runs.with_nan(data, 9)
+        runs.with_nan(data, at)
     if fault == "overflow":
         data = runs.outgrowing_float16(data[:5], 2 if is_last else math.inf)
-    bad = {"update": [9], "updates": [9, 11]}.get(fault, []) if is_last else []
+    bad = {"update": [at], "updates": [at, at + 2]}.get(fault, []) if is_last else []
     optimizer, guard = runs.Glitching(model.parameters(), bad), runs.guard(**options)
     dtype, raised = torch.float16 if fault == "overflow" else None, False
+
+    def flip_a_bit(step):
+        if (fault, step, is_last) == ("weight", at, True):
+            compat.local(model_tree.unwrap(model)[1].weight).detach().numpy()[5] *= 2.0**16
+
     with contextlib.ExitStack() as stack:
         if deferred:
             stack.enter_context(measure.defer_on_cpu())
@@ -44,9 +52,8 @@ def repair(kind, fault, deferred=False, each_step=False, is_short=False, **optio
             stack.enter_context(mock.patch.object(budget, "free_host_bytes", lambda: 0))
         try:
             with contextlib.nullcontext() if each_step else guard:
-                runs.train(
-                    model, data, optimizer, dtype, block=(lambda: guard) if each_step else None
-                )
+                block = (lambda: guard) if each_step else None
+                runs.train(model, data, optimizer, dtype, before=flip_a_bit, block=block)
         except amp_guard.NumericsError:
             raised = True
     slots = guard.run.listener(Recovery).snapshots._slots
@@ -57,7 +64,11 @@ def repair(kind, fault, deferred=False, each_step=False, is_short=False, **optio
         "host_bytes": sum(slot.snapshot.nbytes for slot in slots),
         "weights": weights(model),
     }
-    if guard.incidents and guard.incidents[-1].remedy in ("skip", "rollback"):
+    if fault is None:
+        plain = wrap(kind)
+        runs.train(plain, data, runs.Glitching(plain.parameters()))
+        result["expected"] = weights(plain)
+    elif guard.incidents and guard.incidents[-1].remedy in ("skip", "rollback"):
         last = guard.incidents[-1]
         start = last.step if last.remedy == "skip" else runs.went_back_to(last)
         # The ranks hear of a bad update in the step after it, which they drop.

@@ -11,6 +11,8 @@ KINDS = pytest.mark.parametrize("kind", ["ddp", "fsdp"])
 SCENARIOS = {
     "healthy": {"fault": None},
     "batch": {"fault": "batch"},
+    "label": {"fault": "label", "at": 17},
+    "weight": {"fault": "weight"},
     "update": {"fault": "update"},
     "deferred": {"fault": "update", "deferred": True},
     "each step": {"fault": "update", "each_step": True},
@@ -42,6 +44,8 @@ def job(tmp_path_factory):
     ("name", "remedy"),
     [
         ("batch", "skip"),
+        ("label", "skip"),
+        ("weight", "rollback"),
         ("update", "rollback"),
         ("deferred", "rollback"),
         ("each step", "rollback"),
@@ -49,7 +53,7 @@ def job(tmp_path_factory):
 )
 def test_one_ranks_fault_is_repaired_by_both(job, kind, name, remedy):
     first, second = job[f"{kind} {name}"]
-    assert first["remedies"] == second["remedies"] == [[9, remedy]]
+    assert first["remedies"] == second["remedies"] == [[SCENARIOS[name].get("at", 9), remedy]]
     assert first["weights"] == second["weights"] == first["expected"]
     assert not (first["raised"] or second["raised"])
 
@@ -77,7 +81,12 @@ def test_if_one_rank_has_no_room_neither_rolls_back(job, kind):
         assert "keeps no snapshots" in rank["notices"][0]
 
 
+@KINDS
+def test_a_healthy_run_is_not_changed(job, kind):
+    for rank in job[f"{kind} healthy"]:
+        assert not rank["remedies"] and rank["weights"] == rank["expected"]
+
+
 def test_snapshots_stay_sharded(job):
     whole, shards = job["ddp healthy"], job["fsdp healthy"]
-    assert not any(rank["remedies"] for rank in whole + shards)
     assert all(0 < rank["host_bytes"] < 0.6 * whole[0]["host_bytes"] for rank in shards)
