@@ -12,6 +12,8 @@ def unhandled(failures: list[Failure], step: Step) -> list[Failure]:
     kept = []
     if step.is_left_open and _has_tested_a_bad_loss(failures):
         failures = [f for f in failures if f.kind not in (FailureKind.LOSS, FailureKind.GRADIENT)]
+    elif step.is_left_open and step.recording.tested_gradients:
+        failures = [f for f in failures if f.kind is not FailureKind.GRADIENT]
     for failure in failures:
         if step.abandoned and _has_tested_a_bad_loss([failure]):
             continue

@@ -176,6 +176,8 @@ class Recording:
         """The last call of `autograd.grad`."""
         self.last_tested: tuple[Slot, Tensor | None] | None = None
         """The last result that the loop tested for NaN, with its value if that is one number."""
+        self.tested_gradients = False
+        """Since the last backward, the loop has tested a gradient, or a number such as its norm."""
         self.exports: list[RecordedCall] = []
         """The last calls that handed a non-finite value to Python or NumPy."""
         self.models: list[RecordedCall] = []
@@ -243,7 +245,7 @@ class Recording:
 
     def add_backward(self, function: Any, args: Any, kwargs: Any, site: Site) -> None:
         call = self.add(function, "backward", args, kwargs, site)
-        call.is_backward = True
+        call.is_backward, self.tested_gradients = True, False
         if self._edges and args and type(args[0]) in (list, tuple):
             roots = call.arguments[0][0] = list(call.arguments[0][0])
             for index, root in enumerate(args[0]):
@@ -306,6 +308,8 @@ class Recording:
         calls = [slot.call] if isinstance(slot, Slot) else []
         if isinstance(slot, Slot) and mark == "tested":
             self.last_tested = slot, tensor.detach() if tensor.numel() == 1 else None
+        if mark == "tested" and _may_be_of_gradients(tensor, slot):
+            self.tested_gradients = True
         while calls:
             call = calls.pop()
             if not (getattr(call, mark) or call.dropped):
@@ -537,6 +541,14 @@ class Recording:
             call.storages.append(storage)
         call.inputs.append((tensor, compat.version(tensor)))
         return tensor
+
+
+def _may_be_of_gradients(tensor: Tensor, reference: Reference) -> bool:
+    """The norm that clipping returns is not recorded, so any number counts that no model made."""
+    if isinstance(reference, Slot):
+        call = reference.call
+        return call.gradient_of is not None or (tensor.numel() == 1 and not call.from_model)
+    return isinstance(reference, GradientOf) or tensor.numel() == 1
 
 
 def _storage_of(tensor: Tensor) -> tuple[Hashable, int]:

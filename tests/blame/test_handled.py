@@ -157,6 +157,41 @@ def test_a_last_batch_that_the_loop_drops_is_no_harm():
     assert guard.incidents == []
 
 
+def clipped_norm(model):
+    return nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+
+
+@pytest.mark.parametrize(
+    "is_good",
+    [
+        lambda model: clipped_norm(model).isfinite(),
+        lambda model: math.isfinite(clipped_norm(model).item()),
+        lambda model: all(p.grad.isfinite().all() for p in model.parameters()),
+        lambda model: torch.stack([p.grad.norm() for p in model.parameters()]).isfinite().all(),
+    ],
+)
+def test_a_block_may_end_on_gradients_that_the_loop_has_refused(is_good):
+    model, guard = net(), amp_guard.check()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    for x, y in batches(4, {1: BACKWARD, 3: BACKWARD}):
+        with guard:
+            optimizer.zero_grad()
+            F.mse_loss(model(x), y).backward()
+            if is_good(model):
+                optimizer.step()
+    assert guard.incidents == []
+    assert not is_good(model)
+    assert all(p.isfinite().all() for p in model.parameters())
+
+
+def test_a_test_of_the_loss_does_not_excuse_the_gradients_that_a_block_leaves():
+    model, ((x, y),) = net(), batches(1, {0: BACKWARD})
+    with pytest.raises(amp_guard.NumericsError) as raised, amp_guard.check():
+        (loss := F.mse_loss(model(x), y)).backward()
+        assert loss.detach().isfinite()
+    assert raised.value.incident.phase == "backward"
+
+
 def test_a_loop_that_drops_step_after_step_is_told():
     model, ((x, y),) = net(), batches(1, {0: FORWARD})
     with amp_guard.check() as guard:
