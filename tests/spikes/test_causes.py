@@ -194,9 +194,10 @@ def test_attention_logits_that_are_huge_from_the_start_and_stay_so_are_no_incide
     [
         (varied_runs.rate_jumps, 4),
         (varied_runs.weight_is_corrupted, 12),
+        (varied_runs.weight_is_corrupted, 502),
         (varied_runs.state_is_corrupted, 2),
     ],
-    ids=["rate times 30", "a rescaled classifier", "one momentum buffer"],
+    ids=["rate times 30", "a rescaled classifier", "a wiped head", "one momentum buffer"],
 )
 def test_a_mild_fault_in_another_model_is_named(kind, seed):
     run, fault, _ = kind(seed, True)

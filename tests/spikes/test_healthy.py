@@ -53,13 +53,19 @@ def new_head(run):
     run.model[-1].reset_parameters()
 
 
+def new_bias(run):
+    with torch.no_grad():
+        run.model[-1].bias.fill_(-1.0)
+
+
 def schedule_restarts(run):
     multiply_rate(0.01)(run)
     run.at(FAULT + 10, multiply_rate(100))
 
 
 @pytest.mark.parametrize(
-    "bump", [new_task, hard_batch, new_loss_term, noisy_reward, new_head, schedule_restarts]
+    "bump",
+    [new_task, hard_batch, new_loss_term, noisy_reward, new_head, new_bias, schedule_restarts],
 )
 def test_a_bump_is_tried_and_is_no_incident(bump, replays):
     plain = Run(data(100), optimizer=adam).at(FAULT, bump).train()

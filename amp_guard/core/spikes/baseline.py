@@ -47,8 +47,8 @@ class Baseline:
             return self
         caution, level = WINDOW / len(self.losses), median(self.losses)
         start = level + caution * max(map(abs, self.losses))
-        norms = {"norm": median(self.norms), "highest_norm": caution * max(self.norms)}
-        return dataclasses.replace(self, level=level, start=start, **norms)
+        norm, highest = median(self.norms), caution * max(self.norms)
+        return dataclasses.replace(self, level=level, start=start, norm=norm, highest_norm=highest)
 
     def bar(self, share: float) -> float:
         """The rise that undoes this share of the progress. A ratio would not do: a loss that has

@@ -139,6 +139,10 @@ class Inquiry:
             return None
         else:
             change = self._own_change
+        # With a cause at hand, less harm is enough.
+        corrupt = [each for each in self._written if not each[0].is_deliberate]
+        if corrupt and self.weights_are_good is False:
+            return verdicts.corruption(self._context, change, corrupt)
         if change.rise < bar(HARMFUL) and not reading.has_leapt:
             # Such a weight is harm even if a probe misses it, as one may a row of an embedding.
             blown_up = [each for each in self._written if each[0].is_blown_up]

@@ -172,10 +172,12 @@ class StateLog:
             for version, old, key in zip(versions, last.versions, last.ids, strict=True)
         ]
         changed = np.flatnonzero((now != last.peaks) | seen).tolist()
-        wiped = not now[changed].any()
+        wiped, typical = not now[changed].any(), np.median(last.peaks)
         for index in changed:
             old, new = last.peaks[index], now[index]
-            is_ordinary = new <= _MARGIN * old or (new <= last.peak < math.inf and not old)
+            is_ordinary = new <= _MARGIN * max(old, typical) or (
+                new <= last.peak < math.inf and not old
+            )
             evidence = (
                 f"its peak went from {figure(old)} to {figure(new)} after the update of step "
                 f"{last.step:,}, so no update did this"
