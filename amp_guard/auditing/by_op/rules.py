@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -65,6 +65,8 @@ class ShadowedOp:
     """Its own, if its result is narrow."""
     redo: Callable[[], Tensor]
     """Its result in float32 from the real inputs, which leaves out the error that they bring."""
+    label: str | None = None
+    """What to call it, if `output` is only a part of its work."""
 
     @property
     def is_learnt(self) -> bool:
@@ -221,9 +223,9 @@ def _stalled_sum(op: ShadowedOp) -> Suspect | None:
         return _stall(op, own, None, evidence) if itself.error >= _LARGE else None
     totals = (each for each in op.inputs if op.place in each.history.path)
     total = next((each for each in totals if each.real.shape == op.output.real.shape), None)
-    if total is None or own.count < _MANY_ADDITIONS or (lost := _share_lost(op, total)) < 0.25:
+    if total is None or own.passes < _MANY_ADDITIONS or (lost := _share_lost(op, total)) < 0.25:
         return None
-    return _stall(op, own, lost, f"after {own.count:,} additions {evidence}")
+    return _stall(op, own, lost, f"after {own.passes:,} additions {evidence}")
 
 
 def _share_lost(op: ShadowedOp, total: Operand) -> float:
@@ -246,7 +248,23 @@ def _stall(op: ShadowedOp, own: Rounding, lost: float | None, evidence: str) -> 
     )
 
 
+def _inner_difference(op: ShadowedOp) -> ShadowedOp | None:
+    """A loss averages errors away, so one of values with a large offset is judged before that."""
+    if not (op.name in _CANCELS and op.name.endswith("_loss") and _has_crowded_input(op)):
+        return None
+    left, right = op.inputs[:2]
+    real, exact = widen(left.real) - widen(right.real), left.exact - right.exact
+    output = Operand(real, exact, op.output.history)
+    return replace(op, output=output, label=f"the subtraction in {op.name}")
+
+
+def _has_crowded_input(op: ShadowedOp) -> bool:
+    gaps = (each.gap for each in op.inputs if each.shadow is not None)
+    return any(is_crowded(gap.exact, gap.distance) for gap in gaps)
+
+
 def _cancellation(op: ShadowedOp) -> Suspect | None:
+    op = _inner_difference(op) or op
     history, error = op.output.history, op.output.gap.error
     if error < _LARGE or op.name not in _CANCELS:
         return None
@@ -300,8 +318,7 @@ def _is_avoidable(op: ShadowedOp, path: list[Rounding]) -> bool:
     """Otherwise a subtraction only shows the rounding of a good prediction, or of its target."""
     if any(_LOSS_ARITHMETIC.search(name) for name in (*(each.op for each in path), op.name)):
         return True
-    gaps = (each.gap for each in op.inputs if each.shadow is not None)
-    return len(op.inputs) == 1 or any(is_crowded(gap.exact, gap.distance) for gap in gaps)
+    return len(op.inputs) == 1 or _has_crowded_input(op)
 
 
 def overflow_in(op: ShadowedOp) -> tuple[Rounding, float] | None:
@@ -331,7 +348,7 @@ def _hidden_overflow(op: ShadowedOp) -> Suspect | None:
 
 def _effect(op: ShadowedOp) -> str:
     error = figure(round(100 * op.output.gap.error))
-    return f"the result of {op.name}{line_of(op.place)} is {error}% off float32's"
+    return f"the result of {op.label or op.name}{line_of(op.place)} is {error}% off float32's"
 
 
 def _in_order(history: History) -> list[Rounding]:

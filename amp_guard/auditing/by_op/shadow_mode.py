@@ -188,10 +188,10 @@ class ShadowMode(WatchingMode):
         history = History.joined(each.history for each in call.inputs)
         output, rounding = Operand(real, wide, history), None
         if real.dtype in NARROW:
-            count = history.path[place].count + 1 if place in history.path else 1
+            passes = history.path[place].passes + 1 if place in history.path else 1
             error, distance = output.gap[2:]
             rounding = history.path[place] = Rounding(
-                place, site, call.info.name, real.dtype, error, distance, self.followed, count
+                place, site, call.info.name, real.dtype, error, distance, self.followed, passes
             )
         if _is_product(call.name):
             own = {place: rounding} if rounding and rules.has_offset(real) else {}

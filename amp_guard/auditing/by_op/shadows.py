@@ -64,7 +64,7 @@ class Rounding(NamedTuple):
     distance: float
     number: int
     """Of the op in its run."""
-    count: int = 1
+    passes: int = 1
     """How often the value has passed this place."""
     before_product: bool = False
     """It is a matrix product, or comes before one: part of the model's ordinary rounding."""
