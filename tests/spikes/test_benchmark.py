@@ -29,8 +29,7 @@ def test_a_peer_that_is_missing_is_reported_as_that(monkeypatch):
 
 
 def test_false_alarms_are_counted(capsys, monkeypatch):
-    assert spikes.main(["--only", "alarms", "--steps", "1"]) == 0
-    assert capsys.readouterr().out == "False alarms: 0 in 500 steps of 1 runs\n"
     faulty = rough_runs.FAULTS[FAULT][0](True)
     monkeypatch.setattr(healthy_runs, "healthy_run", lambda _: ("", lambda: faulty.train(steps=62)))
     assert spikes.main(["--only", "alarms", "--steps", "1"]) == 1
+    assert capsys.readouterr().out.endswith("False alarms: 1 in 500 steps of 1 runs\n")

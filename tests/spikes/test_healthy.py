@@ -11,6 +11,7 @@ import amp_guard
 from amp_guard import GuardWarning, measure
 from amp_guard.core.spikes import experiments, track
 from amp_guard.core.spikes.state_log import StateLog
+from benchmarks import spikes
 from tests.core.test_host_cost import calls_in
 from tests.spikes.runs import FAULT, Run, adam, data, multiply_rate, perceptron, with_bad_rows
 from tests.spikes.test_causes import attending
@@ -89,6 +90,10 @@ def test_state_that_is_reset_with_its_step_count_is_not_corrupted():
     assert log.impossible_state(2, run.optimizer, {1: 10.0})
 
 
+def test_a_batch_of_one_that_momentum_would_carry_far_is_no_incident():
+    assert list(spikes.false_alarms(range(1091, 1092))) == []
+
+
 class Noisy(nn.Module):
     def __init__(self):
         super().__init__()
@@ -160,9 +165,9 @@ def test_a_calm_step_adds_no_wait_on_a_device():
 
 
 def test_a_calm_step_adds_few_calls():
-    def calls(spikes):
+    def calls(is_on):
         run = Run(data(64))
-        with amp_guard.check(spikes=spikes):
+        with amp_guard.check(spikes=is_on):
             run.train(stop=32)
             return calls_in(lambda: run.train(32)).total() / 32
 

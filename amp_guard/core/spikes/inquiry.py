@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
@@ -29,7 +29,8 @@ if TYPE_CHECKING:
 
 # For a batch in which some rows stand out, and for one that may as well be a new task.
 _MOMENT_GROWTH, _UNTRIED_GROWTH = (30, 1000), (30, 300)
-_COASTING = 8
+_COASTING, _LONG_COASTING = 3, 8
+"""Real steps would steer back meanwhile, so the longer trial counts only where rows stand out."""
 
 
 class Inquiry:
@@ -273,21 +274,12 @@ class Inquiry:
         if not reading.is_huge or track.is_damaged:
             return None
         applied = trial_update.applied_norm(self._parameters, self._scale)
-        growth = weights = change = leap = None
+        growth = weights = None
+        change: Change | None = None
+        leap: tuple[float, float] | None = None
         if applied > 10 * baseline.highest_norm:
             growths = (trial_update.moment_growth(each, self._scale) for each in self._optimizers)
             growth = max(filter(None, growths), default=None)
-        # Momentum goes on applying a gradient that outweighs all the others.
-        coasting = _COASTING if applied > 10 * baseline.highest_norm else 0
-        with self._noting_failure():
-            if self._can_replay and track.probes:
-                weights = self._updated(coasting=coasting)
-                # A normalised layer hides weights that have blown up, and then stops learning.
-                peaks = [
-                    measure.scan_peaks(each).peak for each in (self._parameters, weights.values())
-                ]
-                leap = (peaks[0], peaks[1]) if peaks[1] > LEAP * peaks[0] > 0 else None
-                change = self._on_probes(track.probes, self._bar(HARMFUL), weights)
 
         def is_harm(whole: bool) -> bool:
             if leap and (not whole or leap[1] > ABSURD_LEAP * leap[0]):
@@ -297,7 +289,18 @@ class Inquiry:
             spoils = change is not None and change.rise > self._bar(RUINOUS if whole else HARMFUL)
             return spoils or (growth or 0) > _MOMENT_GROWTH[whole]
 
-        if not is_harm(whole=False):
+        # Momentum goes on applying a gradient that outweighs all the others.
+        is_gross = applied > 10 * baseline.highest_norm
+        for coasting in (_COASTING, _LONG_COASTING) if is_gross else (0,):
+            with self._noting_failure():
+                if self._can_replay and track.probes:
+                    weights = None  # One copy at a time.
+                    weights = self._updated(coasting=coasting)
+                    leap = _leap(self._parameters, weights.values())
+                    change = self._on_probes(track.probes, self._bar(HARMFUL), weights)
+            if is_harm(whole=False):
+                break
+        else:
             return None
         overshoots = bool(
             weights
@@ -311,7 +314,7 @@ class Inquiry:
             found, samples = self._source_of_gradient()
             if found is not None:
                 return found
-        if not (samples or overshoots or is_harm(whole=True)):
+        if not (samples or (coasting != _LONG_COASTING and (overshoots or is_harm(whole=True)))):
             return None
         if change is not None and change.rise < self._bar(HARMFUL):
             change = None
@@ -347,3 +350,9 @@ class Inquiry:
             passes, size, limit, list(map(loaded_of, batches)), self.experiments, large
         )
         return None, samples_of(rows, batches)
+
+
+def _leap(before: Iterable[Tensor], after: Iterable[Tensor]) -> tuple[float, float] | None:
+    """A normalised layer hides weights that have blown up, and then stops learning."""
+    old, new = measure.scan_peaks(before).peak, measure.scan_peaks(after).peak
+    return (old, new) if new > LEAP * old > 0 else None
