@@ -49,7 +49,7 @@ class LossLevels:
         if max(level, now - noise) > self._ceiling:
             return Grade.STEADY
         if len(before) >= _LEVEL:
-            self._ceiling = min(self._ceiling, level + 2 * noise + _SLACK * abs(level))
+            self._ceiling = min(self._ceiling, level + 1.5 * noise + _SLACK * abs(level))
         return Grade.BEST
 
     def forget(self) -> None:
