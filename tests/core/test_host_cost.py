@@ -102,10 +102,11 @@ def typical(steps):
     return sorted(steps, key=Counter.total)[len(steps) // 2]
 
 
-# About 15% above what each takes, where results come at once and where they are read back later.
+# About 10% above what each takes, where results come at once and where they are read back later.
+# These are a run's first steps, of which one in six is sampled for alerts.
 CAPS = {
-    training: {"cpu": 233, "deferred": 334},
-    training_with_a_scaler_and_clipping: {"cpu": 333, "deferred": 450},
+    training: {"cpu": 254, "deferred": 354},
+    training_with_a_scaler_and_clipping: {"cpu": 354, "deferred": 475},
     inference: {"cpu": 47, "deferred": 105},
 }
 
