@@ -14,7 +14,7 @@ from tests.support import line_of
 # The kind, and the words of the advice that the twin follows.
 EXPECTED = {
     "adapter_gradients_cleaned_every_step": ("no_progress", "clamp the op's input"),
-    "averaged_model_halved_for_validation": ("spoilt_state", "cast a copy"),
+    "averaged_model_halved_for_validation": ("spoilt_state", "under autocast"),
     "averaged_weights_stuck_in_bfloat16": ("lost_updates", "keep the average in float32"),
     "carried_state_outlives_skipped_batch": ("no_progress", "reset it when you skip"),
     "clipped_while_still_scaled": ("clipped_while_scaled", "scaler.unscale_(optimizer)"),

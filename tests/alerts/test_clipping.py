@@ -123,3 +123,8 @@ def test_two_optimizers_that_each_unscale_first_are_quiet():
     loop = Loop(None, lambda p: torch.optim.SGD(p[:2], 0.1), scale=1024, update=update)
     second = torch.optim.SGD(loop.parameters[2:], 0.1)
     assert loop.alerts(6) == []
+
+
+def test_a_clamp_that_leaves_a_round_norm_has_its_own_bound():
+    loop = Loop(nn.Linear(8, 2, bias=False), scale=2**20, edit=lambda loop: clamp_data(loop, 1))
+    assert loop.alert(6, KIND).event == "the bound is 1"  # The norm is 4.

@@ -79,6 +79,12 @@ def test_a_model_without_norms():
     assert "0.weight" in Loop(model, adam(5e-5)).alert(STEPS, KIND).harmed_names
 
 
+def test_gains_are_named_before_they_have_been_pushed_far():
+    alert = Loop(mlp(BF16), adam(5e-5)).alert(STEPS, KIND)
+    assert alert.harmed_names[0] == "1.weight"
+    assert "0.weight" in alert.harmed_names
+
+
 def test_a_table_whose_small_values_still_move():
     def loss(loop):
         return loop.loss + loop.model.table.float().sum()

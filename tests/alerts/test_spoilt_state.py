@@ -41,7 +41,9 @@ def test_a_buffer_that_overflows(cast):
     assert alerts_of(lambda: cast(normed(60000))) == []
 
 
-@pytest.mark.parametrize("value", [-1e9, -1e5, torch.finfo().min, 1e10, math.inf, -math.inf])
+@pytest.mark.parametrize(
+    "value", [-1e9, -1e5, torch.finfo().min, 1e10, 999999.0, math.inf, -math.inf]
+)
 def test_masks_and_sentinels_may_become_infinite(value):
     model = normed(1)
     model.register_buffer("mask", torch.full((3, 3), value).triu())
@@ -63,6 +65,19 @@ def test_a_checkpoint_that_was_saved_in_float16():
 def test_a_cast_from_before_the_guard():
     alert = Loop(normed(123456).half().float()).alert(2, KIND)
     assert (alert.step, alert.harmed_names) == (0, ["1.running_var"])
+
+
+@pytest.mark.parametrize("is_loaded", [False, True])
+def test_training_goes_on_after_a_cast_in_the_middle_of_the_run(is_loaded):
+    def after(loop):
+        if loop.number == 2 and is_loaded:
+            loop.model.load_state_dict(saved)
+        elif loop.number == 2:
+            loop.model.half().float()
+
+    saved, loop = normed(1e6 + 1).half().state_dict(), Loop(normed(1e6 + 1), after=after)
+    assert loop.alert(6, KIND).harmed_names == ["1.running_var"]
+    assert loop.model[1].running_var.isinf().any()
 
 
 def resumed(gain, dtype, eps=1e-8):

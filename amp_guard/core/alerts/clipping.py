@@ -78,17 +78,18 @@ class ScaledClipping:
             return
         to_scaled = 1.0 if check.scaling.found_inf is None else scale
         clip, own = self.bound(context), update.parameters
-        if not are_scaled(context):
-            pass
-        elif clip is not None and clip.parameters and not _is_in_scaled_units(clip.bound, scale):
+        scaled = are_scaled(context)
+        may_be_cut = scaled and step.gradients.edited
+        if scaled and clip and clip.parameters and not _is_in_scaled_units(clip.bound, scale):
             clipped = [p for p in own if id(p) in clip.parameters]
             left = _Sizes.of(context, clipped, to_scaled)
             if left.cut >= _LEAST_CUT and left.peak <= clip.bound * 1.01:
                 return _report(clip, left.cut, scale, context)
-        elif step.gradients.edited and check.applied_peak() * to_scaled * _LEAST_CUT < peak * scale:
+        elif may_be_cut and check.applied_peak() * to_scaled * _LEAST_CUT < peak * scale:
             left = _Sizes.of(context, own, to_scaled)
             edit = last_gradient_edit(step.recording) or clip
-            bound = next(filter(None, map(_round, (left.norm, left.largest_norm, left.peak))), None)
+            # The peak comes first: 676 values that are clamped to 1 have a round norm too.
+            bound = _round(left.peak) or _round(left.largest_norm) or _round(left.norm)
             if bound and edit and self._repeats(bound, guess, scale):
                 _report(Clip(context.run.step, bound, edit.site), left.cut, scale, context)
             return

@@ -236,7 +236,7 @@ def _look(
 
 
 def _worth_an_alert(judged: list[_Stuck]) -> list[_Stuck]:
-    """The worst comes first."""
+    """The worst comes first. Once one proves the fault, those that are as stuck are named too."""
     active, stuck = sum(e.active for e in judged), sum(e.share * e.active for e in judged)
     least = _OF_ALL if stuck >= _OF_ALL * active else _OF_A_TENSOR
     worth = [
@@ -245,6 +245,8 @@ def _worth_an_alert(judged: list[_Stuck]) -> list[_Stuck]:
         if (each.share >= least and each.pushed >= 1)
         or (each.share >= _IF_PUSHED_FAR and each.pushed >= _FAR)
     ]
+    if worth:
+        worth = [each for each in judged if each.share >= min(w.share for w in worth)]
     return sorted(worth, key=lambda each: (-each.share, -each.spacing / each.update))
 
 
@@ -279,15 +281,13 @@ class _Stuck(NamedTuple):
 
 def _report(stuck: list[_Stuck], sampled: int, steps: int, site: Site, context: Context) -> None:
     worst, index = stuck[0], context.names()
-    names, dtype = (
-        [index.tensor(each.parameter) for each in stuck],
-        dtype_name(worst.parameter.dtype),
-    )
+    names = [index.tensor(each.parameter) for each in stuck]
+    dtype = dtype_name(worst.parameter.dtype)
     title = f"updates of {listed(names, 1)} round away in {dtype}"
     alert = describe("lost_updates", title, "optimizer", site, context)
     if index.storage(compat.storage_key(worst.parameter)):
         alert.module = names[0].rpartition(".")[0]
-    alert.harmed_names = names
+    alert.harmed_names, alert.event = names, f"the weights are stored in {dtype}"
     alert.explanation = [
         f"{worst.share:.0%} of {counted(worst.active, 'sampled value')} of {names[0]} are where "
         f"they were {steps:,} steps ago, although they have gradients",

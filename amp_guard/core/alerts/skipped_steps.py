@@ -23,6 +23,10 @@ _SKIPPING_IS_NO_CURE = "skipping helps with a rare bad batch, and not with a fau
 _CARRIED = (
     "if the loop carries state from batch to batch, as of an RNN, reset it when you skip a batch"
 )
+_LET_THE_SCALE_FALL = (
+    "let the scale fall: make one GradScaler for the whole run, and call its update() with no "
+    "argument on every step"
+)
 _OWN_SCALE = "if the loop scales the loss by a fixed number, lower that or use torch.amp.GradScaler"
 
 
@@ -74,7 +78,7 @@ class SkippedSteps:
         evidence = f"the last {count:,} steps were all skipped, so the model is not being trained"
         if not (step.dropped or falls) and step.loss_scale:
             evidence += f". The loss scale has not fallen, and is {figure(step.loss_scale)}"
-            advice = ["let scaler.update() lower the scale: call it with no argument on every step"]
+            advice = [_LET_THE_SCALE_FALL]
         title = f"the {'guard' if step.dropped else 'scaler'} skips every step"
         no_progress.tell(title, evidence, advice, found, call_sites.here(), context)
 

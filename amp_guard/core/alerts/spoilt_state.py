@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -26,16 +26,11 @@ if TYPE_CHECKING:
     from amp_guard.core.update import Update
 
 _ROUNDS_TO_INF = 65520.0
-_SENTINEL = 1e9
-"""From here on, a round number stands for infinity, as in a minimum that has yet to be taken."""
+_LEAST_SENTINEL = 1e9
 _STATISTICS = "running_var", "running_mean"
 _ELEMENTS, _TENSORS = 128, 48
 _LARGE_UPDATE, _LEAST_SHARE = 20, 0.01
 """In units of the learning rate. Adam's own moments keep an update below about 7."""
-_KEEP_WIDE = (
-    "keep it in float32: use autocast in place of the cast, or cast a copy, or use bfloat16"
-)
-_SAVE_WIDE = "load a checkpoint that has it in float32"
 
 
 class SpoiltState:
@@ -67,7 +62,7 @@ class SpoiltState:
         if isinstance(loaded, Mapping):
             halves = (name for name, t in _members(owner).items() if t.dtype is torch.float16)
             if peaks := _too_large({name: loaded.get(name) for name in halves}):
-                return _report_overflow(peaks, site, context)
+                return _report_overflow(owner, peaks, site, context)
         _check_statistics(owner, site, True, context)
 
 
@@ -83,7 +78,7 @@ def before_cast(context: Context, args: Any, kwargs: Any) -> Callable[[Any, bool
         now = _members(module)
         cast = {name: peak for name, peak in peaks.items() if now[name].dtype is torch.float16}
         if ok and cast:
-            _report_overflow(cast, call_sites.here(), context)
+            _report_overflow(module, cast, call_sites.here(), context)
 
     return after_cast
 
@@ -104,11 +99,16 @@ def _too_large(tensors: Mapping[str, Any]) -> dict[str, float]:
     scan, found = measure.scan_stats([wide[name] for name in names]), {}
     for index, name in enumerate(names):
         low, high = scan.stats(index).min or 0.0, scan.stats(index).max or 0.0
-        if high >= _ROUNDS_TO_INF and not (high >= _SENTINEL and _is_constant(high)):
+        if high >= _ROUNDS_TO_INF and not _is_sentinel(high):
             found[name] = high
         elif low <= -_ROUNDS_TO_INF and not _is_constant(-low):
             found[name] = -low
     return found
+
+
+def _is_sentinel(size: float) -> bool:
+    """Whether it stands for infinity. 100,000 may be a count, and 999,999 hardly."""
+    return _is_constant(size) and (size >= _LEAST_SENTINEL or math.log10(size + 1).is_integer())
 
 
 def _is_constant(size: float) -> bool:
@@ -117,7 +117,9 @@ def _is_constant(size: float) -> bool:
     return is_round or size > 1e30 or math.frexp(size)[0] == 0.5
 
 
-def _report_overflow(peaks: dict[str, float], site: Site, context: Context) -> None:
+def _report_overflow(
+    model: nn.Module, peaks: dict[str, float], site: Site, context: Context
+) -> None:
     title = f"{listed(list(peaks), 1)} overflowed in a cast to float16"
     alert = describe("spoilt_state", title, "state", site, context)
     name, peak = next(iter(peaks.items()))
@@ -126,17 +128,17 @@ def _report_overflow(peaks: dict[str, float], site: Site, context: Context) -> N
         f"{name} reached {figure(peak)}, and float16 ends at {figure(FLOAT16_MAX)}. It is now "
         "infinite, and a cast back will not restore it"
     ]
-    alert.advice = [_KEEP_WIDE]
+    alert.advice = ["keep it in float32 and run the model under autocast, or cast to bfloat16"]
+    _let_the_run_go_on(model, peaks, context)
     report(alert, context)
 
 
 def _check_statistics(model: nn.Module, site: Site, loaded: bool, context: Context) -> None:
     """Other buffers may hold an infinity on purpose."""
     buffers = {
-        f"{prefix}.{name}".removeprefix("."): buffer
-        for module, prefix in model_tree.names_of(model).items()
-        for name, buffer in model_tree.buffer_table(module).items()
-        if name in _STATISTICS and sampling.can_sample(buffer)
+        name: table[key]
+        for name, table, key in _buffer_places(model)
+        if key in _STATISTICS and sampling.can_sample(table[key])
     }
     peaks = measure.scan_peaks(list(buffers.values())).peaks
     if bad := [name for name, peak in zip(buffers, peaks, strict=True) if peak == math.inf]:
@@ -147,13 +149,29 @@ def _check_statistics(model: nn.Module, site: Site, loaded: bool, context: Conte
             f"it was so {when}. Training does not read it, but in eval mode its channels are lost"
         ]
         alert.advice = [
-            f"if it was cast to float16, which ends at {figure(FLOAT16_MAX)}, {_SAVE_WIDE}; or "
-            "call the module's reset_running_stats()"
+            f"if it was cast to float16, which ends at {figure(FLOAT16_MAX)}, load a checkpoint "
+            "that has it in float32; or call the module's reset_running_stats()"
         ]
+        _let_the_run_go_on(model, bad, context)
         report(alert, context)
 
 
-def _moments(optimizer: Optimizer) -> Iterable[tuple[Tensor, Tensor, Tensor, float]]:
+def _let_the_run_go_on(model: nn.Module, names: Container[str], context: Context) -> None:
+    """The alert tells of these buffers, so the next step's scan must not end the run for them."""
+    for name, table, key in _buffer_places(model):
+        if name in names:
+            context.run.deliberate.add((id(table), key))
+
+
+def _buffer_places(model: nn.Module) -> Iterator[tuple[str, Any, str]]:
+    """Each buffer's full name, the table that holds it, and its key there."""
+    for module, prefix in model_tree.names_of(model).items():
+        table = model_tree.buffer_table(module)
+        for key, _ in table.items():
+            yield f"{prefix}.{key}".removeprefix("."), table, key
+
+
+def _moments(optimizer: Optimizer) -> Iterator[tuple[Tensor, Tensor, Tensor, float]]:
     for group in optimizer.param_groups:
         if not isinstance(eps := group.get("eps"), float):
             continue
