@@ -107,7 +107,8 @@ def blocks_of(models: list[nn.Module]) -> dict[str, list[Tensor]]:
     for model in trained:
         kind = type(model).__name__
         kinds[kind] += 1
-        prefix = (kind if kinds[kind] == 1 else f"{kind}_{kinds[kind]}") * (len(trained) > 1)
+        numbered = kind if kinds[kind] == 1 else f"{kind}_{kinds[kind]}"
+        prefix = numbered if len(trained) > 1 else ""
         for name, parameters in _split(model, prefix, is_top=True):
             blocks[name] = [p for p in parameters if id(p) not in seen]
             seen.update(map(id, parameters))

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import amp_guard
-from tests.audit.op_cases import FAULTS, HEALTHY, tallied
+from tests.audit.op_cases import FAULTS, HEALTHY, Case, tallied
 from tests.support import line_of
 
 pytestmark = pytest.mark.usefixtures("sandbox")
@@ -68,3 +68,21 @@ def test_a_buffer_that_needs_more_than_its_dtype_gets_the_lines_too():
 @pytest.mark.parametrize("name", HEALTHY)
 def test_ordinary_rounding_is_no_finding(name):
     assert alerts_of(HEALTHY[name]()) == []
+
+
+def test_the_first_cancellation_is_blamed_and_not_one_that_inherits_its_error():
+    torch.manual_seed(0)
+    model, window = torch.nn.Conv2d(1, 1, 3, padding=1), torch.ones(1, 1, 5, 5) / 25
+    y = 0.8 + 0.03 * torch.randn(4, 1, 16, 16)
+
+    def covariance(a, b):
+        square, mean_a, mean_b = (torch.conv2d(each, window) for each in (a * b, a, b))
+        return square - mean_a * mean_b  # covariance
+
+    def structural_similarity():
+        x = y + 0.05 * model(y - 0.8)
+        variances = (covariance(x, x) + covariance(y, y) + 9e-4).clamp_min(1e-4)
+        return 1 - ((2 * covariance(x, y) + 9e-4) / variances).mean()
+
+    (alert,) = alerts_of(Case(model, structural_similarity))
+    assert (alert.cause, line_of(alert)) == ("cancellation", "covariance")

@@ -107,8 +107,8 @@ def collapse_in(op: ShadowedOp) -> Collapse | None:
     values, exact = op.output.gap[:2]
     if op.name in _PROMOTES and op.integers:
         # They take the other operand's dtype first.
-        given = sampling.sample(op.integers[0])
-        promoted = sampling.to_host([given.to(op.rounding.dtype).float(), given.float()])
+        integers = sampling.sample(op.integers[0])
+        promoted = sampling.to_host([integers.to(op.rounding.dtype).float(), integers.float()])
         if (promoted[0] != promoted[1]).any():
             values, exact = promoted
     whole = bool((exact == np.round(exact)).all() and exact.max() <= _LARGEST_POSITION)
@@ -199,7 +199,7 @@ def _of_positions(history: History, shows_at: Place, effect: str) -> Suspect:
         what = "whole numbers" if collapse.whole else "values"
         event = f"moves {what} up to {figure(collapse.peak)} by as much as {figure(collapse.moved)}"
         before, after = collapse.distinct
-        evidence = [f"{before:,} different values become {after:,}"] * (after < before)
+        evidence = [f"{before:,} different values become {after:,}"] if after < before else []
     else:
         rest = [each for each in path if each.place != shows_at] or path
         # The errors of its terms average out.
@@ -272,7 +272,8 @@ def _cancellation(op: ShadowedOp) -> Suspect | None:
     given = max((each.gap.error for each in op.inputs if each.shadow is not None), default=0.0)
     if not (given and (path or history.collapse)) or error < _JUMP * given:
         return None
-    effect = f"{_effect(op)}, and its inputs only {figure(100 * given)}%"
+    only = "only " if given < _LARGE else ""
+    effect = f"{_effect(op)}, and its inputs {only}{figure(100 * given)}%"
     if history.collapse is not None:
         suspect = _of_positions(history, op.place, effect)
         before, after = history.collapse.distinct
@@ -282,7 +283,9 @@ def _cancellation(op: ShadowedOp) -> Suspect | None:
         suspect = _of_cancellation(op, path, effect)
     else:
         return None
-    suspect.growth, histories = error / given, [each.history for each in op.inputs]
+    # At 100% all digits are lost, so an op whose inputs are already that far off loses no more.
+    suspect.growth = min(error, 1.0) / given
+    histories = [each.history for each in op.inputs]
     if op.name in _ADDS and len(histories) > 1:
         suspect.of_squares = all(each.has_squares for each in histories)
         if running := _shared_running_sum(histories):

@@ -112,8 +112,8 @@ def judge(state: State, change: Change, nudged: Change | None) -> Suspect | None
         return None
     left = (nudged.exact - change.exact)[moves].double() @ before.double()
     decay = 1 - float(left / before.double().square().sum()) / _NUDGE
-    path = change.operand.history.path.values()
-    path = sorted((each for each in path if not each.before_product), key=lambda each: each.number)
+    roundings = (each for each in change.operand.history.path.values() if not each.before_product)
+    path = sorted(roundings, key=lambda each: each.number)
     name = f"`{state.member.name}`" if state.member else "the sum"
     evidence = f"{name} holds up to {figure(float(before.abs().max()))}"
     evidence += f", and should move by at most {figure(float(due.abs().max()))} in this step"

@@ -87,9 +87,9 @@ def finding_of(
         advice = [f"keep `{member.name}` in float32 {tried}. Do so {when}:"]
         advice += [f"  {path} = {path}.float()"]
     else:
-        back = ", and cast the result back where a layer needs it" * fix.casts_back
+        back = ", and cast the result back where a layer needs it" if fix.casts_back else ""
         how = "with autocast off, .float() on the inputs and no cast down"
-        state = f"`{member.name}`" if member else "the sum" * suspect.is_state
+        state = f"`{member.name}`" if member else "the sum" if suspect.is_state else ""
         store = f"keep {state} in float32 from where it is made, and " if state else ""
         advice = [
             f"{store}compute this in float32, {how}{back} {tried}:",
@@ -121,12 +121,13 @@ def _listing(places: list[Place], names: Mapping[nn.Module, str]) -> list[str]:
             lines[_short(frame) + inside] = f"  {_short(frame)}  {frame.source or ''}{inside}"
     shown = [re.sub(r"(?<=\S)\s\s+", "  ", line) for line in lines.values()]
     rest = len(shown) - _MOST_LINES
-    return shown[:_MOST_LINES] + [f"  and {rest} more"] * (rest > 0)
+    return [*shown[:_MOST_LINES], f"  and {rest} more"] if rest > 0 else shown
 
 
 def _as_globs(chosen: list[str], names: Iterable[str]) -> list[str]:
     """`layers.*.rotary`, where that names several of `chosen` and no other module."""
-    names, globs = list(names), {}
+    names = list(names)
+    globs: dict[str, None] = {}
     for name in chosen:
         glob = ".".join("*" if part.isdigit() else part for part in name.split("."))
         pattern = re.compile(re.escape(glob).replace(r"\*", ".*"))

@@ -49,8 +49,9 @@ class LostAverages:
     """An average may follow at first, while its decay warms up, so each window is judged anew."""
 
     def __init__(self) -> None:
-        self._windows: dict[object, _Window | None] = {}
-        """By line. None once it has had its alert."""
+        self._windows: dict[object, _Window] = {}
+        """By line."""
+        self._told: set[object] = set()
 
     def look(self, context: Context) -> None:
         calls = [call for call in context.step.recording.calls if not call.from_model]
@@ -58,10 +59,10 @@ class LostAverages:
             return
         lines: dict[object, tuple[Site, dict[int, _Pair]]] = {}
         for call, pair in _updates(context):
-            pairs = lines.setdefault(tuple(call.site.stack[:2]), (call.site, {}))[1]
+            pairs = lines.setdefault(_line(call), (call.site, {}))[1]
             pairs.setdefault(id(pair.weight), pair)
         for line, (site, pairs) in islice(lines.items(), _LINES):
-            if self._windows.get(line, ()) is not None:
+            if line not in self._told:
                 self._follow(line, site, sampling.spread(list(pairs.values()), _TENSORS), context)
 
     def _follow(self, line: object, site: Site, pairs: list[_Pair], context: Context) -> None:
@@ -91,7 +92,8 @@ class LostAverages:
             stays = (abs(new - old) < spacing / 2) & (old == first[3 * number + 1])
             behind[number], stuck[number] = lags.sum(), (lags & stays).sum()
         if stuck.sum() >= max(_LEAST_VALUES, _STUCK * behind.sum()):
-            self._windows[line] = None
+            self._told.add(line)
+            del self._windows[line]
             harmed = [pair for pair, count in zip(pairs, stuck, strict=True) if count]
             _report(harmed, int(stuck.sum()), int(behind.sum()), steps, site, context)
 
@@ -116,7 +118,7 @@ def _updates(context: Context) -> Iterator[tuple[RecordedCall, _Pair]]:
     ]
     by_line: dict[object, list[tuple[RecordedCall, int, Tensor]]] = {}
     for each in candidates:
-        by_line.setdefault(tuple(each[0].site.stack[:2]), []).append(each)
+        by_line.setdefault(_line(each[0]), []).append(each)
     for same_line in by_line.values():
         for call, index, new in sampling.spread(same_line, _CANDIDATES):
             terms = loop_code.terms_of(call, index)
@@ -135,6 +137,11 @@ def _updates(context: Context) -> Iterator[tuple[RecordedCall, _Pair]]:
                 rounds_at_random = any(each.random for each in recording.calls[first : order[call]])
                 if _fits(pair) and is_final and not rounds_at_random:
                     yield call, pair
+
+
+def _line(call: RecordedCall) -> object:
+    """With its caller, since one function may update several averages."""
+    return tuple(call.site.stack[:2])
 
 
 def _fits(pair: _Pair) -> bool:

@@ -21,7 +21,9 @@ from amp_guard.vocabulary.numbers import figure
 if TYPE_CHECKING:
     from amp_guard.core.update import Update
 
-_LEAST_SCALE, _LEAST_CUT, _SURE_CUT = 8, 4, 1000
+_LEAST_SCALE, _LEAST_CUT = 8, 4
+_SURE_CUT = 1000
+"""A bound that is round either way is taken as unscaled if it is this far below the scale."""
 _REPEATS = 3
 """On how many steps the gradients must end at one round number for that to be a bound."""
 _MOST_DIGITS = 6

@@ -87,7 +87,7 @@ class IdleUpdates:
         else:
             self._streaks[key], is_new = streak, streak.last != number
             streak.last, streak.count = number, streak.count + is_new
-            is_due = is_new and streak.count == STREAK and not no_progress.has_been_told(context)
+            is_due = is_new and streak.count == STREAK and not no_progress.has_told_enough(context)
             if is_due and not (update and streak.weights and _have_moved(streak.weights, update)):
                 self._tell(kind, _parameters(context, update), clip, context)
 
@@ -195,10 +195,8 @@ def _tell_of_cleaning(cleaned: list[Tensor], context: Context) -> None:
         "left next to nothing of them"
     )
     advice = ["cleaning hides the fault and does not mend it: those weights are not being trained"]
-    found, edit = (
-        no_progress.diagnose_gradients(cleaned, context),
-        last_gradient_edit(context.step.recording),
-    )
+    found = no_progress.diagnose_gradients(cleaned, context)
+    edit = last_gradient_edit(context.step.recording)
     site = edit.site if edit else call_sites.here()
     no_progress.tell(
         "gradients are cleaned away on every step", evidence, advice, found, site, context
@@ -225,8 +223,11 @@ def _tell_of_wiping(own: list[Tensor], clip: Clip | None, context: Context) -> N
         bad = no_progress.bad_in_replay(own, context)
         found = no_progress.diagnose_gradients(bad, context) if bad else None
         evidence += ": the gradients were cleared between the two"
-        advice = "clear the gradients after the update or before backward, and not between them"
-        advice = "clearing bad gradients hides the fault and does not mend it" if bad else advice
+        advice = (
+            "clearing bad gradients hides the fault and does not mend it"
+            if bad
+            else "clear the gradients after the update or before backward, and not between them"
+        )
     elif edit is None and clip is not None:
         found, site = None, clip.site
         evidence += f". Before clipping to {figure(clip.bound)}, the gradients were not zero"

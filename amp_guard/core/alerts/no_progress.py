@@ -28,7 +28,7 @@ _MOST_ALERTS = 3
 _LOST = 0.9
 
 
-def has_been_told(context: Context) -> bool:
+def has_told_enough(context: Context) -> bool:
     alerts = context.run.alerts.values()
     return sum(alert.count for alert in alerts if alert.cause == KIND) >= _MOST_ALERTS
 

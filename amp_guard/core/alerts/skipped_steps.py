@@ -35,10 +35,12 @@ class _Streak:
     """Of the loop's own skips since one update."""
 
     after: object = ()
+    """Stands for that update."""
     count: int = 0
     last: int = 0
     """The restart that was looked at last."""
-    last_was_bad: bool = True
+    last_was_bad: bool | None = None
+    """None until there has been a look."""
     first_loss: float = math.nan
     is_told: bool = False
 
@@ -55,12 +57,11 @@ class SkippedSteps:
         count = run.skipped_in_a_row + 1
         if count <= self._told_at:
             self._told_at = 0
-        if count < STREAK or self._told_at or no_progress.has_been_told(context):
+        if count < STREAK or self._told_at or no_progress.has_told_enough(context):
             return
-        earlier = (
-            StepRecord(*run.history[-min(STREAK - 1, len(run.history))]) if run.history else None
-        )
-        falls = earlier is not None and (earlier.loss_scale or 0) > (step.loss_scale or 0)
+        back = min(STREAK - 1, len(run.history))
+        earlier_scale = StepRecord(*run.history[-back]).loss_scale if back else None
+        falls = (earlier_scale or 0) > (step.loss_scale or 0)
         if falls and not step.dropped and count < _WHILE_THE_SCALE_FALLS:
             return
         self._told_at = count
@@ -90,7 +91,7 @@ class SkippedSteps:
         is_new = step.restarts != streak.last
         if streak.is_told or (streak.last_was_bad and not is_new):
             return
-        if is_new and not streak.last_was_bad:
+        if is_new and streak.last_was_bad is False:
             self._restarts = _Streak()
             self._look_from = step.restarts + min(step.restarts, _LAST_LOOK)
             return
@@ -104,7 +105,7 @@ class SkippedSteps:
         if streak.count < (_WHILE_THE_SCALE_FALLS if falls else STREAK) - _FIRST_LOOK + 1:
             return
         streak.is_told = True
-        if not no_progress.has_been_told(context):
+        if not no_progress.has_told_enough(context):
             evidence = (
                 f"the loop has cleared the gradients {step.restarts:,} times with no update, and "
                 f"the last {streak.count} times they were not finite"
@@ -131,8 +132,8 @@ class SkippedSteps:
         if not new or streak.count < STREAK or streak.is_told:
             return
         # A model may be called many times for one loss, so one bad value is not enough.
-        was_bad, bad = streak.last > 0, tested_value(context)
-        streak.last = bad is not None
+        was_bad, bad = streak.last_was_bad, tested_value(context)
+        streak.last_was_bad = bad is not None
         if bad is not None and was_bad:
             streak.is_told = True
             tell_of_skipped_batches(bad, streak.count, context)
@@ -152,7 +153,7 @@ def tested_value(context: Context) -> BadTensor | None:
 
 
 def tell_of_skipped_batches(bad: BadTensor, count: int, context: Context) -> None:
-    if not no_progress.has_been_told(context):
+    if not no_progress.has_told_enough(context):
         evidence = (
             f"{count:,} forward passes in a row have had no backward, and the value that the loop "
             "tests is not finite"
