@@ -5,7 +5,7 @@ from amp_guard.core.context import Context
 from amp_guard.core.distributed import own_rank
 from amp_guard.core.policy import Action, Decision, Reason, Repairs
 from amp_guard.core.position import Position
-from amp_guard.core.recovery import Recovery, wording
+from amp_guard.core.recovery import Recovery, rollback, wording
 from amp_guard.core.stage import stage_without_trainer
 from amp_guard.diagnose.failure import Diagnosis
 from amp_guard.evidence.message import headline, render_message
@@ -101,6 +101,10 @@ def _report(diagnosis: Diagnosis, decision: Decision, repairs: Repairs, context:
     if decision.reason is Reason.REPAIR:
         recovery = context.run.listener(Recovery)
         recovery.count_repair()
+        if snapshot is not None and rollback.reset_damaged_moments(context):
+            incident.state.append(
+                "the snapshot's Adam moments were damaged too, so they start anew"
+            )
         if diagnosis.float32:
             recovery.kept.keep(context.names().models, diagnosis.float32_model, diagnosis.float32)
     (telling.log_stop if stops else telling.log_going_on)(incident)

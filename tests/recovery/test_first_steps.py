@@ -7,6 +7,7 @@ from torch import nn
 
 from amp_guard.core.spikes.baseline import WINDOW, Baseline
 from tests.recovery.runs import batches, guard, went_back_to
+from tests.spikes.runs import FAULT, Run, adam, data
 
 OPTIMIZERS = {
     "sgd": lambda weights: torch.optim.SGD(weights, 0.02, momentum=0.9),
@@ -17,10 +18,10 @@ OPTIMIZERS = {
 def train(name, fault=None, rate=lambda step: 1, width=16):
     """Returns the incidents and the last loss."""
     torch.manual_seed(0)
-    model, data = nn.Sequential(nn.Linear(4, width), nn.GELU(), nn.Linear(width, 1)), batches(30)
+    model = nn.Sequential(nn.Linear(4, width), nn.GELU(), nn.Linear(width, 1))
     optimizer = OPTIMIZERS[name](model.parameters())
     with guard(recover=5) as guarded:
-        for step, (x, y) in enumerate(data):
+        for step, (x, y) in enumerate(batches(30)):
             optimizer.param_groups[0]["lr"] = optimizer.defaults["lr"] * rate(step)
             if step == 3 and fault == "rows":
                 x[[3, 11]] *= 300
@@ -57,3 +58,18 @@ def test_an_outlier_in_the_first_window_does_not_hide_the_next():
     for step in range(WINDOW):
         baseline.learn(1e9 if step == 0 else 1 + 0.01 * (step % 2), 1.0)
     assert baseline.excess(3.0)
+
+
+def test_moments_that_come_damaged_from_a_checkpoint_start_anew():
+    def resumed(is_damaged):
+        run = Run(data(100), optimizer=adam).train(stop=FAULT)
+        del run.batches[:FAULT]
+        for state in run.optimizer.state.values() if is_damaged else ():
+            state["exp_avg"].mul_(1e5)
+        incidents = run.incidents(recover=3)
+        return incidents, sum(run.loss(*batch).item() for batch in data(8, seed=1))
+
+    [incident], loss = resumed(True)
+    assert (incident.cause, incident.remedy) == ("bad_state", "rollback")
+    assert incident.state[-1].endswith("so they start anew")
+    assert loss < 2 * resumed(False)[1]

@@ -87,6 +87,37 @@ def test_a_jump_of_the_rate_is_stopped_before_it_is_applied(optimizer):
     assert incident.state[0] == "the update was not applied"
 
 
+def climbing(batches, factor, optimizer):
+    run = Run(batches, optimizer=optimizer)
+    for step in range(30, len(batches)):
+        run.at(step, multiply_rate(factor))
+    return run
+
+
+@both_optimizers
+@pytest.mark.parametrize("factor", [1.02, 1.05])
+def test_a_rate_that_climbs_until_the_run_diverges_is_named_and_no_sample_is(optimizer, factor):
+    [incident] = climbing(data(400), factor, optimizer).incidents()
+    assert (incident.cause, incident.samples) == ("learning_rate", [])
+    assert incident.advice[0].startswith("lower the schedule's peak")
+
+
+@both_optimizers
+def test_a_bad_batch_is_named_while_the_rate_climbs(optimizer):
+    [incident] = climbing(with_bad_rows(data()), 1.04, optimizer).incidents()
+    assert (incident.step, incident.cause, rows_of(incident)) == (FAULT, "bad_input", ROWS)
+
+
+def test_a_corrupted_frozen_weight_is_named_and_no_rollback_is_claimed_for_it():
+    model = perceptron()
+    model[0].requires_grad_(False)
+    run = Run(model=model).at(FAULT, lambda run: run.model[0].weight[0].mul_(2.0**20))
+    [incident] = run.incidents(recover=3)
+    assert (incident.step, incident.cause) == (FAULT, "bad_state")
+    assert incident.harmed_names == ["0.weight"]
+    assert incident.advice[-1].startswith("load it again")
+
+
 def test_a_corrupted_weight_is_named():
     [incident] = Run().at(FAULT, flip_a_bit).incidents()
     assert (incident.step, incident.cause, incident.module) == (FAULT, "bad_state", "2")

@@ -1,5 +1,6 @@
 """Bumps are tried and left alone, at a stated cost and with no trace."""
 
+import copy
 import random
 
 import numpy as np
@@ -13,7 +14,16 @@ from amp_guard.core.spikes import experiments, track
 from amp_guard.core.spikes.state_log import StateLog
 from benchmarks import spikes
 from tests.core.test_host_cost import calls_in
-from tests.spikes.runs import FAULT, Run, adam, data, multiply_rate, perceptron, with_bad_rows
+from tests.spikes.runs import (
+    FAULT,
+    Run,
+    adam,
+    data,
+    multiply_rate,
+    perceptron,
+    sgd,
+    with_bad_rows,
+)
 from tests.spikes.test_causes import attending
 from tests.support import assert_same
 
@@ -77,6 +87,28 @@ def test_a_bump_is_tried_and_is_no_incident(bump, replays):
     assert_same(run.model.state_dict(), plain.model.state_dict())
 
 
+@pytest.mark.parametrize("optimizer", [sgd, adam])
+@pytest.mark.parametrize("saved_at", [0, 2, 8])
+@pytest.mark.parametrize("with_optimizer", [False, True])
+def test_loading_an_earlier_checkpoint_is_not_repaired(optimizer, saved_at, with_optimizer):
+    def going_back():
+        saved = []
+
+        def save(run):
+            saved.extend(copy.deepcopy([run.model.state_dict(), run.optimizer.state_dict()]))
+
+        def load(run):
+            run.model.load_state_dict(saved[0])
+            if with_optimizer:
+                run.optimizer.load_state_dict(saved[1])
+
+        return Run(data(110), optimizer=optimizer).at(saved_at, save).at(FAULT, load)
+
+    run = going_back()
+    assert run.incidents(recover=3) == []
+    assert_same(run.model.state_dict(), going_back().train().model.state_dict())
+
+
 def test_state_that_is_reset_with_its_step_count_is_not_corrupted():
     run, log = Run(optimizer=adam).train(stop=FAULT), StateLog()
     parameters = list(run.model.parameters())
@@ -120,6 +152,7 @@ def test_experiments_leave_no_trace(replays):
 
 def test_a_calm_run_has_one_forward_replay_every_64_steps_if_it_has_attention(replays):
     assert attending("fused", lambda step: 1, steps=130).incidents() == []
+    # At steps 0, 16 and 80: the second shows that the logits have settled.
     assert len(replays) == 3
     assert not any(call.is_backward for calls in replays for call in calls)
 

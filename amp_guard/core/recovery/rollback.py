@@ -1,4 +1,4 @@
-"""The rollback, and the test for a weight that needs one."""
+"""The rollback, and the tests for a weight that needs one and for state that it cannot mend."""
 
 import math
 from collections.abc import Hashable
@@ -13,12 +13,14 @@ from amp_guard.core.optimizer_plan import parameters_of, state_of
 from amp_guard.core.recovery.snapshots import Slot, Snapshots
 from amp_guard.core.registry import record_of
 from amp_guard.core.run_state import RunState
+from amp_guard.core.spikes.state_log import unmatched_moments
 from amp_guard.hooks import compat, model_tree
 from amp_guard.replay.state import overwrite
 from amp_guard.vocabulary.numbers import figure
 
 # Healthy training does not make the model's largest weight this much larger between snapshots.
 _BLOWN_UP = 100
+_ADAM_STATE = {"step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq"}
 
 
 def blown_up_weight(slot: Slot | None, context: Context) -> str | None:
@@ -46,6 +48,21 @@ def roll_back(snapshots: Snapshots, slot: Slot, context: Context) -> None:
             overwrite(values, buffer)
     torch.clear_autocast_cache()
     _forget_mended(context.run)
+
+
+def reset_damaged_moments(context: Context) -> bool:
+    """Moments that came damaged from a checkpoint are in the first snapshot too. With ranks, all
+    must call. Returns whether they were zeroed, with their step counts, as in a new optimizer."""
+    optimizers = [each for each in context.run.optimizers if isinstance(each, torch.optim.Adam)]
+    is_damaged = any(map(unmatched_moments, optimizers))
+    if context.ranks is not None:
+        is_damaged = any(context.ranks.gather(is_damaged))
+    for optimizer in optimizers if is_damaged else ():
+        with measure.hidden():
+            for state in optimizer.state.values():
+                for key in state.keys() & _ADAM_STATE:
+                    state[key].zero_()
+    return is_damaged
 
 
 def _forget_mended(run: RunState) -> None:

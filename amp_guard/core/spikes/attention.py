@@ -17,7 +17,8 @@ from amp_guard.trace.operands import OpInvocation
 # Small transformers lose quality near 1e3, and diverge past 1e4 (arXiv:2309.14322, section 3.3).
 HIGH, DANGEROUS = 100.0, 1000.0
 _GROWTH = 10.0
-_STEPS_BETWEEN, _STEPS_WHILE_GROWING, _STEPS_WITHOUT_ATTENTION = 64, 8, 1024
+# Steps between samples.
+_WHILE_CLIMBING, _WHILE_UNSETTLED, _WHEN_SETTLED, _WITHOUT_ATTENTION = 8, 16, 64, 1024
 _MOST_SAMPLES = 64
 # Fused attention never holds all its logits, and neither may we.
 _MOST_QUERIES, _MOST_LOGITS = 256, 2**24
@@ -113,7 +114,7 @@ class AttentionLog:
     def is_due(self, step: int, rate: float) -> bool:
         """A higher rate drives them up, so they are measured sooner when it has doubled."""
         waited = step - self.samples[-1][0] if self.samples else 0
-        is_driven = rate > 2 * self.rate and waited >= 2 * _STEPS_WHILE_GROWING
+        is_driven = rate > 2 * self.rate and waited >= _WHILE_UNSETTLED
         return step >= self.due or (is_driven and bool(self.lowest))
 
     def add(self, sample: LogitSample) -> None:
@@ -122,9 +123,18 @@ class AttentionLog:
         for name, peak in peaks.items():
             if name not in self.lowest or peak < self.lowest[name][1]:
                 self.lowest[name] = step, peak
-        wait = _STEPS_BETWEEN if self.lowest else _STEPS_WITHOUT_ATTENTION
         self.is_climbing = self._is_climbing()
-        self.due = step + (_STEPS_WHILE_GROWING if self.is_climbing else wait)
+        self.due = step + self._wait()
+
+    def _wait(self) -> int:
+        """Logits can go from ordinary to ruinous in one long wait, and take the snapshots along."""
+        if not self.lowest:
+            return _WITHOUT_ATTENTION
+        if self.is_climbing:
+            return _WHILE_CLIMBING
+        peaks = [max(each.values(), default=0.0) for _, each in self.samples[-2:]]
+        is_settled = len(peaks) == 2 and peaks[1] <= 3 * peaks[0]
+        return _WHEN_SETTLED if is_settled else _WHILE_UNSETTLED
 
     def growth(self) -> Growth | None:
         """Of the module with the highest logits, among those in which they have grown tenfold."""
@@ -136,8 +146,9 @@ class AttentionLog:
         name = max(grown, key=peaks.__getitem__)
         series = [(at, each[name]) for at, each in self.samples if name in each]
         fine = [point for point in series if point[1] < limits[name]][-1:]
-        points = dict([self.lowest[name], *fine, (step, peaks[name])])
-        return Growth(name, sorted(points.items()))
+        # Not sorted by step, since a resumed plain loop counts from 0 again.
+        points = dict.fromkeys([self.lowest[name], *fine, (step, peaks[name])])
+        return Growth(name, list(points))
 
     def is_dangerous(self) -> bool:
         growth = self.growth()
@@ -152,7 +163,7 @@ class AttentionLog:
         if (growth := self.growth()) is None:
             return False
         step = self.samples[-1][0]
-        earlier = [p.get(growth.module, 0) for at, p in self.samples if at <= step - _STEPS_BETWEEN]
+        earlier = [p.get(growth.module, 0) for at, p in self.samples if at <= step - _WHEN_SETTLED]
         return growth.peak > 1.5 * (earlier[-1] if earlier else 0)
 
     def _is_at_its_highest(self, growth: Growth) -> bool:

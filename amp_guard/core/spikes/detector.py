@@ -72,6 +72,7 @@ class Spikes(StepListener):
                 "under `steps`, because one rank might wait for another that never comes."
             )
         track, reading, inquiry, found = self._track(update), None, None, None
+        track.log.schedule.append(self._pending)
         try:
             with patches.unobserved():
                 if (reading := self._read(context, update, track)) is not None:
@@ -200,8 +201,10 @@ class Spikes(StepListener):
         wants_probe = track.learn(reading, is_good)
         if inquiry is not None and inquiry.is_deliberate:
             track.start_anew(last=1)
+            track.log.forget_state()
         elif wants_probe:
             track.add_probe(_probe(context))
+            track.frozen.note_calm_step(context)
         self.is_calm = bool(is_good or not (reading.excess or track.trouble)) and (
             not self._attention.is_climbing
         )

@@ -4,6 +4,7 @@ import contextlib
 import math
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property, partial
+from statistics import median
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -18,7 +19,7 @@ from amp_guard.core.spikes.experiments import Experiments, why_unsafe
 from amp_guard.core.spikes.passes import Pass, Probe, passes_of
 from amp_guard.core.spikes.rows import find_rows
 from amp_guard.core.spikes.state_log import ABSURD_LEAP, LEAP, Corruption, RateRise
-from amp_guard.core.spikes.track import Reading, Track
+from amp_guard.core.spikes.track import Reading, Track, Trouble
 from amp_guard.core.spikes.verdicts import Change
 from amp_guard.diagnose.failure import Diagnosis
 from amp_guard.replay.undo import ReplayError
@@ -29,6 +30,8 @@ if TYPE_CHECKING:
 
 # For a batch in which some rows stand out, and for one that may as well be a new task.
 _MOMENT_GROWTH, _UNTRIED_GROWTH = (30, 1000), (30, 300)
+_GROSS_GRADIENT = 1000
+"""Times the usual norm. Such a batch is at fault whatever the rate is."""
 _COASTING, _LONG_COASTING = 3, 8
 """Real steps would steer back meanwhile, so the longer trial counts only where rows stand out."""
 
@@ -141,8 +144,7 @@ class Inquiry:
         else:
             change = self._own_change
         # With a cause at hand, less harm is enough.
-        corrupt = [each for each in self._written if not each[0].is_deliberate]
-        if corrupt and self.weights_are_good is False:
+        if self.weights_are_good is False and (corrupt := self._corrupted_weights):
             return verdicts.corruption(self._context, change, corrupt)
         if change.rise < bar(HARMFUL) and not reading.has_leapt:
             # Such a weight is harm even if a probe misses it, as one may a row of an embedding.
@@ -151,7 +153,7 @@ class Inquiry:
                 verdicts.corruption(self._context, self._own_change, blown_up) if blown_up else None
             )
         trouble = track.note_trouble(reading.step, change.rise, change.step is not None)
-        if corrupt := self._corruptions():
+        if corrupt := self._corrupted_weights or self._corrupted_state():
             return verdicts.corruption(self._context, change, corrupt)
         if self._written and not reading.has_leapt:
             self.is_deliberate = True
@@ -173,8 +175,33 @@ class Inquiry:
         # A loss that the model computes may have gained a term. That is sudden, and gets no worse.
         spreads = reading.has_leapt or (is_ruin and change.rise > 2 * trouble.rise)
         if change.step is not None and is_severe and (spreads or trouble.jumped_at is not None):
-            return self._precision_of_loss() or verdicts.divergence(self._context, change, trouble)
+            return self._precision_of_loss() or self._divergence(change, trouble)
         return None
+
+    def _divergence(self, change: Change, trouble: Trouble) -> Diagnosis:
+        if (rise := self._rate_climb()) is None:
+            return verdicts.divergence(self._context, change, trouble)
+        return verdicts.rate_damage(self._context, change, rise, onset=trouble.onset)
+
+    def _rate_climb(self) -> RateRise | None:
+        """A rate may climb too slowly to triple within the age of the probes."""
+        step, rates = self._reading.step, self._reading.rates
+        rise = self._track.log.rate_rise(0, (step, rates))
+        is_climb = rise and not rise.is_sudden and rise.record > 1 and rise.after in rates
+        return rise if is_climb else None
+
+    def _decline_with_rate(self) -> Diagnosis | None:
+        """At a rate that has made the run worse already, an ordinary batch does harm too."""
+        baseline, (step, lowest) = self._baseline, self._track.lowest
+        if baseline.start is None or self._reading.norm > _GROSS_GRADIENT * baseline.norm:
+            return None
+        recent = median(baseline.losses[-WINDOW // 2 :])
+        has_declined = recent - lowest > HARMFUL * max(baseline.start - lowest, abs(lowest))
+        if not has_declined or (rise := self._rate_climb()) is None:
+            return None
+        found = verdicts.rate_damage(self._context, None, rise, onset=step)
+        found.incident.explanation.append(verdicts.describe_decline(step, lowest, recent))
+        return found
 
     @property
     def _own_change(self) -> Change:
@@ -190,10 +217,15 @@ class Inquiry:
             found += [(each, optimizer) for each in written]
         return found
 
-    def _corruptions(self) -> list[tuple[Corruption, Any]]:
-        """Each with its optimizer. What was written into a weight explains the state, too."""
-        if corrupt := [each for each in self._written if not each[0].is_deliberate]:
-            return corrupt
+    @cached_property
+    def _corrupted_weights(self) -> list[tuple[Corruption, Any]]:
+        trained = [each for each in self._written if not each[0].is_deliberate]
+        return trained or [(each, None) for each in self._track.frozen.blown_up(self._context)]
+
+    def _corrupted_state(self) -> list[tuple[Corruption, Any]]:
+        is_routine = any(track.log.writes_routinely for track in self._tracks.values())
+        if self._written and not (is_routine or self._reading.has_leapt):
+            return []  # A loop that loads or resets weights does the same to their state.
         records = (StepRecord(*fields) for fields in self._context.run.history)
         peaks = {r.step: r.grad_peak for r in records if r.grad_peak is not None and not r.skipped}
         return [
@@ -316,6 +348,8 @@ class Inquiry:
                 return found
         if not (samples or (coasting != _LONG_COASTING and (overshoots or is_harm(whole=True)))):
             return None
+        if (found := self._decline_with_rate()) is not None:
+            return found
         if change is not None and change.rise < self._bar(HARMFUL):
             change = None
         growth = growth if (growth or 0) > _MOMENT_GROWTH[0] else None

@@ -54,6 +54,7 @@ class Corruption(NamedTuple):
     """The loop wrote values of an ordinary size, as pruning and re-initialising do."""
     is_blown_up: bool = False
     """It has grown far, and past every other weight."""
+    is_frozen: bool = False
 
 
 class _Weights(NamedTuple):
@@ -89,10 +90,15 @@ class StateLog:
 
     def __init__(self) -> None:
         self.rates: deque[tuple[int, list[float]]] = deque(maxlen=HISTORY)
+        """Of the updates that have made the present weights, by step."""
+        self.schedule: deque[tuple[int, list[float]]] = deque(maxlen=HISTORY)
+        """The rates of every step, also of one that was dropped or rolled back."""
         self.highest_rate = 0.0
         """Before the steps that `rates` holds."""
         self.written: set[int] = set()
         """The parameters that the loop has written since the last update."""
+        self.writes_routinely = False
+        """It wrote some before that update too, as a loop that clips its weights does."""
         self._weights: deque[_Weights] = deque(maxlen=4)
         self._states: deque[_State] = deque(maxlen=3)
         self._updates = 0
@@ -111,6 +117,7 @@ class StateLog:
         self.rates.append((step, rates))
         versions = compat.versions(parameters)
         self._weights.append(_Weights(step, list(map(id, parameters)), versions, scan))
+        self.writes_routinely = bool(self.written)
         self.written.clear()
         if optimizer is not None and self._updates % _STEPS_BETWEEN_SAMPLES == 0:
             self._states.append(_sample(step, optimizer))
@@ -120,20 +127,25 @@ class StateLog:
         while len(self.rates) > 1 and self.rates[-1][0] >= since:
             self.rates.pop()
         self._weights.clear()
+        self.forget_state()
+
+    def forget_state(self) -> None:
+        """The optimizer's next state need not follow from its last."""
         self._states.clear()
         self._updates = 0
 
     def state_dict(self) -> dict[str, Any]:
         """The last rates, since a schedule may go wrong just at a resume."""
         highest = max([self.highest_rate, *chain.from_iterable(rates for _, rates in self.rates)])
-        last = [[step, list(rates)] for step, rates in list(self.rates)[-1:]]
-        return {"highest_rate": highest, "rates": last}
+        return {"highest_rate": highest, "rates": list(self.rates[-1][1]) if self.rates else []}
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> "StateLog":
         log = cls()
         log.highest_rate = float(state["highest_rate"])
-        log.rates.extend((step, list(rates)) for step, rates in state["rates"])
+        if rates := list(map(float, state["rates"])):
+            # Before every step of the resumed run, which in a plain loop counts from 0 again.
+            log.rates.append((-1, rates))
         return log
 
     def earlier_rates(self, rates: list[float]) -> list[float] | None:
@@ -151,12 +163,13 @@ class StateLog:
         """The largest in any group, from a few updates before step `since`."""
         history = [*self.rates, *filter(None, [pending])]
         first = max(sum(step < since for step, _ in history) - 4, 0)
-        rises = []
+        schedule, rises = sorted(dict([*self.schedule, *history]).items()), []
         for group, before in enumerate(history[first][1] if history else ()):
-            series = [(step, rates[group]) for step, rates in history[first:] if group < len(rates)]
-            after = max(rate for _, rate in series)
+            peak_at, after = max(_of_group(history[first:], group), key=lambda each: each[1])
             if after > RATE_JUMP * before > 0:
-                began, rate = next(each for each in series if each[1] > 1.5 * before)
+                series = [each for each in _of_group(schedule, group) if each[0] <= peak_at]
+                calm = max(at for at, (_, rate) in enumerate(series) if rate <= 1.5 * before)
+                began, rate = series[calm + 1]
                 earlier = (each for step, rates in history if step < began for each in rates)
                 record = after / max([self.highest_rate, before, *earlier])
                 rises.append(RateRise(began, before, after, rate > 2 * before, record))
@@ -175,9 +188,9 @@ class StateLog:
         wiped, typical = not now[changed].any(), np.median(last.peaks)
         for index in changed:
             old, new = last.peaks[index], now[index]
-            is_ordinary = new <= _MARGIN * max(old, typical) or (
-                new <= last.peak < math.inf and not old
-            )
+            # An initialiser may give a bias or a norm's gain a 1, however small the rest are.
+            limit = max(_MARGIN * max(old, typical), parameters[index].dim() <= 1)
+            is_ordinary = new <= limit or (new <= last.peak < math.inf and not old)
             evidence = (
                 f"its peak went from {figure(old)} to {figure(new)} after the update of step "
                 f"{last.step:,}, so no update did this"
@@ -247,10 +260,12 @@ class StateLog:
                         severity = _factor(peaks[key], peak)
                         found[key] = Corruption(*key, evidence, severity, old.step + 1)
         largest = max(grad_peaks.values(), default=math.inf)
-        return list(found.values()) or _unmatched_moments(optimizer, largest, self._first(step))
+        onset = self._weights[0].step if self._weights else step
+        return list(found.values()) or unmatched_moments(optimizer, largest, onset)
 
-    def _first(self, step: int) -> int:
-        return self._weights[0].step if self._weights else step
+
+def _of_group(steps: list[tuple[int, list[float]]], group: int) -> list[tuple[int, float]]:
+    return [(step, rates[group]) for step, rates in steps if group < len(rates)]
 
 
 def _factor(old: float, new: float) -> float:
@@ -278,7 +293,9 @@ def _reach(
     return 0, math.inf
 
 
-def _unmatched_moments(optimizer: Optimizer, grad_peak: float, onset: int) -> list[Corruption]:
+def unmatched_moments(
+    optimizer: Optimizer, grad_peak: float = math.inf, onset: int = 0
+) -> list[Corruption]:
     """Whatever the gradients were, Adam's second moment bounds its first. This needs no history,
     so it also holds for state that was wrong when it was loaded."""
     found = []

@@ -1,5 +1,6 @@
 """One optimizer's steps: which of them are suspect, and the probes on which they are tried."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from statistics import median
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 
 from amp_guard.core.run_state import HISTORY
 from amp_guard.core.spikes.baseline import SLIGHT, Baseline
+from amp_guard.core.spikes.frozen import FrozenWeights
 from amp_guard.core.spikes.passes import Probe
 from amp_guard.core.spikes.state_log import StateLog
 
@@ -50,15 +52,22 @@ class Trouble:
     is_measured: bool = False
     """By a probe. Without one, a high loss may as well be the batch's doing."""
 
+    @property
+    def onset(self) -> int:
+        return self.jumped_at or self.step - 1
+
 
 class Track:
     def __init__(self, state: Mapping[str, Any] | None = None) -> None:
         self.baseline = Baseline() if state is None else Baseline.from_state(state["baseline"])
         self.log = StateLog() if state is None else StateLog.from_state(state["log"])
+        self.frozen = FrozenWeights()
         self.probes: list[Probe] = []
         self.newcomer: Probe | None = None
         """The first of the present run of high losses, if the weights were good then. While it
         gets no worse, the data have changed, and the other probes are only being forgotten."""
+        self.lowest = 0, math.inf
+        """The step and the value of the loss's lowest level."""
         self.streak = 0
         """Steps in a row with a high loss, before this one."""
         self.trouble: Trouble | None = None
@@ -127,6 +136,8 @@ class Track:
         if baseline.level is None:
             self._first_window.append(reading)
         baseline.learn(reading.loss, reading.norm)
+        if baseline.level is not None and baseline.level < self.lowest[1]:
+            self.lowest = step, baseline.level
         self._allowance = min(self._allowance + 1 / STEPS_PER_REPLAY, ALLOWANCE)
         self._since_probe += 1
         self.streak = self.streak + 1 if reading.excess else 0

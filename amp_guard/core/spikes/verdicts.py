@@ -34,7 +34,8 @@ class Change(NamedTuple):
         return (self.after - self.before) * self.parts
 
     def __str__(self) -> str:
-        whose = "" if self.step is None else f" on the batch of step {self.step:,}"
+        batch = "the batch" if self.parts == 1 else "a micro-batch"
+        whose = "" if self.step is None else f" on {batch} of step {self.step:,}"
         return f"the loss{whose} from {figure(self.before)} to {figure(self.after)}"
 
 
@@ -115,15 +116,23 @@ def rate_jump(context: Context, change: Change, control: float, rise: RateRise) 
     return diagnosis
 
 
-def rate_damage(context: Context, change: Change, rise: RateRise) -> Diagnosis:
+def rate_damage(
+    context: Context, change: Change | None, rise: RateRise, onset: int | None = None
+) -> Diagnosis:
+    """`onset` is given for a rate that climbed long before the harm. That is weaker evidence, so
+    a rollback is worth a try."""
     diagnosis = _diagnosis(context, "optimizer", "learning_rate", _rates(rise))
-    diagnosis.incurable = not rise.is_sudden
+    diagnosis.incurable = onset is None and not rise.is_sudden
     diagnosis.incident.advice = [
         f"look at what sets the learning rate at step {rise.step:,}"
         if rise.is_sudden
         else f"lower the schedule's peak: the run was sound at {figure(rise.before)}"
     ]
-    return _damaged(diagnosis, change, rise.step)
+    return _damaged(diagnosis, change, rise.step if onset is None else onset)
+
+
+def describe_decline(step: int, lowest: float, recent: float) -> str:
+    return f"the median loss has risen from {figure(lowest)} at step {step:,} to {figure(recent)}"
 
 
 def corruption(context: Context, change: Change, found: list[tuple[Corruption, Any]]) -> Diagnosis:
@@ -150,6 +159,10 @@ def corruption(context: Context, change: Change, found: list[tuple[Corruption, A
         if worst.state
         else f"look for code that writes {labels[0]}; if there is none, test this device's memory"
     ]
+    if worst.is_frozen:
+        diagnosis.incurable = True
+        if context.config.recover:
+            incident.advice.append("load it again: a snapshot does not put a frozen weight back")
     onset = min(each.onset for each, _ in found)
     if worst.state:
         incident.onset_notes = [f"the state may have been wrong from step {onset:,} on"]
@@ -163,7 +176,7 @@ def divergence(context: Context, change: Change, trouble: Trouble) -> Diagnosis:
     if trouble.jumped_at is not None:
         incident.explanation.insert(0, f"the gradient's norm jumped at step {trouble.jumped_at:,}")
     incident.advice = ["go back to a checkpoint, and try a lower learning rate or tighter clipping"]
-    return _damaged(diagnosis, change, trouble.jumped_at or trouble.step - 1)
+    return _damaged(diagnosis, change, trouble.onset)
 
 
 def precision(
