@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -204,13 +203,8 @@ def test_checkpointing_recomputes_in_float32(reentrant):
     assert torch.equal(model.first.weight.grad, expected)
 
 
-def test_under_ddp_names_have_no_prefix(tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    dist.init_process_group("gloo", init_method=f"file://{tmp_path}/store", rank=0, world_size=1)
-    try:
-        model = nn.parallel.DistributedDataParallel(Net())
-        keep_float32(model, "blocks.*")
-        half(model).sum().backward()
-        assert all(p.grad.isfinite().all() for p in model.parameters())
-    finally:
-        dist.destroy_process_group()
+def test_under_ddp_names_have_no_prefix(process_group):
+    model = nn.parallel.DistributedDataParallel(Net())
+    keep_float32(model, "blocks.*")
+    half(model).sum().backward()
+    assert all(p.grad.isfinite().all() for p in model.parameters())

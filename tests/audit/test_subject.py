@@ -7,7 +7,6 @@ import random
 import numpy as np
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.nn import functional as F
 
@@ -118,19 +117,14 @@ def test_narrow_weights_and_inputs_are_compared_with_wide_copies():
     assert model[1].running_mean.dtype == torch.float16
 
 
-def test_a_compiled_model_under_ddp(tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    dist.init_process_group("gloo", init_method=f"file://{tmp_path}/store", rank=0, world_size=1)
+def test_a_compiled_model_under_ddp(process_group):
     graphs = []
-    try:
-        ddp = nn.parallel.DistributedDataParallel(stack(Attention(500.0)))
-        model = torch.compile(ddp, backend=lambda graph, _: graphs.append(graph) or graph)
-        assert audit(model, loss_of(model)).keep_float32 == ["1"]
-        assert not graphs and ddp.require_backward_grad_sync and ddp.require_forward_param_sync
-        loss_of(model)().backward()
-        assert graphs
-    finally:
-        dist.destroy_process_group()
+    ddp = nn.parallel.DistributedDataParallel(stack(Attention(500.0)))
+    model = torch.compile(ddp, backend=lambda graph, _: graphs.append(graph) or graph)
+    assert audit(model, loss_of(model)).keep_float32 == ["1"]
+    assert not graphs and ddp.require_backward_grad_sync and ddp.require_forward_param_sync
+    loss_of(model)().backward()
+    assert graphs
 
 
 def test_bad_input_is_refused_by_name():
