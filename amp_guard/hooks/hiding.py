@@ -6,28 +6,33 @@ from types import CodeType
 from typing import Any, TypeVar
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Even `t.dtype` and `t.data_ptr()` reach a TorchFunctionMode. Code that runs no op needs only this.
 no_torch_function = torch._C.DisableTorchFunction
 function_mode_active = torch._C._is_torch_function_mode_enabled
-_no_torch_dispatch = torch._C._DisableTorchDispatch
+_dispatch_depth = torch._C._len_torch_dispatch_stack
 _no_functorch = torch._C._DisableFuncTorch
 _no_autocast = torch._C._DisableAutocast
 _set_grad_enabled = torch._C._set_grad_enabled
 
 
 class hidden:
-    """Inside, torch ops bypass modes, subclass handlers, functorch, autocast and autograd.
+    """Inside, torch ops bypass modes, `__torch_function__`, functorch, autocast and autograd.
 
     Selective checkpointing fails if a forward pass and its recomputation show different ops.
+    A subclass's `__torch_dispatch__` still runs: without it, an op on a wrapper, which has no
+    memory of its own, crashes the process.
     """
 
     __slots__ = ("_grad", "_guards")
 
     def __enter__(self) -> None:
-        self._guards = no_torch_function(), _no_torch_dispatch(), _no_functorch(), _no_autocast()
+        self._guards: tuple[Any, ...] = no_torch_function(), _no_functorch(), _no_autocast()
+        if _dispatch_depth():
+            self._guards += (_disable_current_modes(),)
         for guard in self._guards:
             guard.__enter__()
         self._grad = torch.is_grad_enabled()
