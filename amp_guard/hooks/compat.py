@@ -282,13 +282,15 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
 def storage_key(tensor: torch.Tensor) -> StorageKey | None:
     """A key that views share, that holds no memory, and that no later storage can take over."""
     try:
-        tensor = local(tensor)
+        # The ops that are traced run on the tensor inside a wrapper, such as a DTensor's shard.
+        while hasattr(tensor, "__tensor_flatten__"):
+            tensor = getattr(tensor, tensor.__tensor_flatten__()[0][0])
         if tensor.layout is torch.sparse_coo:
             tensor = tensor._values()
         elif tensor.layout is not torch.strided:
             tensor = tensor.values()
         key = weakref.ref(tensor.untyped_storage())
-    except (RuntimeError, TypeError):
+    except (AttributeError, LookupError, RuntimeError, TypeError):
         return None
     # A weak reference keeps its hash after death only if it was hashed while alive.
     hash(key)

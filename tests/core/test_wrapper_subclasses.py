@@ -134,4 +134,6 @@ def test_finite_harm_is_repaired(role):
     run.at(FAULT + 20, lambda run: run.model[-1].weight.data.mul_(2.0**20))
     with notices_allowed():
         incidents = run.incidents(recover=3)
-    assert [each.remedy for each in incidents] == ["skip", "skip", "rollback"]
+    # A step cannot be dropped if its buffers could not be copied.
+    early = "rollback" if role is as_buffer else "skip"
+    assert [each.remedy for each in incidents] == [early, early, "rollback"]
