@@ -50,3 +50,16 @@ def test_a_backward_fault_is_named_through_the_float8_layers(depth):
     with caught(depth=depth) as info:
         train(*model_and_data(), loss=lambda y: (y * 0).sqrt())
     assert (info.value.incident.phase, info.value.incident.op) == ("backward", "sqrt")
+
+
+def test_a_finite_bad_batch_is_skipped_under_an_optimizer_with_quantized_state():
+    torch.manual_seed(0)
+    model, data = nn.Linear(64, 64), torch.randn(30, 16, 64)
+    optimizer = pytest.importorskip("torchao.optim").AdamW8bit(model.parameters())
+    data[25, 3] *= 1e4
+    with torch.compiler.set_stance("force_eager"), amp_guard.check(recover=1, max_dumps=0) as guard:
+        for x in data:
+            optimizer.zero_grad()
+            model(x).square().mean().backward()
+            optimizer.step()
+    assert [(i.step, i.cause, i.remedy) for i in guard.incidents] == [(25, "bad_input", "skip")]

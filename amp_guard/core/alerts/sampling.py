@@ -1,7 +1,7 @@
 """A few elements of each of some tensors, copied on the device and read when they are needed."""
 
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeGuard, TypeVar
 
 import numpy as np
 import torch
@@ -48,7 +48,7 @@ def read(samples: Sequence[Sample]) -> list[list[Values]]:
     return results
 
 
-def can_sample(tensor: Any) -> bool:
+def can_sample(tensor: Any) -> TypeGuard[Tensor]:
     """Whether it holds plain floating-point numbers, on this rank and at this moment."""
     if not isinstance(tensor, Tensor) or is_lazy(tensor):
         return False

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from amp_guard import measure
+from amp_guard.core.alerts.sampling import can_sample
 from amp_guard.core.optimizer_plan import Key, parameters_of, state_of
 from amp_guard.core.run_state import HISTORY
 from amp_guard.core.spikes.baseline import HARMFUL, SEVERE, TOTAL
@@ -307,7 +308,7 @@ def unmatched_moments(
         for parameter in group["params"]:
             state = optimizer.state.get(parameter, {})
             moments = [compat.local(state[k]) for k in ("exp_avg", "exp_avg_sq") if k in state]
-            if len(moments) < 2 or not all(m.numel() and m.is_floating_point() for m in moments):
+            if len(moments) < 2 or not all(map(can_sample, moments)):
                 continue
             with measure.hidden():
                 mean, square = moments

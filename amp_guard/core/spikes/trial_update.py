@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
 from amp_guard import measure
+from amp_guard.core.alerts.sampling import can_sample
 from amp_guard.core.spikes.experiments import within_memory
 from amp_guard.hooks import compat, patches
 from amp_guard.replay.optimizer_step import stand_in_for
@@ -58,7 +59,7 @@ def moment_growth(optimizer: Optimizer, scale: float) -> float | None:
         state = optimizer.state.get(parameter, {})
         moment = next((state[key] for key in _SECOND_MOMENTS if key in state), None)
         decay = group["betas"][1] if "betas" in group else group.get("alpha")
-        if isinstance(moment, Tensor) and moment.is_floating_point() and decay is not None:
+        if can_sample(moment) and decay is not None:
             gradients.append(gradient)
             moments.append(moment)
             decays.append(float(decay))
