@@ -97,7 +97,9 @@ def _deferred_to(scan, counters):
     backend = types.SimpleNamespace(scan=scan)
     with (
         mock.patch.object(backends, "loaded", {"cpu": backend}),
-        mock.patch.object(hiding, "_no_torch_dispatch", only_the_count_sees),
+        mock.patch.multiple(
+            hiding, _dispatch_depth=lambda: 1, _disable_current_modes=only_the_count_sees
+        ),
         measure.defer_on_cpu(),
     ):
         yield

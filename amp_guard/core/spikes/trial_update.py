@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
 from amp_guard import measure
-from amp_guard.core.alerts.sampling import can_sample
 from amp_guard.core.spikes.experiments import within_memory
 from amp_guard.hooks import compat, patches
 from amp_guard.replay.optimizer_step import stand_in_for
@@ -59,12 +58,15 @@ def moment_growth(optimizer: Optimizer, scale: float) -> float | None:
         state = optimizer.state.get(parameter, {})
         moment = next((state[key] for key in _SECOND_MOMENTS if key in state), None)
         decay = group["betas"][1] if "betas" in group else group.get("alpha")
-        if can_sample(moment) and decay is not None:
+        if isinstance(moment, Tensor) and moment.is_floating_point() and decay is not None:
             gradients.append(gradient)
             moments.append(moment)
             decays.append(float(decay))
-    with measure.hidden():
-        sums = [compat.local(moment).sum(dtype=torch.float32).cpu() for moment in moments]
+    try:
+        with measure.hidden():
+            sums = [compat.local(moment).sum(dtype=torch.float32).cpu() for moment in moments]
+    except NotImplementedError:  # Quantized moments support only their optimizer's ops.
+        return None
     squares = measure.scan_norms(gradients).squares / scale / scale
     factors = [
         decay + (1 - decay) * float(new) / float(old)
