@@ -25,6 +25,8 @@ COUNTERS = ("skipped_steps", "dropped_steps", "dropped_in_a_row", "incidents", "
 
 _MOST_FAULTS, _MOST_ALERTS = 1000, 100
 _LIVE_STEPS, _MOST_LIVE_TRACES = 20, 3
+# A scaler that starts far too high skips about 20 steps.
+_STALLED = 50
 
 _serials = itertools.count()
 Listener = TypeVar("Listener")
@@ -144,6 +146,13 @@ class RunState:
         self.skipped_steps += 1
         self.dropped_steps += dropped
         self.skipped_in_a_row += 1
+        # An alert comes sooner, but alerts can be off.
+        if self.skipped_in_a_row == _STALLED:
+            by = "the guard" if dropped else "the scaler"
+            warn_once(
+                f"the last {_STALLED} steps, up to step {self.step:,}, were all skipped, the last "
+                f"one by {by}. The model is not being trained."
+            )
 
     def note_training(self, model: nn.Module | None) -> None:
         self.has_trained = True

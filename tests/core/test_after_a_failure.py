@@ -93,11 +93,15 @@ def test_a_bad_batch_is_still_skipped_after_the_loop_s_own_restore(bad_at):
     assert is_finite(model.state_dict())
 
 
-def test_a_watch_that_drops_every_step_says_so():
+@pytest.mark.parametrize(("alerts", "causes"), [("warn", ["no_progress"]), ("off", [])])
+def test_a_watch_that_drops_every_step_says_so(alerts, causes):
     watch = [amp_guard.Watch("threshold", target="loss", max_gt=0, action="skip")]
-    with amp_guard.check(watch=watch) as guard:
+    with (
+        pytest.warns(amp_guard.GuardWarning, match="not being trained"),
+        amp_guard.check(watch=watch, alerts=alerts) as guard,
+    ):
         train(net(), batches(60))
-    assert [alert.cause for alert in guard.alerts] == ["no_progress"]
+    assert [alert.cause for alert in guard.alerts] == causes
 
 
 class FitsOnlyCompiled(nn.Linear):
