@@ -14,11 +14,13 @@ from torch import nn
 from torch.optim import Optimizer
 
 from amp_guard._features import LISTENERS, REPAIRER, is_readable, load_state, save_state
+from amp_guard._saves_on_exception import check_saves_on_exception
 from amp_guard.core.blocks import Block, GuardData
 from amp_guard.core.monitor import Monitor
 from amp_guard.core.registry import run_of
 from amp_guard.diagnose.position import Position, Positions
 from amp_guard.hooks import patches
+from amp_guard.hooks.live_objects import running_trainers
 from amp_guard.hooks.model_tree import unwrap
 from amp_guard.hooks.private import has_all_required
 from amp_guard.recovery import Recovery
@@ -97,6 +99,11 @@ class Guard(GuardData):
     def remove_float32(self) -> None:
         """Give the modules that `recover` keeps in float32 their own precision back."""
         self.run.listener(Recovery).kept.remove()
+
+    def add_incident(self, incident: Incident, *, is_repaired: bool) -> None:
+        super().add_incident(incident, is_repaired=is_repaired)
+        for trainer in running_trainers():
+            check_saves_on_exception(trainer)
 
     def __enter__(self) -> Guard:
         self.open()

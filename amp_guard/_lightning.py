@@ -9,6 +9,7 @@ from typing import Any
 from amp_guard import _loggers
 from amp_guard._callback import GuardCallback
 from amp_guard._lightning_base import Callback
+from amp_guard._saves_on_exception import check_saves_on_exception
 from amp_guard.diagnose.position import Position
 from amp_guard.hooks.lightning_results import LoggedValues, metrics_in
 from amp_guard.hooks.model_tree import is_a
@@ -135,6 +136,8 @@ class NumericsGuard(GuardCallback, Callback):
         self._close(None)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        if self.config.enabled:
+            check_saves_on_exception(trainer)
         self._close(exception)
 
     def _close(self, error: BaseException | None) -> None:

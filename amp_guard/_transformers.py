@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import os
 from collections.abc import Callable
 from functools import partial, update_wrapper
@@ -19,6 +18,7 @@ except ImportError as error:
 from amp_guard import _loggers
 from amp_guard._callback import GuardCallback
 from amp_guard.diagnose.position import Position
+from amp_guard.hooks.live_objects import running_trainers
 from amp_guard.hooks.model_tree import is_a
 from amp_guard.vocabulary.notices import warn_once
 from amp_guard.vocabulary.records import Incident
@@ -60,14 +60,17 @@ class NumericsGuardCallback(GuardCallback, TrainerCallback):
         self._wrap_methods()
 
     def _wrap_methods(self) -> None:
-        if self.config.enabled and (trainer := _calling_trainer()) is not None:
-            wrapped = vars(trainer).setdefault("_amp_guard_callbacks", [])
-            if self not in wrapped:
-                wrapped.append(self)
-                for name in filter(partial(hasattr, trainer), _STAGES):
-                    method = getattr(trainer, name)
-                    wrapper = partial(self._run, trainer, name, method)
-                    setattr(trainer, name, update_wrapper(wrapper, method, updated=()))
+        """The Trainer does not hand itself to its callbacks."""
+        trainer = next((each for each in running_trainers() if isinstance(each, Trainer)), None)
+        if trainer is None or not self.config.enabled:
+            return
+        wrapped = vars(trainer).setdefault("_amp_guard_callbacks", [])
+        if self not in wrapped:
+            wrapped.append(self)
+            for name in filter(partial(hasattr, trainer), _STAGES):
+                method = getattr(trainer, name)
+                wrapper = partial(self._run, trainer, name, method)
+                setattr(trainer, name, update_wrapper(wrapper, method, updated=()))
 
     def _run(
         self, trainer: Any, name: str, method: Callable[..., Any], /, *args: Any, **named: Any
@@ -196,11 +199,3 @@ def _send_message(callback: Any, incident: Incident) -> None:
 
         table = wandb.Table(**_loggers.wandb_table(incident))
         wandb.log({_loggers.TAG: table, "train/global_step": incident.step})
-
-
-def _calling_trainer() -> Any:
-    """The Trainer does not hand itself to its callbacks."""
-    frame = inspect.currentframe()
-    while frame is not None and not isinstance(frame.f_locals.get("self"), Trainer):
-        frame = frame.f_back
-    return frame and frame.f_locals["self"]

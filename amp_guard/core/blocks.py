@@ -50,6 +50,10 @@ class GuardData:
     hits: list[Hit] = field(default_factory=list)
     """Watchpoint hits, in order. Of more than 2,000, the first and the last 1,000."""
 
+    def add_incident(self, incident: Incident, *, is_repaired: bool) -> None:
+        self.has_unrepaired |= not is_repaired
+        _append(self.incidents, [incident], _MOST_INCIDENTS)
+
 
 @dataclass(eq=False)
 class Block:
@@ -132,8 +136,7 @@ class Blocks(list[Block]):
 
     def add_incident(self, incident: Incident, *, is_repaired: bool) -> None:
         for guard in {block.guard for block in self}:
-            guard.has_unrepaired |= not is_repaired
-            _append(guard.incidents, [incident], _MOST_INCIDENTS)
+            guard.add_incident(incident, is_repaired=is_repaired)
 
     def add_alert(self, alert: Incident) -> None:
         for guard in {block.guard for block in self}:

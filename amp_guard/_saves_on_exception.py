@@ -1,0 +1,51 @@
+"""Keeps Lightning from saving a damaged model over a good checkpoint as an error ends the run."""
+
+from functools import partial
+from typing import Any
+
+from amp_guard import measure
+from amp_guard.core.registry import run_of
+from amp_guard.diagnose.diagnosis import Harm, Remedy, Reported
+from amp_guard.hooks.model_tree import is_a
+from amp_guard.hooks.optimizers import inner_optimizer, parameters_of, state_of
+from amp_guard.vocabulary.notices import logger, own_failure
+from amp_guard_kernels.rows import NAN, POS_INF
+
+
+def check_saves_on_exception(trainer: Any) -> None:
+    """From now on, the trainer's checkpoint callbacks save on an error only if the model is sound.
+
+    The check holds nothing but its callback, so that can still be copied and pickled.
+    """
+    for saver in getattr(trainer, "checkpoint_callbacks", ()):
+        if is_a(saver, "OnExceptionCheckpoint") or getattr(saver, "save_on_exception", False):
+            saver.on_exception = partial(_save_if_sound, saver)
+
+
+def _save_if_sound(saver: Any, trainer: Any, module: Any, error: BaseException) -> None:
+    try:
+        if _is_damaged(module, list(map(inner_optimizer, trainer.optimizers))):
+            said = "amp_guard: %s saves nothing on this error, because the model is damaged"
+            return logger.warning(said, type(saver).__name__)
+    except Exception as failure:
+        own_failure("the weights were not checked before they were saved", failure)
+    type(saver).on_exception(saver, trainer, module, error)
+
+
+def _is_damaged(module: Any, optimizers: list[Any]) -> bool:
+    reports = [latest for each in (module, *optimizers) if (latest := run_of(each).latest)]
+    if any(map(_has_left_damage, reports)):
+        return True
+    # The user's own error may come before the verdict on an update, and it puts no buffer back.
+    weights, others = parameters_of(optimizers), list(module.buffers()) if reports else []
+    for optimizer in optimizers:
+        others += state_of(optimizer, parameters_of([optimizer]))[1]
+    rows = measure.scan_stats(weights + others).rows
+    # Other infinities may be meant, as in the transitions of a CRF or in an observer's bounds.
+    return bool(rows[:, NAN].any() or rows[: len(weights), POS_INF].any())
+
+
+def _has_left_damage(report: Reported) -> bool:
+    found = report.diagnosis
+    lasts = found.ruined or found.has_diverged or (found.harm is Harm.STATE and not found.can_drop)
+    return lasts and report.remedy is not Remedy.ROLLBACK
