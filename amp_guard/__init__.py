@@ -71,7 +71,7 @@ _HOMES = {
 
 
 def _render_incident(incident: Any) -> str:
-    return importlib.import_module(f"{__name__}.evidence.notebook").render_cell(incident)
+    return importlib.import_module(f"{__name__}.evidence.page.report").render_cell(incident)
 
 
 vocabulary.render_incident = _render_incident

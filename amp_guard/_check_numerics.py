@@ -10,7 +10,7 @@ from torch import Tensor
 from amp_guard._tensors import tensor_stats
 from amp_guard.diagnose.diagnosis import Cause, Diagnosis, FailureKind, StepPhase
 from amp_guard.evidence.incidents import build_incident
-from amp_guard.evidence.paddle_log import PaddleLog, paddle_values, place
+from amp_guard.evidence.tensor_log import PaddleLog, paddle_values, place
 from amp_guard.hooks import call_sites
 from amp_guard.measure import hidden
 from amp_guard.measure.ranks import own_rank

@@ -107,7 +107,11 @@ def _scan_tensor(
         for piece in reader.pieces(stored):
             _count(piece, finding)
             advance(piece.nbytes)
-        _add(result, finding, sum(view.numel for view in stored.views))
+        result.values += sum(view.numel for view in stored.views)
+        if finding.num_nan or finding.num_inf or finding.num_over_float16:
+            result.findings.append(finding)
+        if result.largest is None or finding.peak > result.largest.peak:
+            result.largest = finding
     result.tensors += 1
 
 
@@ -122,11 +126,3 @@ def _count(piece: Tensor, finding: BadEntry) -> None:
     finding.num_inf += stats.num_inf
     finding.num_over_float16 += stats.numel - stats.num_nan - stats.num_inf - fitting
     finding.peak = max(finding.peak, stats.peak or 0.0)
-
-
-def _add(result: CheckpointScan, finding: BadEntry, numel: int) -> None:
-    result.values += numel
-    if finding.num_nan or finding.num_inf or finding.num_over_float16:
-        result.findings.append(finding)
-    if result.largest is None or finding.peak > result.largest.peak:
-        result.largest = finding

@@ -91,7 +91,11 @@ class PieceReader:
         elements = self._buffer.view(dtype)
         for view in filter(lambda view: view.numel, stored.views):
             record = view.record
-            with parsing(record.path), _opened(record) as file:
+            with parsing(record.path), contextlib.ExitStack() as opened:
+                file: Any = opened.enter_context(open(record.path, "rb"))
+                if record.member is not None:
+                    archive = opened.enter_context(zipfile.ZipFile(file))
+                    file = opened.enter_context(archive.open(record.member))
                 for part in _split(_simplified(view), elements.numel()):
                     size = part.span * dtype.itemsize
                     file.seek(record.offset + part.start * dtype.itemsize)
@@ -103,16 +107,6 @@ class PieceReader:
                         numbers = self._buffer[:size].view(-1, dtype.to_real().itemsize)
                         numbers.copy_(numbers.flip(1))
                     yield elements.as_strided(part.shape, part.strides)
-
-
-@contextlib.contextmanager
-def _opened(record: Record) -> Iterator[Any]:
-    with open(record.path, "rb") as file:
-        if record.member is None:
-            yield file
-        else:
-            with zipfile.ZipFile(file) as archive, archive.open(record.member) as member:
-                yield member
 
 
 def _simplified(view: View) -> View:

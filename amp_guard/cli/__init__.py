@@ -8,13 +8,11 @@ import typer
 from amp_guard.cli.compare import compare
 from amp_guard.cli.diff import diff
 from amp_guard.cli.doctor import doctor
+from amp_guard.cli.dumps import replay, report, show
 from amp_guard.cli.output import WRONG_CALL, complain
-from amp_guard.cli.replay import replay
-from amp_guard.cli.report import report
 from amp_guard.cli.restore import restore
 from amp_guard.cli.run import run
 from amp_guard.cli.scan import scan
-from amp_guard.cli.show import show
 from amp_guard.vocabulary.errors import DumpError, OptionError
 
 app = typer.Typer(

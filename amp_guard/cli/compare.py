@@ -6,16 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from amp_guard.cli.output import (
-    FOUND,
-    Json,
-    complain,
-    print_json,
-    print_table,
-    say,
-    text,
-    working,
-)
+from amp_guard.cli.output import FOUND, Json, complain, print_json, print_table, say, text, working
 from amp_guard.vocabulary.numbers import counted
 
 if TYPE_CHECKING:

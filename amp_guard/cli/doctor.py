@@ -28,9 +28,8 @@ def doctor(as_json: Json = False) -> None:
     with _attempt("listing the versions", errors):
         versions |= _versions()
     if not as_json:
-        print_table(
-            ["package", "version"], [[k, v or "not installed"] for k, v in versions.items()]
-        )
+        rows = [[name, version or "not installed"] for name, version in versions.items()]
+        print_table(["package", "version"], rows)
 
     found = [_examine(device, errors) for device in _devices(errors)]
     if as_json:
@@ -98,25 +97,19 @@ def _examine(device: "torch.device", errors: list[str]) -> Facts:
 
 
 def _print(found: list[Facts]) -> None:
-    checked: list[list[Text | str]] = [
-        [
-            facts["device"],
-            facts.get("name", ""),
-            facts["kernels"],
-            text(*_VERDICTS[facts["self_check_passed"]]),
-            facts["why"],
-        ]
-        for facts in found
-        if "kernels" in facts
-    ]
+    checked: list[list[Text | str]] = []
+    timed = []
+    for facts in found:
+        device, name = facts["device"], facts.get("name", "")
+        if "kernels" in facts:
+            verdict = text(*_VERDICTS[facts["self_check_passed"]])
+            checked.append([device, name, facts["kernels"], verdict, facts["why"]])
+        if "ratio" in facts:
+            times = [f"{facts[key]:.2f} ms" for key in ("step_ms", "added_ms")]
+            timed.append([device, *times, f"{facts['ratio']:.2f}x"])
     if checked:
         say()
         print_table(["device", "name", "kernels", "self-check", "why"], checked)
-    timed = [
-        [f["device"], f"{f['step_ms']:.2f} ms", f"{f['added_ms']:.2f} ms", f"{f['ratio']:.2f}x"]
-        for f in found
-        if "ratio" in f
-    ]
     if timed:
         say()
         print_table(["device", "step>", "the guard adds>", "ratio>"], timed)

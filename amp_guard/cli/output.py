@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 from rich import box, progress
-from rich.console import Console
+from rich.console import Console, JustifyMethod
 from rich.table import Table
 from rich.text import Text
 
@@ -22,15 +22,16 @@ _PIPE_WIDTH = 10_000
 
 
 def text(value: object, style: str = "") -> Text:
-    """With control characters spelt out, so that a file cannot drive the terminal."""
+    """Return text with its control characters spelt out, so that no file drives the terminal."""
+    if isinstance(value, Text):
+        return value
     plain = _CONTROL.sub(lambda found: ascii(found[0])[1:-1], str(value))
     encoding = sys.stdout.encoding or "utf-8"
     return Text(plain.encode(encoding, "backslashreplace").decode(encoding), style)
 
 
 def say(*parts: Text | str) -> None:
-    pieces = [part if isinstance(part, Text) else text(part) for part in parts]
-    _console().print(*pieces, sep="", soft_wrap=True)
+    _console().print(*map(text, parts), sep="", soft_wrap=True)
 
 
 def complain(message: str) -> None:
@@ -39,44 +40,40 @@ def complain(message: str) -> None:
 
 
 def print_json(data: Any) -> None:
-    """Strict JSON, in which a float that is not finite is `"nan"`, `"inf"` or `"-inf"`."""
+    """Print strict JSON, in which a float that is not finite is `"nan"`, `"inf"` or `"-inf"`."""
     from amp_guard.evidence.dump_json import encode
 
     print(json.dumps(encode(data), allow_nan=False, indent=2))
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[Text | str]]) -> None:
-    """A header that ends in `>` is over a column of numbers."""
+    """Print a table. A header that ends in `>` is over a column of numbers."""
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, header_style="bold")
     for header in headers:
-        numbers = header.endswith(">")
-        table.add_column(
-            header.removesuffix(">"), justify="right" if numbers else "left", overflow="fold"
-        )
+        side: JustifyMethod = "right" if header.endswith(">") else "left"
+        table.add_column(header.removesuffix(">"), justify=side, overflow="fold")
     for row in rows:
-        table.add_row(*(cell if isinstance(cell, Text) else text(cell) for cell in row))
+        table.add_row(*map(text, row))
     _console().print(table)
 
 
 def alarm(count: int, style: str = "bold red") -> Text:
-    """A count that stands out unless it is zero."""
+    """Return a count that stands out unless it is zero."""
     return Text(f"{count:,}", style if count else "dim")
 
 
 @contextlib.contextmanager
 def working(label: str, total_bytes: int | None = None) -> Iterator[Callable[[int], None]]:
-    """Progress on a terminal's stderr, gone when done. Yields a function to add bytes done."""
+    """Show progress on a terminal's stderr, and yield a function that adds the bytes done."""
     console = _console(stderr=True)
     if not console.is_terminal:
         yield lambda size: None
         return
-    columns = [progress.SpinnerColumn(), progress.TextColumn(label), progress.TimeElapsedColumn()]
-    if total_bytes is not None:
-        columns[2:] = (
-            progress.BarColumn(),
-            progress.DownloadColumn(),
-            progress.TimeRemainingColumn(),
-        )
+    columns = [progress.SpinnerColumn(), progress.TextColumn(label)]
+    if total_bytes is None:
+        columns.append(progress.TimeElapsedColumn())
+    else:
+        columns += progress.BarColumn(), progress.DownloadColumn(), progress.TimeRemainingColumn()
     with progress.Progress(*columns, console=console, transient=True) as bar:
         task = bar.add_task(label, total=total_bytes)
         yield lambda size: bar.advance(task, size)

@@ -21,7 +21,7 @@ _CHILD_PATIENCE = timedelta(seconds=10)
 _PEER_PATIENCE = timedelta(hours=1)
 
 
-class OtherRanks:
+class OtherRanks(contextlib.ExitStack):
     """While entered, two ways of starting a rank start a guarded one.
 
     Lightning's `ddp` runs the script again in a subprocess. Its `ddp_spawn`, like many plain
@@ -32,13 +32,13 @@ class OtherRanks:
     def __init__(
         self, name: str, is_module: bool, flags: list[str], config: GuardConfig, tally: Path | None
     ) -> None:
+        super().__init__()
         self._modules = (name, f"{name}.__main__") if is_module else ()
         self._path = None if is_module else os.path.realpath(name)
         self._flags = flags
         self._config = config
         self._tally = tally
         self._children: list[subprocess.Popen[Any]] = []
-        self._undo = contextlib.ExitStack()
 
     def __enter__(self) -> "OtherRanks":
         # `torch.multiprocessing.spawn` is a function that hides the module of the same name.
@@ -48,9 +48,6 @@ class OtherRanks:
         self._replace(sys.modules["torch.multiprocessing"], "start_processes", start)
         self._replace(subprocess.Popen, "__init__", self._opening(subprocess.Popen.__init__))
         return self
-
-    def __exit__(self, *error: object) -> None:
-        self._undo.close()
 
     @property
     def were_started(self) -> bool:
@@ -69,11 +66,11 @@ class OtherRanks:
     def _tally_folder(self) -> Path:
         if self._tally is None:
             folder = tempfile.TemporaryDirectory(prefix="amp_guard_", ignore_cleanup_errors=True)
-            self._tally = Path(self._undo.enter_context(folder))
+            self._tally = Path(self.enter_context(folder))
         return self._tally
 
     def _replace(self, owner: Any, name: str, value: Any) -> None:
-        self._undo.callback(setattr, owner, name, getattr(owner, name))
+        self.callback(setattr, owner, name, getattr(owner, name))
         setattr(owner, name, value)
 
     def _is_this_script(self, command: Any) -> bool:

@@ -14,7 +14,7 @@ from amp_guard.diagnose.position import Position
 from amp_guard.diagnose.stage import with_position
 from amp_guard.evidence import announcing
 from amp_guard.evidence.bad_samples import list_bad_samples
-from amp_guard.evidence.dumping import dump_incident
+from amp_guard.evidence.dump_writer import dump_incident
 from amp_guard.evidence.incidents import add_outcome, build_incident
 from amp_guard.evidence.last_good import save_last_good
 from amp_guard.measure.ranks import own_rank

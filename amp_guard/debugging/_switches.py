@@ -2,18 +2,10 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from typing import Any
 
-Block = AbstractContextManager[Any]
-
-
-class _Open(NamedTuple):
-    switch: "Switch"
-    make: Callable[[], Block]
-    block: Block
-
-
-_open: list[_Open] = []
+_open: list["Switch"] = []
+"""Those that are on, outermost first."""
 
 
 class Switch:
@@ -21,22 +13,22 @@ class Switch:
 
     @property
     def is_on(self) -> bool:
-        return any(each.switch is self for each in _open)
+        return self in _open
 
-    def on(self, make: Callable[[], Block]) -> None:
+    def on(self, make: Callable[[], AbstractContextManager[Any]]) -> None:
         self.off()
-        block = make()
-        block.__enter__()
-        _open.append(_Open(self, make, block))
+        self.make, self.block = make, make()
+        self.block.__enter__()
+        _open.append(self)
 
     def off(self) -> None:
-        lifted = []
+        """End the block. Those that were opened inside it end first, and are then made anew."""
+        ended = []
         try:
             while self.is_on:
-                top = _open.pop()
-                if top.switch is not self:
-                    lifted.append(top)
-                top.block.__exit__(None, None, None)
+                ended.append(_open.pop())
+                ended[-1].block.__exit__(None, None, None)
         finally:
-            for each in reversed(lifted):
-                each.switch.on(each.make)
+            for inner in reversed(ended):
+                if inner is not self:
+                    inner.on(inner.make)

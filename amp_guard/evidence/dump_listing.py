@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 
 from amp_guard.evidence import dump_format as names
+from amp_guard.evidence.dump import dump_folder, read_incident
 from amp_guard.evidence.dump_format import Writer
-from amp_guard.evidence.dump_reader import dump_folder, read_incident
 from amp_guard.evidence.location import Address, Location, locate, reading
 from amp_guard.vocabulary.errors import DumpError
 from amp_guard.vocabulary.records import Incident

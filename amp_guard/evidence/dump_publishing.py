@@ -35,11 +35,9 @@ def free_names(parent: Location, stem: str) -> Iterator[Location]:
 
 
 def publish(draft: Path, final: Location) -> bool:
-    """False if another job took the name first."""
-    return _rename(draft, final) if final.is_local else _upload(draft, final)
-
-
-def _rename(draft: Path, final: Location) -> bool:
+    """Put the draft in its place. Return False if another job took the name first."""
+    if not final.is_local:
+        return _upload(draft, final)
     try:
         os.rename(draft, final.path)
     except OSError as error:

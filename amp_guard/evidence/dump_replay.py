@@ -1,20 +1,20 @@
 """Runs a dump's blamed op again from its saved inputs, in its own dtype and in wider ones."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from amp_guard.evidence.dump_reader import Dump, why_missing
+from amp_guard.evidence.dump import Dump, why_missing
 from amp_guard.evidence.dump_replay_ops import Refused, allowed_op, require_small, run_checked
 from amp_guard.hooks import tf32
 from amp_guard.measure import merge_stats, scan_peaks, scan_stats, stats_of_row
 from amp_guard.trace import equivalents, ops
 from amp_guard.trace.calls import decode_call, op_of
+from amp_guard.trace.nested import tensors_in
 from amp_guard.trace.operands import OpInvocation
 from amp_guard.vocabulary.errors import DumpError, first_line
 from amp_guard.vocabulary.names import dtype_name
@@ -35,10 +35,7 @@ class Trial:
     """Of everything that the op returned or wrote, together."""
     error: str | None = None
     """Why it did not run on this machine."""
-
-    @property
-    def finite(self) -> bool:
-        return self.stats is not None and self.stats.finite
+    finite: bool = False
 
 
 @dataclass(frozen=True)
@@ -50,7 +47,7 @@ class Replay:
 
 
 def replay(dump: Dump) -> Replay:
-    """Raises `DumpError` if the dump has no op, lacks an input, or asks for a call not allowed."""
+    """Run the op. It is a `DumpError` if there is none, an input is missing, or it is refused."""
     call = dump.incident.call
     try:
         if call is None:
@@ -67,21 +64,14 @@ def replay(dump: Dump) -> Replay:
 
 
 def _inputs(call: OpCall, dump: Dump) -> list[Tensor]:
-    names = list(_references([call.args, list(call.kwargs.values())]))
+    tagged = tensors_in([call.args, *call.kwargs.values()], dict)
+    names = [each["tensor"] for each in tagged if isinstance(each.get("tensor"), str)]
     for name in names:
         if name not in dump.tensors:
             raise Refused(f"{name} is not in it: {why_missing(dump, name)}")
     inputs = [dump.tensors[name] for name in names]
     require_small("inputs", sum(tensor.numel() for tensor in inputs))
     return inputs
-
-
-def _references(value: Any) -> Iterator[str]:
-    if isinstance(value, dict) and isinstance(value.get("tensor"), str):
-        yield value["tensor"]
-    elif isinstance(value, list):
-        for item in value:
-            yield from _references(item)
 
 
 def _trial(call: OpCall, dump: Dump, dtype: torch.dtype | None) -> Trial:
@@ -93,7 +83,8 @@ def _trial(call: OpCall, dump: Dump, dtype: torch.dtype | None) -> Trial:
     except Exception as error:  # arguments that make no sense
         return Trial(label, dtype is None, error=first_line(error))
     floating = [t for t in results if t.is_floating_point() or t.is_complex()] or results
-    return Trial(label, dtype is None, stats_of_row(merge_stats(scan_stats(floating).rows)))
+    stats = stats_of_row(merge_stats(scan_stats(floating).rows))
+    return Trial(label, dtype is None, stats, finite=stats.finite)
 
 
 def _results(call: OpCall, dump: Dump, dtype: torch.dtype | None) -> list[Tensor]:
@@ -124,7 +115,7 @@ def _run(call: OpCall, dump: Dump, dtype: torch.dtype | None) -> list[Tensor]:
 
 
 def _own_dtype(dump: Dump) -> str:
-    """The result's, since a cast or an accumulation is named for what it has to fit in."""
+    """Return the result's dtype, since a cast or a sum is named for what it has to fit in."""
     infos = [*dump.incident.outputs, *dump.incident.inputs]
     return next((i.dtype for i in infos if i.dtype and "float" in i.dtype), "its own dtype")
 
@@ -138,11 +129,8 @@ def _conclusion(trials: Sequence[Trial], inputs_finite: bool) -> str:
         )
     if cures := [trial.dtype for trial in others if trial.finite]:
         start = "It is" if own.error else f"It fails in {own.dtype}, and is"
-        return f"{start} finite in {_listed(cures)}."
+        others_too = f"{', '.join(cures[:-1])} and " if cures[:-1] else ""
+        return f"{start} finite in {others_too}{cures[-1]}."
     if not inputs_finite:
         return "No dtype helps: the op's inputs already hold NaN or an infinity."
     return "No dtype helps this op: the fault is in the values that reach it."
-
-
-def _listed(words: Sequence[str]) -> str:
-    return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))

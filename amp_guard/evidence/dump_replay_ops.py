@@ -120,7 +120,8 @@ def _check(op: Any, args: list[Any], kwargs: dict[str, Any]) -> None:
     _check_sizes(name, _by_name(op, args, kwargs))
     if name != "ctc_loss":  # it has no meta kernel
         # Shapes alone tell how large the result is, before any memory is asked for.
-        shapes = op(*_on_meta(args), **_on_meta(kwargs))
+        args, kwargs = map_tensors(_on_meta, (args, kwargs), (Tensor, torch.device))
+        shapes = op(*args, **kwargs)
         require_small("outputs", sum(tensor.numel() for tensor in tensors_in(shapes)))
 
 
@@ -133,14 +134,10 @@ def require_small(what: str, elements: int) -> None:
         raise Refused(f"the op's {what} have {elements:,} elements; the limit is {MAX_ELEMENTS:,}")
 
 
-def _on_meta(value: Any) -> Any:
+def _on_meta(value: Tensor | torch.device) -> Tensor | torch.device:
     if isinstance(value, Tensor):
         return torch.empty(value.shape, dtype=value.dtype, device="meta")
-    if isinstance(value, list | tuple):
-        return [_on_meta(item) for item in value]
-    if isinstance(value, dict):
-        return {key: _on_meta(item) for key, item in value.items()}
-    return torch.device("meta") if isinstance(value, torch.device) else value
+    return torch.device("meta")
 
 
 def _check_sizes(name: str, given: dict[str, Any]) -> None:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -18,7 +18,6 @@ from amp_guard.evidence.dump_step import SavedOptimizer, SavedStep, shape_of, sh
 from amp_guard.evidence.dump_values import unpack
 from amp_guard.evidence.location import Location, reading
 from amp_guard.hooks import compat, patches
-from amp_guard.hooks.model_tree import unwrap
 from amp_guard.hooks.optimizers import inner_optimizer, parameters_of
 from amp_guard.measure import hidden
 from amp_guard.vocabulary.errors import DumpError
@@ -57,7 +56,7 @@ class StoredStep:
         return [self.batch_tensors, self.state_tensors]
 
     def value(self, packed: Any) -> Any:
-        """A new copy of a batch, or of its indices."""
+        """Return a new copy of a batch, or of its indices."""
         with self.using():
             return unpack(packed, self.batch_tensors)
 
@@ -96,7 +95,7 @@ class Restorer:
         """The name in the dump of each paired parameter, by its id."""
 
     def pair_model(self, model: nn.Module, trained: bool = True) -> None:
-        """Models that are alike are paired in order. Raises `DumpError` if none matches."""
+        """Find the dump's model, taking those that are alike in order, or raise `DumpError`."""
         members, saved = parts.parameters_in(model), self._saved.models
         places = [
             (number, prefix)
@@ -117,7 +116,7 @@ class Restorer:
         self._names |= {id(m.tensor): f"model {best[0]}/{best[1]}{m.name}" for m in members}
 
     def pair_optimizer(self, optimizer: Optimizer) -> None:
-        """By the parameters of the models paired so far. Raises `DumpError` if none matches."""
+        """Find the dump's optimizer by the models paired so far, or raise `DumpError`."""
         own = parameters_of([optimizer])
         known = {self._names[id(p)] for p in own if id(p) in self._names}
         shapes, kind = list(map(shape_of, own)), type(inner_optimizer(optimizer)).__name__
@@ -153,7 +152,7 @@ class Restorer:
                     _write(buffer, values)
 
     def put_parameters(self, optimizer: Optimizer, saved: SavedOptimizer) -> None:
-        """By their order, for those that belong to no paired model."""
+        """Put back the parameters that belong to no paired model, by their order."""
         tensors = self._step.state_tensors
         with self._step.using():
             for parameter, name in zip(parameters_of([optimizer]), saved.parameters, strict=True):
@@ -161,11 +160,9 @@ class Restorer:
                     _write(parameter, tensors[name])
 
     def put_optimizer(self, optimizer: Optimizer, *, settings: bool = True) -> None:
-        """Without `settings`, the optimizer keeps its own, and only its schedule is followed."""
-        saved, tensors = (
-            self._saved.optimizers[self.optimizers[optimizer]],
-            self._step.state_tensors,
-        )
+        """Put back the state. Without `settings` it keeps its own, and follows the schedule."""
+        saved = self._saved.optimizers[self.optimizers[optimizer]]
+        tensors = self._step.state_tensors
         if parts.OPTIMIZER in self._saved.omitted:
             return
         optimizer = inner_optimizer(optimizer)
@@ -203,39 +200,8 @@ class Restorer:
         return found + [f"{name} is only in the dump" for name in shapes]
 
 
-def restore(
-    step: StoredStep,
-    models: Sequence[nn.Module],
-    optimizers: Sequence[Optimizer],
-    scaler: Any,
-    strict: bool,
-) -> None:
-    saved, restorer = step.saved, Restorer(step)
-    needed = [parts.WEIGHTS, parts.BATCHES, parts.BUFFERS, parts.FROZEN]
-    for part in needed + [parts.OPTIMIZER] * bool(optimizers) if strict else ():
-        if part in saved.omitted:
-            raise DumpError(
-                f"{step.folder}: it holds no {part} from before the step: {saved.omitted[part]}. "
-                "restore(..., strict=False) puts back what it does hold."
-            )
-    for model in models if saved.models else ():
-        restorer.pair_model(unwrap(model))
-    for optimizer in optimizers if saved.optimizers else ():
-        restorer.pair_optimizer(optimizer)
-    for model in restorer.models:
-        restorer.put_model(model)
-        model.zero_grad()
-    for optimizer, number in restorer.optimizers.items():
-        restorer.put_parameters(optimizer, saved.optimizers[number])
-        restorer.put_optimizer(optimizer)
-        optimizer.zero_grad()
-    if scaler is not None:
-        step.set_scale(scaler)
-    step.set_random(saved.batches[0].random if saved.batches else None)
-
-
 def _write(tensor: Any, values: Tensor) -> None:
-    """Moves no version counter: a graph that has saved the tensor stays usable."""
+    """Copy in place with no new version, so that a graph that saved the tensor stays usable."""
     if nn.parameter.is_lazy(tensor):
         tensor.materialize(values.shape)
     if compat.is_dtensor(tensor) and compat.local(tensor).shape != values.shape:

@@ -137,12 +137,15 @@ class StepDraft:
         default_factory=lambda: {key: {} for key in (BATCHES, BUFFERS, WEIGHTS, FROZEN, OPTIMIZER)}
     )
     """Its tensors, in order of priority."""
-    nbytes: int = 0
-    """Of what `select` chose."""
 
-    def select(self, room: float) -> tuple[Selection, Selection]:
-        """Copy the groups that fit, each whole or not at all. Returns batches and state."""
-        saved, batches, state, self.nbytes = self.saved, Selection(), Selection(), 0
+    @classmethod
+    def without_values(cls, reason: str) -> "StepDraft":
+        """Return a draft that says why none of the step's tensors is saved."""
+        return cls(SavedStep(omitted=dict.fromkeys((BATCHES, BUFFERS, WEIGHTS, OPTIMIZER), reason)))
+
+    def select(self, room: float) -> tuple[Selection, Selection, int]:
+        """Copy the groups that fit, each whole or not at all. Return batches, state and bytes."""
+        saved, batches, state, used = self.saved, Selection(), Selection(), 0
         for name, tensors in self.groups.items():
             if name in (FROZEN, OPTIMIZER) and WEIGHTS in saved.omitted and tensors:
                 saved.omitted.setdefault(name, saved.omitted[WEIGHTS])
@@ -163,13 +166,14 @@ class StepDraft:
                 saved.omitted[name] = f"{packed[0]} is quantized, or wraps other tensors"
             else:
                 (batches if name == BATCHES else state).add(chosen)
-                room, self.nbytes = room - size, self.nbytes + size
+                room, used = room - size, used + size
         if BATCHES in saved.omitted:
             saved.batches, saved.forward_random = [], []
-        for optimizer in saved.optimizers if OPTIMIZER in saved.omitted else ():
-            optimizer.groups, optimizer.state = [], []
+        if OPTIMIZER in saved.omitted:
+            for optimizer in saved.optimizers:
+                optimizer.groups, optimizer.state = [], []
         saved.batch_tensors, saved.state_tensors = batches.saved, state.saved
-        return batches, state
+        return batches, state, used
 
 
 def _is_packed(tensor: Tensor) -> bool:
@@ -188,7 +192,7 @@ class Member(NamedTuple):
 
 
 def parameters_in(model: nn.Module) -> list[Member]:
-    """Each once, however often it is tied. The names have no prefixes of wrappers such as DDP."""
+    """Return each parameter once, however often it is tied, with no prefix of a wrapper's."""
     found: dict[int, Member] = {}
     for member in _members(model, parameter_table):
         if member.tensor is not None:
@@ -197,7 +201,7 @@ def parameters_in(model: nn.Module) -> list[Member]:
 
 
 def buffers_in(model: nn.Module) -> list[Member]:
-    """Also those that are None."""
+    """Return the buffers, also those that are None."""
     return list(_members(model, buffer_table))
 
 
@@ -217,7 +221,7 @@ def sharding_of(tensor: Any) -> str:
 
 
 def random_values(state: RandomState) -> dict[str, Any]:
-    """Of the GPUs' generators, only that of this process's device."""
+    """Return the generators' states as data. Of the GPUs', only this process's is kept."""
     # A call that was not seen to draw from these has left them as they are now.
     python, numpy = state.host or host_state()
     values = {"cpu": state.states[0], "python": python, "numpy": numpy}

@@ -9,6 +9,7 @@ from torch import Tensor
 from amp_guard.hooks import compat
 from amp_guard.hooks.tensor_parts import Unreadable, is_dtensor, leaves_of
 from amp_guard.measure import hidden
+from amp_guard.vocabulary.errors import first_line
 from amp_guard.vocabulary.names import dtype_name
 
 MIB = 2**20
@@ -49,15 +50,14 @@ class Selection:
 
 
 class _NoRoom(Exception):
-    pass
+    """A tensor does not fit. The message gives both sizes."""
 
 
-def select(tensors: Mapping[str, Tensor], cap: float) -> Selection:
-    """Copy the tensors, in order, that fit in `cap` bytes. One that fails loses only itself."""
-    if cap == 0:
-        return Selection({}, {}, dict.fromkeys(tensors, "max_dump_mb is 0"))
+def select(tensors: Mapping[str, Tensor], room: float) -> Selection:
+    """Copy the tensors, in order, that fit in `room` bytes. One that fails loses only itself."""
+    if room == 0:
+        return Selection(omitted=dict.fromkeys(tensors, "max_dump_mb is 0"))
     chosen = Selection()
-    room = cap
     for name, tensor in tensors.items():
         try:
             name.encode()
@@ -69,14 +69,12 @@ def select(tensors: Mapping[str, Tensor], cap: float) -> Selection:
                 saved = Saved(dtype_name(copy.dtype), tuple(copy.shape), stored_as, note)
                 room -= sum(array.nbytes for array in arrays.values())
         except _NoRoom as error:
-            chosen.omitted[name] = (
-                f"it takes {size_text(error.args[0])}, and max_dump_mb left {size_text(room)}"
-            )
+            chosen.omitted[name] = str(error)
         except Unreadable as error:
             chosen.omitted[name] = f"it is {error}"
         except Exception as error:
-            reason = str(error).strip().partition("\n")[0]
-            chosen.omitted[name] = f"it could not be copied ({type(error).__name__}: {reason})"
+            reason = f"{type(error).__name__}: {first_line(error)}"
+            chosen.omitted[name] = f"it could not be copied ({reason})"
         else:
             chosen.arrays |= arrays
             chosen.saved[name] = saved
@@ -84,7 +82,7 @@ def select(tensors: Mapping[str, Tensor], cap: float) -> Selection:
 
 
 def stored_bytes(tensor: Tensor) -> int:
-    """What `select` would take for it. 0 for one that it cannot read."""
+    """Return what `select` would take for a tensor, or 0 if it cannot read it."""
     try:
         with hidden():
             return sum(map(_stored_bytes, leaves_of(tensor)))
@@ -124,7 +122,7 @@ def _copy(tensor: Tensor, room: float) -> tuple[Tensor, str | None]:
 
 def _require(size: int, room: float) -> None:
     if size > room:
-        raise _NoRoom(size)
+        raise _NoRoom(f"it takes {size_text(size)}, and max_dump_mb left {size_text(room)}")
 
 
 def _stored_bytes(leaf: Tensor) -> int:

@@ -32,13 +32,11 @@ def count_repeat(incident: Incident) -> None:
     incident.count += 1
 
 
-def set_dump(incident: Incident, path: str | None, command: str | None) -> None:
-    """Record where the dump is, and the command that runs its step again."""
-    incident.dump, incident.command = path, command
-
-
-def note_no_command(incident: Incident, reason: str | None) -> None:
-    incident.why_no_command = reason
+def set_dump(
+    incident: Incident, path: str | None, command: str | None = None, why_not: str | None = None
+) -> None:
+    """Record where the dump is, and the command that runs its step again or why there is none."""
+    incident.dump, incident.command, incident.why_no_command = path, command, why_not
 
 
 def without_rows(incident: Incident) -> Incident:

@@ -1,9 +1,6 @@
 """Writes the good weights into the dump of a run that `recover` could not save."""
 
-import contextlib
 import os
-import tempfile
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -11,6 +8,7 @@ from torch import Tensor
 from amp_guard import measure
 from amp_guard.diagnose.failed_step import FailedStep
 from amp_guard.evidence import dump_format as names
+from amp_guard.evidence.dump_publishing import draft_folder
 from amp_guard.evidence.dump_tensors import MIB
 from amp_guard.evidence.dump_writer import write_tensors
 from amp_guard.evidence.incidents import add_outcome
@@ -24,7 +22,7 @@ _IN_MEMORY = "catch the error and save a checkpoint"
 
 
 def save_last_good(incident: Incident, step: FailedStep) -> None:
-    """Call it once the weights are put back. What happens is added to the incident."""
+    """Save the weights, once they are put back, and add the outcome to the incident."""
     config = step.config
     if incident.dump is None or not (config.max_dump_mb and config.save_state is not False):
         return
@@ -59,22 +57,10 @@ def _save(dump: Location, step: FailedStep) -> str | None:
             for key, tensor in tensors.items()
             if key not in (frozen if is_large else spoilt)
         }
-    _write(copies, dump)
+    with draft_folder(dump, names.LAST_GOOD) as draft:
+        write_tensors(draft / names.LAST_GOOD, copies)
+        publish = os.replace if dump.is_local else dump.fs.put_file
+        publish(str(draft / names.LAST_GOOD), (dump / names.LAST_GOOD).path)
+    said = f"the good weights are in the dump, as {names.LAST_GOOD}"
     lacks = "the frozen ones" if is_large else listed(spoilt)
-    return f"the good weights are in the dump, as {names.LAST_GOOD}" + f", but for {lacks}" * bool(
-        lacks
-    )
-
-
-def _write(tensors: dict[str, Tensor], dump: Location) -> None:
-    """The file is either whole or not there."""
-    final = dump / names.LAST_GOOD
-    with contextlib.ExitStack() as stack:
-        folder = dump.path if dump.is_local else stack.enter_context(tempfile.TemporaryDirectory())
-        draft = Path(folder, f".{names.LAST_GOOD}{names.PARTIAL}")
-        stack.callback(draft.unlink, missing_ok=True)
-        write_tensors(draft, tensors)
-        if dump.is_local:
-            os.replace(draft, final.path)
-        else:
-            dump.fs.put_file(str(draft), final.path)
+    return f"{said}, but for {lacks}" if lacks else said

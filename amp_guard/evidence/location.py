@@ -6,7 +6,7 @@ import os
 import posixpath
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import TextIO
@@ -34,11 +34,7 @@ class Location:
         return str(self.address)
 
     def __truediv__(self, name: str) -> "Location":
-        if isinstance(self.address, Path):
-            return _local(self.address / name)
-        chain, own, rest = _split(self.address)
-        url = f"{chain}://{posixpath.join(own, name)}{rest}"
-        return Location(url, self.fs, posixpath.join(self.path, name))
+        return self._moved(lambda path: posixpath.join(path, name))
 
     @property
     def is_local(self) -> bool:
@@ -50,11 +46,7 @@ class Location:
 
     @property
     def parent(self) -> "Location":
-        if isinstance(self.address, Path):
-            return _local(self.address.parent)
-        chain, own, rest = _split(self.address)
-        url = f"{chain}://{posixpath.dirname(own.rstrip('/'))}{rest}"
-        return Location(url, self.fs, posixpath.dirname(self.path))
+        return self._moved(lambda path: posixpath.dirname(path.rstrip("/") or path))
 
     @property
     def absolute(self) -> "Location":
@@ -103,12 +95,20 @@ class Location:
             if not self.is_local:
                 self.fs.put_file(str(path), self.path)
 
+    def _moved(self, move: Callable[[str], str]) -> "Location":
+        if isinstance(self.address, Path):
+            return _local(Path(move(self.address.as_posix())))
+        # In a chain such as `zip://dumps::s3://bucket/a.zip`, the first path is the file's own.
+        chain, _, rest = self.address.partition("://")
+        own, separator, container = rest.partition("::")
+        return Location(f"{chain}://{move(own)}{separator}{container}", self.fs, move(self.path))
+
 
 Address = str | os.PathLike[str] | Location
 
 
 def locate(address: Address) -> Location:
-    """Raises `DumpError` for a URL whose file system is unknown, or is not installed."""
+    """Find the file system of a path or URL. One that is unknown or missing is a `DumpError`."""
     if isinstance(address, Location):
         return address
     if not (found := _URL.fullmatch(os.fspath(address))):
@@ -129,14 +129,10 @@ def reading(what: object, verdict: str = "cannot be read") -> Iterator[None]:
     except DumpError:
         raise
     except Exception as error:
-        if lacks_memory(error):
+        # torch reports a failed allocation or memory map as a `RuntimeError`.
+        if isinstance(error, MemoryError) or os.strerror(errno.ENOMEM) in str(error):
             raise DumpError(f"{what}: too large for the memory that is free") from None
         raise DumpError(f"{what}: {verdict} ({reason_for(error)})") from None
-
-
-def lacks_memory(error: Exception) -> bool:
-    """torch reports a failed allocation or memory map as a `RuntimeError`."""
-    return isinstance(error, MemoryError) or os.strerror(errno.ENOMEM) in str(error)
 
 
 def reason_for(error: Exception) -> str:
@@ -145,10 +141,3 @@ def reason_for(error: Exception) -> str:
 
 def _local(path: Path) -> Location:
     return Location(path, fsspec.filesystem("file"), Path(os.path.abspath(path)).as_posix())
-
-
-def _split(url: str) -> tuple[str, str, str]:
-    """In a chain such as `zip://dumps::s3://bucket/a.zip`, the first path is the file's own."""
-    chain, _, rest = url.partition("://")
-    own, separator, container = rest.partition("::")
-    return chain, own, separator + container

@@ -14,6 +14,7 @@ from amp_guard.vocabulary.records import Hop, Incident, Sample, TensorInfo
 
 _WIDTH = 100
 _LABEL = 9
+_PROSE_WIDTH = _WIDTH - _LABEL - 2
 _MOST_OPERANDS = 8
 _MOST_HARMED = 3
 MOST_SAMPLES, _MOST_FIELDS, _LONGEST_FIELD = 5, 6, 160
@@ -52,24 +53,26 @@ def headline(incident: Incident) -> str:
 
 
 def render_message(incident: Incident) -> str:
-    facts = [
-        *_labelled("cause", incident.explanation),
-        *_samples(incident),
-        *_labelled("onset", places.onset(incident)),
-        *_labelled("trend", _trend(incident)),
-        *_labelled("spread", _spread(incident)),
-        *_harmed(incident),
-        *_labelled("state", ["; ".join(incident.state)] if incident.state else []),
-        *_labelled("note", incident.notes),
-    ]
-    report = [f"  amp-guard report {shlex.quote(_shorter(incident.dump))}"] if incident.dump else []
-    next_steps = [*_labelled("help", incident.advice), *_labelled("report", report, indent=False)]
-    again = [f"  {incident.command}"] if incident.command else []
-    if incident.why_no_command:
-        again = [f"this step cannot be run again, because {incident.why_no_command}"]
-    next_steps += _labelled("again", again, indent=False)
+    facts = {
+        "cause": _wrapped(incident.explanation),
+        "batch": [] if incident.samples else _wrapped([places.batch(incident)]),
+        "sample" if len(incident.samples) == 1 else "samples": _samples(incident),
+        "onset": _wrapped(places.onset(incident)),
+        "trend": _wrapped(_trend(incident)),
+        "spread": _wrapped(_spread(incident)),
+        "harmed": _harmed(incident),
+        "state": _wrapped(["; ".join(incident.state)]),
+        "note": _wrapped(incident.notes),
+    }
+    next_steps = {"help": _wrapped(incident.advice)}
+    if incident.dump:
+        next_steps["report"] = [f"amp-guard report {shlex.quote(_shorter(incident.dump))}"]
+    if reason := incident.why_no_command:
+        next_steps["again"] = _wrapped([f"this step cannot be run again, because {reason}"])
+    elif incident.command:
+        next_steps["again"] = [incident.command]
     operands = [*incident.inputs[:_MOST_OPERANDS], *incident.outputs[:_MOST_OPERANDS]]
-    blocks = [_source(incident), _table(operands), facts, next_steps]
+    blocks = [_source(incident), _table(operands), _labelled(facts), _labelled(next_steps)]
     body = ["\n".join(f"  {line}".rstrip() for line in block) for block in blocks if block]
     return hide_credentials("\n\n".join([incident.headline or headline(incident), *body]))
 
@@ -108,27 +111,26 @@ def _kind(info: TensorInfo) -> str:
 
 
 def _values(info: TensorInfo) -> str:
-    stats = info.stats
     parts = []
-    if stats is not None and stats.min is not None and stats.max is not None:
-        parts.append(f"{figure(stats.min)} .. {figure(stats.max)}")
-    if stats is not None and not stats.finite:
-        counts = {"+inf": stats.num_pos_inf, "-inf": stats.num_neg_inf, "NaN": stats.num_nan}
-        bad = ", ".join(f"{name}: {count:,}" for name, count in counts.items() if count)
-        parts.append(f"{bad} of {stats.numel:,}")
-    if stats is not None and stats.numel == 0:
-        parts.append("empty")
-    return "   ".join([*parts, *([f"({info.note})"] if info.note else [])])
+    if (stats := info.stats) is not None:
+        if stats.min is not None and stats.max is not None:
+            parts.append(f"{figure(stats.min)} .. {figure(stats.max)}")
+        if not stats.finite:
+            counts = {"+inf": stats.num_pos_inf, "-inf": stats.num_neg_inf, "NaN": stats.num_nan}
+            bad = ", ".join(f"{name}: {count:,}" for name, count in counts.items() if count)
+            parts.append(f"{bad} of {stats.numel:,}")
+        if stats.numel == 0:
+            parts.append("empty")
+    if info.note:
+        parts.append(f"({info.note})")
+    return "   ".join(parts)
 
 
 def _samples(incident: Incident) -> list[str]:
-    samples = incident.samples
-    if not samples:
-        return _labelled("batch", [places.batch(incident)])
-    lines = [f"  {sample_line(incident, sample)}" for sample in samples[:MOST_SAMPLES]]
-    if len(samples) > MOST_SAMPLES:
-        lines.append(f"  and {len(samples) - MOST_SAMPLES:,} more")
-    return _labelled("sample" if len(samples) == 1 else "samples", lines, indent=False)
+    lines = [sample_line(incident, sample) for sample in incident.samples[:MOST_SAMPLES]]
+    if (more := len(incident.samples) - MOST_SAMPLES) > 0:
+        lines.append(f"and {more:,} more")
+    return lines
 
 
 def sample_line(incident: Incident, sample: Sample) -> str:
@@ -167,7 +169,7 @@ def _trend(incident: Incident) -> list[str]:
 
 
 def _spread(incident: Incident) -> list[str]:
-    """The birth's value, the hops at which it changed, and the harm."""
+    """Return the birth's value, the hops at which it changed, and the harm."""
     if len(incident.spread) < 2:
         return []
     parts = [incident.spread[0].value]
@@ -191,22 +193,27 @@ def _hop(hop: Hop) -> str:
 def _harmed(incident: Incident) -> list[str]:
     shown = incident.harmed[:_MOST_HARMED]
     rest = [name for name in incident.harmed_names if name not in {info.name for info in shown}]
-    lines = [f"  {row}" for row in _table(shown)]
-    lines += [f"  {'and ' * bool(shown)}{listed(rest)}"] if rest else []
-    return _labelled("harmed", lines, indent=False)
+    lines = _table(shown)
+    if rest:
+        lines.append(f"and {listed(rest)}" if shown else listed(rest))
+    return lines
 
 
-def _labelled(label: str, items: list[str], *, indent: bool = True) -> list[str]:
-    """An item that starts with two spaces is code or a table row, and is not wrapped."""
+def _wrapped(items: list[str]) -> list[str]:
+    """Return the items as lines. One that starts with two spaces is code, and is not wrapped."""
+    wrapper = textwrap.TextWrapper(_PROSE_WIDTH, break_long_words=False, break_on_hyphens=False)
     lines = []
     for item in items:
-        if item.startswith("  "):
-            lines.append(item if indent else item[2:])
-        else:
-            lines += textwrap.wrap(
-                item, _WIDTH - _LABEL - 2, break_long_words=False, break_on_hyphens=False
-            )
-    return [f"{'' if number else label:{_LABEL}}{line}" for number, line in enumerate(lines)]
+        lines += [item] if item.startswith("  ") else wrapper.wrap(item)
+    return lines
+
+
+def _labelled(sections: dict[str, list[str]]) -> list[str]:
+    return [
+        f"{'' if number else label:{_LABEL}}{line}"
+        for label, lines in sections.items()
+        for number, line in enumerate(lines)
+    ]
 
 
 def _shorter(path: str) -> str:

@@ -26,13 +26,11 @@ from amp_guard.vocabulary.names import dtype_name
 from amp_guard.vocabulary.numbers import listed
 
 _OF_GRADIENTS = (FailureKind.GRADIENT, FailureKind.SCALE)
-_EVERYTHING = parts.BATCHES, parts.BUFFERS, parts.WEIGHTS, parts.OPTIMIZER
 
 
 def capture_step(diagnosis: Diagnosis, step: FailedStep) -> StepDraft:
     """Return the draft of the step. It copies no tensor: the dump's writer does, if they fit."""
-    draft = StepDraft()
-    draft.saved.omitted = _what_is_gone(diagnosis, step)
+    draft = _empty_draft(diagnosis, step)
     draft.saved.gaps = _gaps(diagnosis, step)
     with patches.unobserved():
         _add_conditions(draft, diagnosis, step)
@@ -45,20 +43,14 @@ def capture_step(diagnosis: Diagnosis, step: FailedStep) -> StepDraft:
     return draft
 
 
-def without_step(reason: str) -> StepDraft:
-    """Return a draft that holds only the reason why nothing of the step was saved."""
-    draft = StepDraft()
-    draft.saved.omitted = dict.fromkeys(_EVERYTHING, reason)
-    return draft
-
-
-def _what_is_gone(diagnosis: Diagnosis, step: FailedStep) -> dict[str, str]:
+def _empty_draft(diagnosis: Diagnosis, step: FailedStep) -> StepDraft:
+    """Return a draft that only says which parts of the step are gone, and why."""
     config = step.config
     if config.max_dump_mb == 0 and not config.save_state:
-        return dict.fromkeys(_EVERYTHING, "max_dump_mb was 0")
+        return StepDraft.without_values("max_dump_mb was 0")
     is_late = diagnosis.kind is FailureKind.UPDATE and not step.updated
     if is_late or diagnosis.step != step.number:
-        return dict.fromkeys(_EVERYTHING, "the fault was found after its step had ended")
+        return StepDraft.without_values("the fault was found after its step had ended")
     # With no backward of its own, the step is a second optimizer's on the same gradients.
     follows = diagnosis.kind in _OF_GRADIENTS and not step.backwards
     if step.updated or follows or step.updated_unseen:
@@ -68,8 +60,8 @@ def _what_is_gone(diagnosis: Diagnosis, step: FailedStep) -> dict[str, str]:
     elif zero.partitions_parameters(step.models):
         reason = "DeepSpeed ZeRO-3 keeps the weights outside the model"
     else:
-        return {}
-    return dict.fromkeys((parts.WEIGHTS, parts.OPTIMIZER), reason)
+        return StepDraft()
+    return StepDraft(parts.SavedStep(omitted={parts.WEIGHTS: reason, parts.OPTIMIZER: reason}))
 
 
 def _gaps(diagnosis: Diagnosis, step: FailedStep) -> list[str]:
@@ -104,13 +96,6 @@ def _add_batches(draft: StepDraft, step: FailedStep, diagnosis: Diagnosis) -> No
     epoch = diagnosis.epoch
     saved, tensors, recording = draft.saved, draft.groups[parts.BATCHES], step.recording
     passes = inputs.passes(recording)
-
-    def packed(state: RandomState | None, name: str) -> Any:
-        return state and pack(parts.random_values(state), f"random/{name}", tensors)
-
-    def first_random(calls: list[RecordedCall]) -> RandomState | None:
-        return next((call.random for call in calls if call.is_model and call.modes.grad), None)
-
     loaded = step.batches.of_step()
     loaders = list(dict.fromkeys(batch.loader for batch in loaded))
     datasets = {id(each): vars(each).get("dataset") for each in live(DataLoader)} if loaded else {}
@@ -124,9 +109,9 @@ def _add_batches(draft: StepDraft, step: FailedStep, diagnosis: Diagnosis) -> No
                 pack(batch.indices, f"indices/{name}", tensors),
                 batch.epoch if epoch is None else epoch,
                 batch.batch_index,
-                packed(batch.random, name),
+                _pack_random(batch.random, name, tensors),
                 dataset_size(datasets.get(batch.loader)),
-                packed(at_load, f"load {number}"),
+                _pack_random(at_load, f"load {number}", tensors),
             )
         )
         if not batch.complete:
@@ -137,16 +122,20 @@ def _add_batches(draft: StepDraft, step: FailedStep, diagnosis: Diagnosis) -> No
         ):
             saved.gaps.append(f"the loop had changed {name} in place, and it was saved as changed")
     for number, calls in enumerate(passes):
-        name = f"batch {number}"
         if loaded:
-            saved.forward_random.append(packed(first_random(calls), f"forward {number}"))
-        elif (batch_of_calls := _batch_of(calls, name, tensors, step, diagnosis)) is not None:
-            saved.batches.append(batch_of_calls)
+            first = next((call.random for call in calls if call.is_model and call.modes.grad), None)
+            saved.forward_random.append(_pack_random(first, f"forward {number}", tensors))
+        elif cut := _batch_of(calls, f"batch {number}", tensors, step, diagnosis):
+            saved.batches.append(cut)
     tensors.update({name: inputs.as_given(recording, t) for name, t in tensors.items()})
     if not saved.batches:
         saved.omitted[parts.BATCHES] = "no DataLoader made one, and no call of a model was recorded"
     if kinds := not_saved_in([batch.data for batch in saved.batches]):
         saved.gaps.append(f"the dump's batches lack their objects of type {listed(sorted(kinds))}")
+
+
+def _pack_random(state: RandomState | None, name: str, tensors: dict[str, Tensor]) -> Any:
+    return state and pack(parts.random_values(state), f"random/{name}", tensors)
 
 
 def _batch_of(
@@ -166,20 +155,20 @@ def _batch_of(
         return None
     uses = inputs.uses_of(recording, calls)
     batch = SavedBatch(pack(inputs.as_batch(uses), name, tensors))
-    if models[0].random is not None:
-        batch.random = pack(parts.random_values(models[0].random), f"random/{name}", tensors)
+    batch.random = _pack_random(models[0].random, name, tensors)
+    if not all(isinstance(call.function, nn.Module) for call in models):
+        return batch
     if diagnosis.phase is StepPhase.FORWARD and diagnosis.module is None:
         uses = inputs.uses_of(recording, calls, diagnosis.frame)
     known = {id(tensor): {"tensor": key} for key, tensor in tensors.items()}
-    for call, place, tensor in (
-        uses if all(isinstance(m.function, nn.Module) for m in models) else ()
-    ):
-        is_learnt = tensor is not None and tensor.requires_grad and not call.is_model
-        if not (is_learnt or (tensor is not None and tensor is step.scale)):
-            if tensor is not None and id(tensor) not in known:
+    for call, place, tensor in uses:
+        if tensor is not None:
+            if tensor is step.scale or (tensor.requires_grad and not call.is_model):
+                continue
+            if id(tensor) not in known:
                 known[id(tensor)] = pack(tensor, f"{name}/use {len(batch.uses)}", tensors)
-            use = SavedUse.at(call.site, "" if call.is_model else call.name, call.modes.grad)
-            batch.uses.append(dataclasses.replace(use, place=place, tensor=known.get(id(tensor))))
+        use = SavedUse.at(call.site, "" if call.is_model else call.name, call.modes.grad)
+        batch.uses.append(dataclasses.replace(use, place=place, tensor=known.get(id(tensor))))
     return batch
 
 

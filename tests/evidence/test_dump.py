@@ -14,8 +14,9 @@ from safetensors.torch import load_file, save_file
 
 from amp_guard import GuardConfig, Incident
 from amp_guard.evidence import dump_format, dump_writer
-from amp_guard.evidence.dump import load_dump, write_dump
+from amp_guard.evidence.dump import load_dump
 from amp_guard.evidence.dump_listing import list_dumps
+from amp_guard.evidence.dump_writer import write_dump
 from amp_guard.vocabulary.errors import DumpError
 from amp_guard.vocabulary.records import Frame, OpCall, StepRecord, TensorInfo
 

@@ -5,7 +5,8 @@ import torch
 from torch.testing._internal.two_tensor import TwoTensor
 
 from amp_guard import GuardConfig, Incident
-from amp_guard.evidence.dump import load_dump, write_dump
+from amp_guard.evidence.dump import load_dump
+from amp_guard.evidence.dump_writer import write_dump
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_sequence
 from torch.testing import assert_close
 
-from amp_guard.evidence.dump_reader import load_dump
+from amp_guard.evidence.dump import load_dump
 from amp_guard.evidence.dump_replay import replay
 from amp_guard.trace import equivalents
 from amp_guard.trace.calls import encode_call

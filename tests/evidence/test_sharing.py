@@ -90,6 +90,13 @@ def test_no_credential_is_in_the_message_or_the_dump(monkeypatch):
     assert SECRET not in str(error) + stored(error) + render_report(dump, private=True)
 
 
+def test_no_credential_is_in_the_warning_about_a_log_that_cannot_be_written():
+    folder = f"unknown://me:{SECRET}@store/logs"
+    with pytest.warns(amp_guard.GuardWarning, match="cannot write the log") as caught:
+        amp_guard.check_numerics(torch.ones(1), level=3, output_dir=folder)
+    assert SECRET not in str(caught[0].message)
+
+
 def test_the_page_has_nothing_of_the_command_line_options_or_rows_unless_asked(monkeypatch):
     monkeypatch.setattr(sys, "argv", ["train.py", "--project=apollo"])
     monkeypatch.setattr(sys.modules["__main__"], "__file__", "train.py", raising=False)

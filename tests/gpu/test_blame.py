@@ -7,7 +7,7 @@ from torch import nn
 from torch.autograd.graph import save_on_cpu
 
 import amp_guard
-from amp_guard.evidence.dump_reader import load_dump
+from amp_guard.evidence.dump import load_dump
 from amp_guard.evidence.dump_replay import replay
 from tests.support import caught, line_of
 

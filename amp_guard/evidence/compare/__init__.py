@@ -1,7 +1,5 @@
 """Pairs the level-3 logs of a float32 run and a low-precision one, and marks where they part."""
 
 from amp_guard.evidence.compare.comparison import Comparison, compare_logs
-from amp_guard.evidence.compare.reading import Entry
-from amp_guard.evidence.compare.rows import Row
 
-__all__ = ["Comparison", "Entry", "Row", "compare_logs"]
+__all__ = ["Comparison", "compare_logs"]

@@ -3,13 +3,13 @@
 import math
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from amp_guard.evidence.compare import tables
 from amp_guard.evidence.compare.pairing import is_cast, pair_entries
 from amp_guard.evidence.compare.reading import Entry, log_files, read_log
-from amp_guard.evidence.compare.rows import Row, row_of
+from amp_guard.evidence.compare.rows import Row, differences
 from amp_guard.evidence.location import Location, locate
 from amp_guard.vocabulary import parsing
 from amp_guard.vocabulary.errors import DumpError, OptionError
@@ -31,7 +31,13 @@ class Comparison:
 
     def write(self, path: AnyPath) -> None:
         """Write a workbook with a sheet for each log file, or a CSV file, by the path's ending."""
-        tables.write(Path(path), self.rows, self.loss_scale)
+        tables.check_ending(path := Path(path))
+        if path.suffix.lower() == ".csv":
+            data = tables.as_csv(self.rows)
+        else:
+            data = tables.as_workbook(self.rows, self.loss_scale)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(data)
 
     def __repr__(self) -> str:
         return f"<Comparison of {len(self.rows):,} rows, {len(self.abnormal):,} abnormal>"
@@ -63,11 +69,13 @@ def _is_narrow(log: list[Entry]) -> bool:
 def _rows(worker: str, first: list[Entry], second: list[Entry], scale: float) -> Iterator[Row]:
     masks = {(entry.numel, entry.num_inf) for entry in first if entry.num_inf}
     for reference, low in pair_entries(first, second):
-        row = row_of(worker, reference, low, scale)
-        if reference is None and low and not low.num_nan and (low.numel, low.num_inf) in masks:
-            row = replace(row, reasons=())  # autocast's copy of a mask that both runs have
-        if row.abnormal or not any(entry and is_cast(entry) for entry in (reference, low)):
-            yield row
+        entry = reference or low
+        assert entry is not None
+        # Autocast's copy of a mask that both runs have is no difference.
+        is_mask = not (reference or entry.num_nan) and (entry.numel, entry.num_inf) in masks
+        reasons = () if low is None or is_mask else tuple(differences(reference, low, scale))
+        if reasons or not is_cast(entry):
+            yield Row(worker, entry.op, entry.name, entry.numel, reference, low, reasons)
 
 
 def _file_pairs(a: Location, b: Location) -> list[tuple[Location, Location]]:

@@ -42,14 +42,8 @@ class Row:
         return getattr(self.low, statistic) / divisor if divisor else 1.0
 
 
-def row_of(worker: str, reference: Entry | None, low: Entry | None, loss_scale: float) -> Row:
-    either = reference or low
-    assert either is not None
-    reasons = () if low is None else tuple(_reasons(reference, low, loss_scale))
-    return Row(worker, either.op, either.name, either.numel, reference, low, reasons)
-
-
-def _reasons(reference: Entry | None, low: Entry, loss_scale: float) -> Iterator[str]:
+def differences(reference: Entry | None, low: Entry, loss_scale: float) -> Iterator[str]:
+    """Yield each way in which the low-precision run parts from the float32 one."""
     # The same infinities in both runs are a mask.
     if low.num_nan or low.num_inf != (reference.num_inf if reference else 0):
         shared = reference is not None and (reference.num_nan or reference.num_inf)

@@ -29,13 +29,6 @@ def check_ending(path: Path) -> None:
         raise OptionError(f"cannot tell the format of {path}: its name must end in .xlsx or .csv.")
 
 
-def write(path: Path, rows: Sequence[Row], loss_scale: float) -> None:
-    check_ending(path)
-    content = _csv(rows) if path.suffix.lower() == ".csv" else _workbook(rows, loss_scale)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(content)
-
-
 def _cells(row: Row) -> list[Cell]:
     return [
         *(row.op, row.name, row.numel, int(row.abnormal), "; ".join(row.reasons)),
@@ -44,7 +37,7 @@ def _cells(row: Row) -> list[Cell]:
     ]
 
 
-def _csv(rows: Sequence[Row]) -> bytes:
+def as_csv(rows: Sequence[Row]) -> bytes:
     text = io.StringIO(newline="")
     writer = csv.writer(text)
     writer.writerow(("worker", *_COLUMNS))
@@ -57,7 +50,7 @@ def _inert(cell: Cell) -> Cell:
     return f"'{cell}" if is_formula else cell
 
 
-def _workbook(rows: Sequence[Row], loss_scale: float) -> bytes:
+def as_workbook(rows: Sequence[Row], loss_scale: float) -> bytes:
     import xlsxwriter
 
     content = io.BytesIO()

@@ -37,7 +37,7 @@ class BadMap:
 
 
 def bad_map(tensor: Tensor) -> BadMap | None:
-    """None for a tensor that is finite, sparse or a single value."""
+    """Return the map, or None for a tensor that is finite, sparse or a single value."""
     if tensor.layout is not torch.strided or tensor.numel() < 2 or tensor.dim() > _MOST_DIMENSIONS:
         return None
     if tensor.itemsize == 1:  # float8 has no isinf

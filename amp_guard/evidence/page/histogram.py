@@ -6,14 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from amp_guard.evidence.page.limits import Limits
-from amp_guard.evidence.page.numbers import count, number, power_of_ten
-from amp_guard.measure import (
-    EXPONENT_BINS,
-    MAX_EXPONENT,
-    MIN_EXPONENT,
-    scan_exponents,
-)
+from amp_guard.evidence.page.axes import Limits, Tick, number, power_of_ten
+from amp_guard.measure import EXPONENT_BINS, MAX_EXPONENT, MIN_EXPONENT, scan_exponents
 from amp_guard.vocabulary.stats import TensorStats
 
 WIDTH, HEIGHT = 480, 132
@@ -33,19 +27,13 @@ class Bar:
 
 
 @dataclass(frozen=True)
-class Mark:
-    x: float
-    label: str
-
-
-@dataclass(frozen=True)
 class Histogram:
     bars: list[Bar]
-    ticks: list[Mark]
-    limit: Mark
+    ticks: list[Tick]
+    limit: Tick
     """At the right edge, with an arrow, if it is off the chart."""
-    subnormal: Mark | None
-    true_peak: Mark | None
+    subnormal: Tick | None
+    true_peak: Tick | None
 
 
 def histogram(
@@ -69,22 +57,19 @@ def histogram(
     def bar(left: float, width: float, n: int, kind: str, what: str) -> Bar:
         # Heights are logarithmic too: the few values in the tail are the ones that overflow.
         height = (FLOOR - TOP - 4) * math.log1p(n) / math.log1p(tallest)
-        return Bar(left, round(width, 1), round(height, 1), kind, f"{what}: {count(n)}")
+        return Bar(left, round(width, 1), round(height, 1), kind, f"{what}: {n:,}")
 
-    bars = [
-        bar(
-            x(e), step * 0.86, n, _kind(e, ceiling), f"{number(2.0**e)} to {number(2.0 ** (e + 1))}"
-        )
-        for e, n in bins.items()
-    ]
-    ticks = _decades(low, high)
-    marks = [Mark(x(decade * math.log2(10)), power_of_ten(decade)) for decade in ticks]
+    bars = []
+    for e, n in bins.items():
+        span = f"{number(2.0**e)} to {number(2.0 ** (e + 1))}"
+        bars.append(bar(x(e), step * 0.86, n, _kind(e, ceiling), span))
+    ticks = [Tick(x(d * math.log2(10)), power_of_ten(d)) for d in _decades(low, high)]
     for left, label, kind, n in (
         (4, "0", "zero", stats.num_zero),
         (RIGHT + 14, "inf", "inf", stats.num_inf),
         (RIGHT + 44, "NaN", "nan", stats.num_nan),
     ):
-        marks.append(Mark(left + _SIDE_BAR / 2, label))
+        ticks.append(Tick(left + _SIDE_BAR / 2, label))
         if n:
             bars.append(bar(left, _SIDE_BAR, n, kind, label))
 
@@ -92,10 +77,10 @@ def histogram(
     floor = math.log2(limits.smallest_normal)
     return Histogram(
         bars=bars,
-        ticks=marks,
-        limit=Mark(x(ceiling), label) if ceiling < high else Mark(RIGHT, f"{label} \u2192"),
-        subnormal=Mark(x(floor), "subnormal") if floor > low else None,
-        true_peak=None if wanted is None or wanted < low else Mark(x(wanted), number(true_peak)),
+        ticks=ticks,
+        limit=Tick(x(ceiling), label) if ceiling < high else Tick(RIGHT, f"{label} \u2192"),
+        subnormal=Tick(x(floor), "subnormal") if floor > low else None,
+        true_peak=None if wanted is None or wanted < low else Tick(x(wanted), number(true_peak)),
     )
 
 

@@ -4,8 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from amp_guard.evidence.page.limits import Limits
-from amp_guard.evidence.page.numbers import number
+from amp_guard.evidence.page.axes import Limits, number
 
 MOST_MODULES = 20_000
 _DEEPEST = 24
@@ -40,7 +39,7 @@ class ModuleTree:
     left_out: int
 
     def share(self, peak: float | None) -> float:
-        """A bar's length in percent, on a logarithmic scale that ends at the limit."""
+        """Return a bar's length in percent, on a logarithmic scale that ends at the limit."""
         if peak is None or peak <= 0:
             return 0
         if not math.isfinite(peak):
@@ -58,7 +57,7 @@ class ModuleTree:
         return "near" if peak > self.limits.largest / _TIGHT else "value"
 
     def headroom(self, peak: float | None) -> str:
-        """How many times larger the output could be."""
+        """Return how many times larger the output could be."""
         if peak is None or not 0 < peak < math.inf:
             return ""
         factor = self.limits.largest / peak
@@ -70,7 +69,7 @@ class ModuleTree:
 def module_tree(
     peaks: Mapping[str, float], blamed: str | None, limits: Limits
 ) -> ModuleTree | None:
-    """None where there is nothing to compare: only the model's own output was measured."""
+    """Return the tree, or None if only the model's own output was measured."""
     if not any(peaks):
         return None
     root = Node("(model)", "")

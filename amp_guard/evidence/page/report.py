@@ -1,6 +1,8 @@
 """A dump as one page, which opens on the answer and has the evidence below it."""
 
+import contextlib
 import dataclasses
+import html
 import itertools
 import json
 import re
@@ -8,16 +10,16 @@ import textwrap
 from collections.abc import Sequence
 
 from amp_guard.evidence import places
-from amp_guard.evidence.dump_reader import Dump
-from amp_guard.evidence.dump_writer import stacks_of
+from amp_guard.evidence.dump import Dump, load_dump
 from amp_guard.evidence.incidents import without_rows
-from amp_guard.evidence.page import histogram, timeline
+from amp_guard.evidence.message import render_message
+from amp_guard.evidence.page import histogram, render_template, timeline
+from amp_guard.evidence.page.axes import tightest_limits
 from amp_guard.evidence.page.legs import legs
-from amp_guard.evidence.page.limits import tightest_limits
 from amp_guard.evidence.page.module_tree import module_tree
-from amp_guard.evidence.page.rendering import render_template
 from amp_guard.evidence.page.tensor_cards import cards, other_tensors
 from amp_guard.vocabulary.credentials import hide_credentials
+from amp_guard.vocabulary.errors import DumpError
 from amp_guard.vocabulary.options import GuardConfig
 from amp_guard.vocabulary.records import Frame, Incident
 
@@ -57,7 +59,7 @@ def render_report(dump: Dump, *, private: bool = False) -> str:
         batch_cards=cards(dump, other_tensors(dump)),
         timelines=timeline.timelines(incident, limits),
         tree=module_tree(incident.module_peaks, incident.module, limits),
-        stacks=stacks_of(incident),
+        stacks=places.stacks_of(incident),
         options=[
             (key, _option(key, value, private), key in defaults and value != defaults[key])
             for key, value in dump.options.items()
@@ -68,6 +70,18 @@ def render_report(dump: Dump, *, private: bool = False) -> str:
         histogram_box=histogram,
         timeline_box=timeline,
     )
+
+
+def render_cell(incident: Incident) -> str:
+    """Return a notebook's cell: the message, and the page in a frame that keeps its styles in."""
+    cell = f"<pre>{html.escape(render_message(incident))}</pre>"
+    if incident.dump is not None:
+        # The incident may have come from another machine, or have outlived its dump.
+        with contextlib.suppress(DumpError):
+            page = html.escape(render_report(load_dump(incident.dump), private=True))
+            style = "width: 100%; height: 40em; border: 0"
+            cell += f'<iframe sandbox title="report" style="{style}" srcdoc="{page}"></iframe>'
+    return cell
 
 
 def _for_sharing(incident: Incident) -> Incident:
@@ -90,7 +104,7 @@ def _option(key: str, value: object, private: bool) -> str:
 
 
 def _paragraphs(advice: Sequence[str]) -> list[tuple[bool, str]]:
-    """Whether each is code, and its text. Neighbouring lines of code are one block."""
+    """Return whether each is code, and its text. Neighbouring lines of code are one block."""
     blocks = []
     for is_code, group in itertools.groupby(advice, key=lambda item: item.startswith("  ")):
         items = list(group)
@@ -107,15 +121,15 @@ def _unindented(frame: Frame) -> Frame:
 
 
 def _file_name(path: str) -> str:
-    """The dump may come from another operating system."""
+    """Return the last part of a path, which may come from another operating system."""
     return re.split(r"[/\\]", path)[-1]
 
 
 def _short_path(path: str) -> str:
-    """A library's file from its package down, as where it is installed is of no interest."""
+    """Return a library's file from its package down, leaving out where that is installed."""
     return re.split(r"(?:site|dist)-packages[/\\]", path)[-1]
 
 
 def _sentence(text: str) -> str:
-    """The message's lower-case phrases, capitalised unless they open with a name from the code."""
+    """Capitalise a phrase of the message, unless it opens with a name from the code."""
     return text[:1].upper() + text[1:] if _PROSE.match(text) else text

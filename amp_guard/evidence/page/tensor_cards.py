@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from amp_guard.evidence.dump_reader import Dump, why_missing
+from amp_guard.evidence.dump import Dump, why_missing
+from amp_guard.evidence.page.axes import LIMITS
 from amp_guard.evidence.page.bad_map import BadMap, bad_map
 from amp_guard.evidence.page.histogram import Histogram, histogram
-from amp_guard.evidence.page.limits import limits_of
 from amp_guard.measure import scan_stats
 from amp_guard.vocabulary.names import dtype_name
 from amp_guard.vocabulary.records import TensorInfo
@@ -28,28 +28,22 @@ def cards(dump: Dump, infos: Sequence[TensorInfo]) -> list[Card]:
 
 
 def other_tensors(dump: Dump) -> list[TensorInfo]:
-    """The saved tensors that the incident does not describe, which are the batch."""
+    """Return the saved tensors that the incident does not describe, which are the batch."""
     incident = dump.incident
     described = {info.name for info in [*incident.inputs, *incident.outputs, *incident.harmed]}
-    names = [name for name in dump.tensors if name not in described][:MOST_CARDS]
-    scan = scan_stats(dump.tensors[name] for name in names)
+    others = [(name, t) for name, t in dump.tensors.items() if name not in described][:MOST_CARDS]
     return [
-        TensorInfo(
-            name,
-            dtype_name(dump.tensors[name].dtype),
-            shape=tuple(dump.tensors[name].shape),
-            stats=scan.stats(index),
-        )
-        for index, name in enumerate(names)
+        TensorInfo(name, dtype_name(t.dtype), shape=tuple(t.shape), stats=scan_stats([t]).stats(0))
+        for name, t in others
     ]
 
 
 def _card(dump: Dump, info: TensorInfo) -> Card:
-    if info.shape == () or limits_of(info.dtype) is None:
+    if info.shape == () or info.dtype not in LIMITS:
         return Card(info)
     if (tensor := dump.tensors.get(info.name)) is None:
         return Card(info, missing=why_missing(dump, info.name))
-    if (limits := limits_of(dtype_name(tensor.dtype))) is None or tensor.numel() < 2:
+    if (limits := LIMITS.get(dtype_name(tensor.dtype))) is None or tensor.numel() < 2:
         return Card(info)
     incident, stats = dump.incident, scan_stats([tensor]).stats(0)
     true_peak = None
@@ -57,7 +51,7 @@ def _card(dump: Dump, info: TensorInfo) -> Card:
         true_peak = incident.true_peak
     elif info in incident.inputs and incident.op in ("_to_copy", "to", "copy_"):
         # A cast's input is of interest against the limit of what it was cast to.
-        limits = next(filter(None, (limits_of(out.dtype) for out in incident.outputs)), limits)
+        limits = next((LIMITS[o.dtype] for o in incident.outputs if o.dtype in LIMITS), limits)
     if stats.max is None and true_peak is None:
         return Card(info)  # no value is finite, and the counts say all that a chart would
     chart = histogram(tensor, stats, limits, true_peak)

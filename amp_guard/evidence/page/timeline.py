@@ -4,8 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from amp_guard.evidence.page.limits import Limits
-from amp_guard.evidence.page.numbers import count, number, power_of_ten
+from amp_guard.evidence.page.axes import Limits, Tick, number, power_of_ten
 from amp_guard.vocabulary.records import Incident, StepRecord
 
 WIDTH, HEIGHT = 480, 150
@@ -38,12 +37,6 @@ class Point:
 
 
 @dataclass(frozen=True)
-class Tick:
-    at: float
-    label: str
-
-
-@dataclass(frozen=True)
 class Timeline:
     title: str
     last: Point
@@ -59,7 +52,7 @@ class Timeline:
 
 
 def timelines(incident: Incident, limits: Limits) -> list[Timeline]:
-    """One chart for each quantity that was measured, if there was more than one step."""
+    """Return a chart for each quantity that was measured, if there was more than one step."""
     records = sorted(incident.history, key=lambda record: record.step)[-MOST_STEPS:]
     if len({record.step for record in records}) < 2:
         return []
@@ -88,7 +81,7 @@ def _timeline(
 
     points, path, pen = [], [], "M"
     for record, value in measured:
-        title = f"{number(value)} at step {count(record.step)}{' (skipped)' * record.skipped}"
+        title = f"{number(value)} at step {record.step:,}{' (skipped)' * record.skipped}"
         if math.isfinite(value):
             kind = "skipped" if record.skipped else "value"
             points.append(Point(x(record.step), y(_tame(value)), kind, title))
@@ -104,7 +97,7 @@ def _timeline(
         last=points[-1],
         points=points,
         path="".join(path),
-        steps=[Tick(x(step), count(step)) for step in steps],
+        steps=[Tick(x(step), f"{step:,}") for step in steps],
         levels=levels,
         logarithmic=logarithmic,
         limit=Tick(y(_tame(near.largest)), near.label) if near else None,
@@ -116,26 +109,20 @@ def _timeline(
 def _axis(
     values: Sequence[float], *, binary: bool
 ) -> tuple[Callable[[float], float], list[Tick], bool]:
-    """From a value to its height; the grid lines; and whether the scale is logarithmic."""
+    """Return the map from a value to its height, the grid lines, and whether it is logarithmic."""
     low, high = min(values, default=0.0), max(values, default=0.0)
-    logarithmic = low > 0 and high / low > 30
-    scale: Callable[[float], float] = float
     if high - low <= 1e-9 * max(abs(high), 1e-280):
-        marks = {low: number(low)} if values else {}
-        return (
-            lambda _: (TOP + FLOOR) / 2,
-            [Tick((TOP + FLOOR) / 2, m) for m in marks.values()],
-            False,
-        )
+        middle = (TOP + FLOOR) / 2
+        return lambda _: middle, [Tick(middle, number(low))] if values else [], False
+    logarithmic = low > 0 and high / low > 30
     # The labels have three digits, and would all read the same on a narrower axis.
     margin = max(0.0, _NARROWEST * abs(high) - (high - low)) / 2
     low, high = low - margin, high + margin
+    scale: Callable[[float], float] = float
     if logarithmic:
         scale = math.log2 if binary else math.log10
     low, high = scale(low), scale(high)
-    stride = _round_up((high - low) / 4)
-    if logarithmic:
-        stride = math.ceil((high - low) / 4)
+    stride = math.ceil((high - low) / 4) if logarithmic else _round_up((high - low) / 4)
     levels = [n * stride for n in range(math.ceil(low / stride), math.floor(high / stride) + 1)]
 
     def height(level: float) -> float:
@@ -151,7 +138,7 @@ def _axis(
 
 
 def _round_up(span: float) -> float:
-    """To 1, 2 or 5 times a power of ten."""
+    """Round up to 1, 2 or 5 times a power of ten."""
     unit = 10.0 ** math.floor(math.log10(span))
     return unit * next((factor for factor in (1, 2, 5) if factor * unit >= span), 10)
 
