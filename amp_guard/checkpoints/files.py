@@ -9,7 +9,7 @@ from amp_guard.checkpoints import distributed_folder
 from amp_guard.checkpoints.distributed_folder import DATA, METADATA, is_metadata, shard_path
 from amp_guard.checkpoints.safetensors_file import is_safetensors, list_safetensors
 from amp_guard.checkpoints.stored import Stored, parsing
-from amp_guard.checkpoints.torch_file import ForeignFile, is_torch_file, list_torch_file
+from amp_guard.checkpoints.torch_file import ZIP, ForeignFile, is_legacy, list_legacy, list_zip
 from amp_guard.vocabulary.errors import DumpError, require_size
 
 MAX_INDEX_BYTES = 2**26
@@ -35,7 +35,7 @@ class CheckpointFiles:
 
 
 def checkpoint_files(path: Path) -> CheckpointFiles:
-    """A file itself, the shards that an index names, or the checkpoint files under a folder."""
+    """Return a file itself, the shards that an index names, or the checkpoints under a folder."""
     if not os.path.exists(path):
         raise DumpError(f"{path}: no such file or folder")
     if path.is_dir():
@@ -46,7 +46,7 @@ def checkpoint_files(path: Path) -> CheckpointFiles:
 
 
 def list_tensors(path: Path) -> list[Stored]:
-    """By the file's first bytes, whatever it is called."""
+    """List a file's tensors. Its first bytes tell its format, whatever it is called."""
     if not path.is_file():
         raise DumpError(f"{path}: {'not a regular file' if path.exists() else 'a broken link'}")
     with parsing(path):
@@ -54,8 +54,11 @@ def list_tensors(path: Path) -> list[Stored]:
             return distributed_folder.list_distributed(path)
         with open(path, "rb") as file:
             head = file.read(64)
-        if is_torch_file(head):
-            return list_torch_file(path)
+            file.seek(0)
+            if head.startswith(ZIP):
+                return list_zip(file, path)
+            if is_legacy(head):
+                return list_legacy(file, path)
         if is_safetensors(head):
             return list_safetensors(path)
     if head.startswith(b"version https://git-lfs"):

@@ -53,7 +53,7 @@ def tensors_in(root: Any, records: Mapping[str, Record], prefix: str = "") -> li
 
 
 def shape_of(size: Any) -> tuple[int, ...]:
-    """Of a tuple or a pickled `torch.Size`."""
+    """Return the counts in a tuple or a pickled `torch.Size`."""
     shape = tuple(size.args[0] if isinstance(size, Inert) else size)
     if not all(type(length) is int and 0 <= length < 2**63 for length in shape):
         raise ValueError("a tensor's size, stride or offset is not a count")
@@ -68,7 +68,7 @@ def _named_children(name: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _children(value: Any) -> Iterable[tuple[Any, Any]]:
-    """With the key "" for a child that takes its parent's name."""
+    """Return keys and children, with the key "" for a child that takes its parent's name."""
     if isinstance(value, dict):
         return value.items()
     if not isinstance(value, Inert):

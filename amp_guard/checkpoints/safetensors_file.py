@@ -34,7 +34,7 @@ def is_safetensors(head: bytes) -> bool:
 
 
 def list_safetensors(path: Path) -> list[Stored]:
-    """In the order of the file, so that reading them is one sequential pass."""
+    """List them in the order of the file, so that reading them is one sequential pass."""
     try:
         # The library checks the header against the file, but does not give out the offsets.
         with safe_open(path, framework="numpy"):

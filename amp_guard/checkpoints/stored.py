@@ -45,7 +45,7 @@ class View:
 
     @property
     def span(self) -> int:
-        """From its first element to its last."""
+        """The number of elements from its first to its last."""
         return 1 + sum((n - 1) * step for n, step in zip(self.shape, self.strides, strict=True))
 
 
@@ -121,7 +121,7 @@ def _simplified(view: View) -> View:
 
 
 def _split(view: View, most: int) -> Iterator[View]:
-    """Into views that each span at most `most` elements."""
+    """Split a view into views that each span at most `most` elements."""
     if view.span <= most:
         yield view
         return

@@ -25,15 +25,8 @@ class ForeignFile(DumpError):
     """A file of some other kind, as opposed to a damaged checkpoint."""
 
 
-def is_torch_file(head: bytes) -> bool:
-    return head.startswith(ZIP) or (head.startswith(b"\x80") and _LEGACY in head)
-
-
-def list_torch_file(path: Path) -> list[Stored]:
-    with open(path, "rb") as file:
-        zipped = file.read(len(ZIP)) == ZIP
-        file.seek(0)
-        return list_zip(file, path) if zipped else _list_legacy(file, path)
+def is_legacy(head: bytes) -> bool:
+    return head.startswith(b"\x80") and _LEGACY in head
 
 
 def list_zip(file: IO[bytes], path: Path, start: int = 0, name: str = "") -> list[Stored]:
@@ -56,11 +49,13 @@ def list_zip(file: IO[bytes], path: Path, start: int = 0, name: str = "") -> lis
             if (pickled := infos.get(f"{top}{stem}.pkl")) is None:
                 continue
             require_size(path, pickled.file_size, MAX_PICKLE_BYTES, "in its pickle")
-            records = {
-                key.rpartition("/")[2]: _record(file, info, path, start, swapped)
-                for key, info in infos.items()
-                if key.startswith(f"{top}{stem}/")
-            }
+            records = {}
+            for key, info in infos.items():
+                if key.startswith(f"{top}{stem}/"):
+                    member = None if info.compress_type == zipfile.ZIP_STORED else key
+                    offset = 0 if member else start + _offset(file, info)
+                    record = Record(path, offset, info.file_size, member, swapped)
+                    records[key.rpartition("/")[2]] = record
             found += tensors_in(read_pickle(_contents(archive, file, pickled)), records, prefix)
         return found
 
@@ -73,19 +68,13 @@ def _contents(archive: zipfile.ZipFile, file: IO[bytes], info: zipfile.ZipInfo) 
     return file
 
 
-def _record(file: IO[bytes], info: zipfile.ZipInfo, path: Path, start: int, swap: bool) -> Record:
-    if info.compress_type != zipfile.ZIP_STORED:
-        return Record(path, 0, info.file_size, info.filename, swap)
-    return Record(path, start + _offset(file, info), info.file_size, None, swap)
-
-
 def _offset(file: IO[bytes], info: zipfile.ZipInfo) -> int:
     file.seek(info.header_offset + 26)  # the lengths of the name and the padding
     return int(info.header_offset + 30 + sum(struct.unpack("<HH", file.read(4))))
 
 
-def _list_legacy(file: IO[bytes], path: Path) -> list[Stored]:
-    """The format from before torch 1.6: five pickles, then each storage after its length."""
+def list_legacy(file: IO[bytes], path: Path) -> list[Stored]:
+    """Read the format from before torch 1.6: five pickles, then each storage after its length."""
     itemsizes = {}
 
     def note(key: Any) -> None:

@@ -47,7 +47,7 @@ class Script:
             raise OptionError(f"{self.name}: no such module")
 
     def execute(self) -> object:
-        """Returns what keeps the script's variables alive, for the guard's last look at them."""
+        """Run it, and return what keeps its variables alive for the guard's last look at them."""
         sys.argv = [self.name, *self.args]
         if not sys.flags.safe_path:
             folder = os.path.dirname(os.path.realpath(self.name))
@@ -75,7 +75,7 @@ def _require_script(path: str) -> None:
 
 
 def run_guarded(script: Script, config: GuardConfig, tally: Path | None) -> int:
-    """The exit status. `tally` is given to a process that a guarded script started."""
+    """Return the exit status. `tally` is given to a process that a guarded script started."""
     command = [argument for pair in script.settings for argument in ("--set", pair)]
     dump_command.script = [*(["-m"] if script.is_module else []), script.name, *script.args]
     with (
@@ -129,7 +129,7 @@ def _protecting_exit_handlers(config: GuardConfig) -> Iterator[None]:
 
 
 def _print_traceback(error: BaseException) -> None:
-    """As `python script.py` would have, from the script's first frame."""
+    """Print it as `python script.py` would have, from the script's first frame."""
     trace = error.__traceback__
     while trace and trace.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
         trace = trace.tb_next

@@ -46,7 +46,7 @@ def log_files(path: Location) -> dict[str, Location]:
 
 
 def read_log(path: Location) -> list[Entry]:
-    """Other text is passed over, so that a captured console log can be read too."""
+    """Return the entries. Other text is passed over, so that a console's log can be read too."""
     entries = []
     with (
         reading(path),
