@@ -11,6 +11,7 @@ from amp_guard.core.view import StepView
 from amp_guard.hooks import compat
 from amp_guard.hooks.live_objects import live
 from amp_guard.state.tensors import is_copyable
+from amp_guard.vocabulary.numbers import listed
 
 _FOUND = -1
 
@@ -59,7 +60,7 @@ class Averages:
 
 
 def still_damaged(view: StepView, shapes: set[tuple[int, ...]], limit: float) -> list[str]:
-    """Return the user's names for tensors of these shapes with values past the limit."""
+    """Return a line that names the user's tensors of these shapes past the limit, or no line."""
     gradients = {compat.storage_key(p.grad) for p in view.trainable() if p.grad is not None}
     state = (each for o in view.optimizers for each in getattr(o, "state", {}).values())
     moments = (t for each in state if isinstance(each, dict) for t in each.values())
@@ -67,7 +68,10 @@ def still_damaged(view: StepView, shapes: set[tuple[int, ...]], limit: float) ->
     own |= {compat.storage_key(tensor) for tensor, _ in view.recording.alive() if tensor.grad_fn}
     alike = {compat.storage_key(t): t for t in _dense(live(Tensor)) if tuple(t.shape) in shapes}
     bad = [key for key, t in alike.items() if key not in own and not measure.peak(t) <= limit]
-    return sorted(filter(None, map(view.names().holder, bad[:8])))
+    names = sorted(filter(None, map(view.names().holder, bad[:8])))
+    quoted = listed([f"`{name}`" for name in names])
+    said = f"still damaged: {quoted}. If that is an average of the weights, copy them into it anew"
+    return [said] if names else []
 
 
 def _dense(tensors: Iterable[Tensor]) -> list[Tensor]:

@@ -10,6 +10,7 @@ from amp_guard.diagnose import fixes
 from amp_guard.diagnose.diagnosis import FailureKind
 from amp_guard.diagnose.failure import Failure
 from amp_guard.experiments import Variant
+from amp_guard.experiments.runner import Gather
 from amp_guard.float32.keep import keep_float32
 from amp_guard.float32.widening import NARROW
 from amp_guard.vocabulary.errors import OptionError
@@ -25,13 +26,9 @@ class KeptModules:
 
     def __init__(self) -> None:
         self._names: dict[int, list[str]] = {}
-        self._waiting: dict[int, list[str]] = {}
+        self.waiting: dict[int, list[str]] = {}
         """From a checkpoint, until their model is known. Both are by the model's place."""
         self._removers: list[Callable[[], None]] = []
-
-    @property
-    def is_waiting(self) -> bool:
-        return bool(self._waiting)
 
     def keep(self, models: list[nn.Module], place: int, names: Sequence[str]) -> None:
         known = self._names.get(place, [])
@@ -39,8 +36,8 @@ class KeptModules:
         self._names[place] = list(dict.fromkeys([*known, *names]))
 
     def resume(self, models: list[nn.Module]) -> None:
-        for place in [place for place in self._waiting if place < len(models)]:
-            for name in self._waiting.pop(place):
+        for place in [place for place in self.waiting if place < len(models)]:
+            for name in self.waiting.pop(place):
                 try:
                     self.keep(models, place, [name])
                 except OptionError:
@@ -52,39 +49,33 @@ class KeptModules:
     def remove(self) -> None:
         while self._removers:
             self._removers.pop()()
-        self._names, self._waiting = {}, {}
+        self._names, self.waiting = {}, {}
 
     def state_dict(self) -> list[dict[str, Any]]:
-        places = self._names | self._waiting
+        places = self._names | self.waiting
         return [{"model": place, "modules": list(names)} for place, names in places.items()]
 
     def load_state_dict(self, saved: Iterable[Mapping[str, Any]]) -> None:
         try:
-            self._waiting = {int(each["model"]): list(map(str, each["modules"])) for each in saved}
+            self.waiting = {int(each["model"]): list(map(str, each["modules"])) for each in saved}
         except (KeyError, TypeError, ValueError) as error:
             warn_once(f"the checkpoint's list of modules in float32 is left out: {error!r}.")
 
 
-def find_cure(failures: list[Failure], view: RepairView, widens: bool) -> tuple[int, list[str]]:
-    """A model's place, and modules of it with which the step stays finite on every rank.
+def find_cure(
+    failures: list[Failure], view: RepairView, widens: bool, gather: Gather
+) -> tuple[int, list[str]]:
+    """Return a model's place, and modules of it with which the step stays finite on every rank.
 
     With ranks, all must call. `widens` lets a module that does not cure give way to its parent.
     """
-    ranks = view.ranks
-    gather: Callable[[Any], list[Any]] = ranks.gather if ranks else lambda item: [item]
-    runner = view.runner(healthy=False, gather=ranks.gather if ranks else None)
+    runner = view.runner(healthy=False, gather=gather if view.ranks else None)
     if any(gather(runner.obstacle)):
         return 0, []
-    wanted = [
-        bad.wanted
-        for failure in failures[:1]
-        for bad in failure.bad_tensors
-        if bad.wanted is not None
-    ]
+    kind, bad = (failures[0].kind, failures[0].bad_tensors) if failures else (None, [])
+    wanted = [each.wanted for each in bad if each.wanted is not None]
     # With narrow weights, a backward that recomputes may not take the float32 modules.
-    backward = any(failure.kind in _FROM_BACKWARD for failure in failures[:1]) or any(
-        parameter.dtype in NARROW for parameter in view.parameters()
-    )
+    backward = kind in _FROM_BACKWARD or any(p.dtype in NARROW for p in view.parameters())
     trial = fixes.FixTrial(runner, wanted, Variant(backward=backward))
     search = fixes.OverflowSearch(view.names(), trial, _MOST_TRIALS, widens, gather)
     return search.from_the_start()

@@ -2,9 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
-from itertools import compress
-from operator import ne
-from typing import TypeGuard
 from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
@@ -12,7 +9,7 @@ from torch import Tensor, nn
 from amp_guard import measure
 from amp_guard.hooks import call_sites, compat
 from amp_guard.hooks.model_tree import buffer_table, walk
-from amp_guard.spikes.writes import are_meant
+from amp_guard.spikes.state_log import are_meant
 from amp_guard.state.snapshot import Snapshot
 
 # What is written a third time, each within so many steps of the last, will be written again.
@@ -29,11 +26,10 @@ class LoopWrites:
         self._lines: dict[Hashable, list[compat.TensorRef]] = defaultdict(list)
         """The weights that each line has written."""
         self._has_loaded = False
-        self._buffers: WeakKeyDictionary[nn.Module, list[str]] = WeakKeyDictionary()
-        """Those that no forward pass has been seen to write."""
+        self._buffers: WeakKeyDictionary[nn.Module, dict[str, object]] = WeakKeyDictionary()
+        """Those that no forward pass has been seen to write, with their ids and versions."""
         self._running: set[Hashable] = set()
         """The other buffers, such as running statistics."""
-        self._stamps: list[tuple[int, int]] = []
 
     def note_weight(self, weight: Tensor, step: int) -> None:
         """The loop is about to write a weight that an optimizer trains."""
@@ -53,14 +49,13 @@ class LoopWrites:
                 start = step + 1 - _ROUTINE_GAP, _ROUTINE_WRITES - 1
                 self._streaks.setdefault((id(module), name), start)
                 if buffer is not None and (id(module), name) not in self._running:
-                    self._buffers.setdefault(module, []).append(name)
-        self._stamps = _stamps_of(self._buffer_tensors())
+                    self._buffers.setdefault(module, {})[name] = id(buffer), compat.version(buffer)
 
     def take_meant(self, snapshot: Snapshot, step: int) -> bool:
         """Return whether the loop has changed the state on purpose since this was last called."""
         if not (self._lines or self._has_loaded or self._buffers):
             return False
-        groups = [list(filter(_exists, map(compat.revive, each))) for each in self._lines.values()]
+        groups = [list(map(compat.revive, each)) for each in self._lines.values()]
         groups += [[buffer] for buffer in self._changed_buffers(step)]
         has_loaded, self._has_loaded = self._has_loaded, False
         self._lines.clear()
@@ -69,7 +64,7 @@ class LoopWrites:
         before = {id(weight): peak for weight, peak, _ in snapshot.peaks()}
         largest = max(before.values(), default=0.0)
         for group in groups:
-            tensors = list({id(tensor): tensor for tensor in group}.values())
+            tensors = list({id(tensor): tensor for tensor in group if tensor is not None}.values())
             old = [before.get(id(tensor), 0.0) for tensor in tensors]
             floats = [t for t in tensors if t.is_floating_point()]
             new = measure.scan_peaks(floats).peaks.tolist() if floats else old
@@ -77,30 +72,21 @@ class LoopWrites:
                 return True
         return False
 
-    def _buffer_tensors(self) -> list[Tensor]:
-        places = self._buffers.items()
-        found = [compat.member(buffer_table(m), name) for m, names in places for name in names]
-        return list(filter(_exists, found))
-
     def _changed_buffers(self, step: int) -> list[Tensor]:
-        tensors = self._buffer_tensors()
-        stamps, before = _stamps_of(tensors), self._stamps
-        self._stamps = stamps
-        places = [
-            (m, name) for m, names in self._buffers.items() for name in names if stamps != before
-        ]
-        if not len(places) == len(stamps) == len(before):
-            return []
         changed = []
-        for (module, name), tensor in compress(
-            zip(places, tensors, strict=True), map(ne, stamps, before)
-        ):
-            if self._is_routine((id(module), name), step):
-                self._buffers[module].remove(name)
-                self._running.add((id(module), name))
-            else:
-                changed.append(tensor)
-        self._stamps = _stamps_of(self._buffer_tensors())
+        for module, stamps in self._buffers.items():
+            table = buffer_table(module)
+            for name, before in list(stamps.items()):
+                if (buffer := compat.member(table, name)) is None:
+                    del stamps[name]  # A cache that its module will make anew.
+                elif (now := (id(buffer), compat.version(buffer))) == before:
+                    continue
+                elif self._is_routine((id(module), name), step):
+                    del stamps[name]
+                    self._running.add((id(module), name))
+                else:
+                    stamps[name] = now
+                    changed.append(buffer)
         return changed
 
     def _is_routine(self, key: Hashable, step: int) -> bool:
@@ -111,11 +97,3 @@ class LoopWrites:
             count = count + 1 if step - last <= _ROUTINE_GAP else 1
         self._streaks[key] = step, count
         return count >= _ROUTINE_WRITES
-
-
-def _exists(tensor: Tensor | None) -> TypeGuard[Tensor]:
-    return tensor is not None
-
-
-def _stamps_of(tensors: list[Tensor]) -> list[tuple[int, int]]:
-    return list(zip(map(id, tensors), compat.versions(tensors), strict=True))

@@ -1,11 +1,9 @@
 """Follows a run for `recover`, and counts the repairs of a stretch of trouble."""
 
-from __future__ import annotations
-
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -16,6 +14,7 @@ from amp_guard.core.repairer import RepairView
 from amp_guard.core.view import StepView, UpdateView
 from amp_guard.diagnose.diagnosis import Cause, Diagnosis, FailureKind, StepPhase
 from amp_guard.diagnose.failure import Failure
+from amp_guard.experiments.runner import Gather
 from amp_guard.hooks import model_tree, zero
 from amp_guard.hooks.optimizers import parameters_of
 from amp_guard.measure.ranks import has_peers
@@ -41,9 +40,9 @@ _OVERFLOWS = (Cause.OVERFLOW, Cause.SCALE_COLLAPSE)
 class _Findings(NamedTuple):
     """What one rank knows of a fault."""
 
-    latest: int
-    best: int
-    """The numbers of its snapshots, or -1."""
+    latest: int | None
+    best: int | None
+    """The numbers of its snapshots."""
     blown_up: str | None
     unmended: list[str]
     is_seen: bool
@@ -81,12 +80,11 @@ class Recovery(Listener):
 
     def meet_models(self, view: StepView) -> None:
         """A checkpoint names modules, and the run may only now have met their model."""
-        if self.kept.is_waiting and view.trained_models:
+        if self.kept.waiting and view.trained_models:
             self.kept.resume(view.names().models)
 
     def before_write(self, view: StepView, parameter: Tensor) -> None:
-        trained = self.snapshots.trained
-        if trained.has(parameter) and id(parameter) not in trained.followers:
+        if self.snapshots.trained.has(parameter):
             self._writes.note_weight(parameter, view.number)
             self.snapshots.copier.order()
         else:
@@ -98,9 +96,8 @@ class Recovery(Listener):
             self.snapshots.copier.order()
 
     def after_load(self, view: StepView, owner: nn.Module | Optimizer, loaded: object) -> None:
-        trained = self.snapshots.trained
         weights = owner.parameters() if isinstance(owner, nn.Module) else parameters_of([owner])
-        if any(trained.has(each) and id(each) not in trained.followers for each in weights):
+        if any(map(self.snapshots.trained.has, weights)):
             self._writes.note_load(owner, view.number)
 
     def before_update(self, view: StepView, update: UpdateView | None) -> None:
@@ -131,7 +128,7 @@ class Recovery(Listener):
             snapshots.replace_void(view)
             self._bad_data.note_good_step(view)
             if self._averages.has_new:
-                own = [w for w in trained.weights() if id(w) not in trained.followers]
+                own = list(filter(trained.has, trained.weights()))
                 snapshots.add(trained.add_followers(self._averages.take_new(own)), view)
         snapshots.copier.order()
 
@@ -189,8 +186,7 @@ class Recovery(Listener):
         is_damage = diagnosis.ruined and diagnosis.kind in (FailureKind.OUTPUT, FailureKind.ERROR)
         if not (view.config.recover and (diagnosis.kind in REPAIRABLE or is_damage)):
             return Repairs(), diagnosis
-        gather: Callable[[Any], list[Any]] = view.ranks.gather if view.ranks else lambda x: [x]
-        is_alone = view.ranks is None and self._is_joined(view)
+        gather, is_alone = _gather_of(view), view.ranks is None and self._is_joined(view)
         has_rolled_back = self._proofs_at_rollback is not None
         self._void_if_rewritten(view)
         # One rank's old shard does not go with the others' new ones.
@@ -200,38 +196,29 @@ class Recovery(Listener):
         best = self.snapshots.choose(onset, Grade.BEST, shared)
         latest = best if has_rolled_back else self.snapshots.choose(onset, Grade.STEADY, shared)
         found = gather(self._examine(view, diagnosis, latest, best))
-        left = 0 if is_alone else max(view.config.recover - self._repairs, 0)
-        left = min(gather(left))
+        left = min(gather(0 if is_alone else max(view.config.recover - self._repairs, 0)))
         repeats = [each.is_same_data for each in found if each.is_same_data is not None]
         resets = any(each.carries_state for each in found)
         is_same_data = bool(repeats) and all(repeats) and not resets
+        is_curable = diagnosis.cause in _OVERFLOWS and not (diagnosis.ruined or diagnosis.incurable)
         if blown_up := next(filter(None, (each.blown_up for each in found)), None):
             diagnosis = diagnosis.adding(explanation=[blown_up])
             diagnosis = diagnosis.replace(ruined=True, can_drop=False)
-        elif (
-            left and diagnosis.cause in _OVERFLOWS and not (diagnosis.ruined or diagnosis.incurable)
-        ):
+        elif left and is_curable:
             # One odd batch must not put a whole block in float32, so that waits for a repeat.
-            model, modules = find_cure(failures, view, any(each.is_seen for each in found))
+            model, modules = find_cure(failures, view, any(each.is_seen for each in found), gather)
             diagnosis = diagnosis.replace(float32=modules, float32_model=model)
-        numbers = [each.latest for each in found], [each.best for each in found]
-        latest_number, best_number = (None if min(n) < 0 else min(n) for n in numbers)
+        go_on = _common([each.latest for each in found])
+        stop_on = _common([each.best for each in found])
         if unmended := next(filter(None, (each.unmended for each in found)), None):
             note = (
                 f"no snapshot holds {listed(unmended)}, so a rollback would not mend the model. "
                 "Snapshots leave out what is frozen"
             )
             diagnosis = diagnosis.adding(notes=[note]).replace(incurable=not diagnosis.can_drop)
-            latest_number, best_number = None, best_number if diagnosis.ruined else None
-        repairs = Repairs(
-            left + is_same_data,
-            latest_number,
-            best_number,
-            has_rolled_back,
-            is_alone,
-            is_same_data,
-            resets,
-        )
+            go_on, stop_on = None, stop_on if diagnosis.ruined else None
+        left += is_same_data
+        repairs = Repairs(left, go_on, stop_on, has_rolled_back, is_alone, is_same_data, resets)
         return repairs, diagnosis
 
     def _examine(
@@ -240,18 +227,16 @@ class Recovery(Listener):
         is_finite = diagnosis.kind is FailureKind.SPIKE
         may_be_data = not (diagnosis.ruined or is_finite)
         blown_up = None
-        if may_be_data and diagnosis.phase is not StepPhase.INPUT:
+        if latest is not None and may_be_data and diagnosis.phase is not StepPhase.INPUT:
             blown_up = rollback.blown_up_weight(latest, view)
         unmended = [] if latest is None or is_finite else rollback.beyond_rollback(latest, view)
         is_unexplained = may_be_data and not blown_up and diagnosis.kind is FailureKind.LOSS
-        may_roll_back = (
-            is_unexplained and view.skipped_in_a_row and view.can_skip and diagnosis.can_drop
-        )
-        if latest is not None and may_roll_back and rollback.fails_again(latest, view):
+        may_roll_back = is_unexplained and view.skipped_in_a_row and view.can_skip
+        if latest and may_roll_back and diagnosis.can_drop and rollback.fails_again(latest, view):
             latest = best = None
         return _Findings(
-            latest=-1 if latest is None else latest.number,
-            best=-1 if best is None else best.number,
+            latest=None if latest is None else latest.number,
+            best=None if best is None else best.number,
             blown_up=blown_up,
             unmended=unmended,
             is_seen=view.is_repeat(diagnosis),
@@ -280,7 +265,7 @@ class Recovery(Listener):
         self._updates_to_calm = max(self._updates_to_calm, UPDATES_AFTER_A_SKIP)
         if diagnosis.float32:
             self.kept.keep(view.names().models, diagnosis.float32_model, diagnosis.float32)
-        if outcome.snapshot is not None and rollback.reset_damaged_moments(view):
+        if outcome.snapshot is not None and rollback.reset_damaged_moments(view, _gather_of(view)):
             said.append("the snapshot's Adam moments were damaged too, so they start anew")
         return said
 
@@ -300,5 +285,13 @@ class Recovery(Listener):
             is_running = not (view.updated or view.can_skip)
             self._undone = view.number, slot if is_running else None
         view.listener(Spikes).rolled_back(slot.snapshot.step)
-        names = still_damaged(view, shapes, limit) if shapes else []
-        return [wording.left_damaged(names)] if names else []
+        return still_damaged(view, shapes, limit) if shapes else []
+
+
+def _gather_of(view: RepairView) -> Gather:
+    return view.ranks.gather if view.ranks else lambda item: [item]
+
+
+def _common(numbers: list[int | None]) -> int | None:
+    """Return the oldest of the ranks' snapshots, or None if one of them has none."""
+    return None if None in numbers else min(n for n in numbers if n is not None)

@@ -8,6 +8,7 @@ from amp_guard import measure
 from amp_guard.core.repairer import RepairView
 from amp_guard.core.view import StepView
 from amp_guard.experiments import ReplayError, Variant, within_memory
+from amp_guard.experiments.runner import Gather
 from amp_guard.hooks.tensor_parts import holds_floats
 from amp_guard.recovery.snapshots import Slot
 from amp_guard.spikes.state_log import unmatched_moments
@@ -18,17 +19,20 @@ _BLOWN_UP = 100
 _ADAM_STATE = {"step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq"}
 
 
-def blown_up_weight(slot: Slot | None, view: StepView) -> str | None:
-    """Such a weight overflows anything, and neither a skip nor float32 would mend it."""
-    peaks = [] if slot is None else slot.snapshot.peaks()
-    peaks = [each for each in peaks if math.isfinite(each[1])]
+def _blown_up(slot: Slot) -> tuple[list[tuple[torch.Tensor, float, float]], float]:
+    """Return the weights that are blown up, with their peaks then and now, and the limit."""
+    peaks = [each for each in slot.snapshot.peaks() if math.isfinite(each[1])]
     limit = _BLOWN_UP * max([1.0, *(before for _, before, _ in peaks)])
-    for weight, before, now in peaks:
-        if slot is not None and not now <= limit:
-            return (
-                f"the peak of {view.names().tensor(weight)} is {figure(now)}, and was "
-                f"{figure(before)} before step {slot.snapshot.step:,}"
-            )
+    return [each for each in peaks if not each[2] <= limit], limit
+
+
+def blown_up_weight(slot: Slot, view: StepView) -> str | None:
+    """Describe a weight that overflows anything. Neither a skip nor float32 would mend it."""
+    for weight, before, now in _blown_up(slot)[0]:
+        return (
+            f"the peak of {view.names().tensor(weight)} is {figure(now)}, and was "
+            f"{figure(before)} before step {slot.snapshot.step:,}"
+        )
     return None
 
 
@@ -67,21 +71,20 @@ def fails_again(slot: Slot, view: RepairView) -> bool:
 
 def damage_of(slot: Slot) -> tuple[set[tuple[int, ...]], float]:
     """Return the shapes of the weights that are blown up, and the peak past which one is."""
-    peaks = [each for each in slot.snapshot.peaks() if math.isfinite(each[1])]
-    limit = _BLOWN_UP * max([1.0, *(before for _, before, _ in peaks)])
-    return {tuple(weight.shape) for weight, _, now in peaks if not now <= limit}, limit / 10
+    weights, limit = _blown_up(slot)
+    return {tuple(weight.shape) for weight, _, _ in weights}, limit / 10
 
 
-def reset_damaged_moments(view: RepairView) -> bool:
-    """Moments that came damaged from a checkpoint are in the first snapshot too. With ranks, all
-    must call. Returns whether they were zeroed, with their step counts, as in a new optimizer."""
+def reset_damaged_moments(view: RepairView, gather: Gather) -> bool:
+    """Zero Adam's state if it is damaged on any rank, and return whether it was. All must call.
+
+    Moments that came damaged from a checkpoint are in the first snapshot too.
+    """
     optimizers = [each for each in view.optimizers if isinstance(each, torch.optim.Adam)]
-    is_damaged = any(map(unmatched_moments, optimizers))
-    if view.ranks is not None:
-        is_damaged = any(view.ranks.gather(is_damaged))
-    for optimizer in optimizers if is_damaged else ():
-        with measure.hidden():
-            for state in optimizer.state.values():
-                for key in state.keys() & _ADAM_STATE:
-                    state[key].zero_()
-    return is_damaged
+    if not any(gather(any(map(unmatched_moments, optimizers)))):
+        return False
+    with measure.hidden():
+        for state in (state for each in optimizers for state in each.state.values()):
+            for key in state.keys() & _ADAM_STATE:
+                state[key].zero_()
+    return True

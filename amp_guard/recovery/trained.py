@@ -24,7 +24,7 @@ class Trained:
         self.optimizers: WeakKeyDictionary[Any, set[str]] = WeakKeyDictionary()
         """With the entries of its groups that it writes itself, as Prodigy does its `d`."""
         self._groups: list[dict[str, Any]] = []
-        self.followers: set[int] = set()
+        self._followers: set[int] = set()
         """The ids of those weights that only the loop writes, such as a moving average."""
 
     def weights(self) -> list[Tensor]:
@@ -33,13 +33,13 @@ class Trained:
         return [tensor for tensor in alive.values() if tensor is not None]
 
     def add(self, weights: Iterable[Tensor]) -> list[Tensor]:
-        """Returns those that are new."""
-        new = {id(weight): weight for weight in weights if not self.has(weight)}
+        """Return those that are new."""
+        new = {id(weight): weight for weight in weights if not self.has(weight, followers=True)}
         self._weights |= {key: compat.TensorRef(weight) for key, weight in new.items()}
         return list(new.values())
 
     def before_update(self, optimizer: Any, parameters: list[Tensor]) -> list[Tensor] | None:
-        """Returns the weights that it is the first to update; None if nothing at all is new."""
+        """Return the weights that it is the first to update; None if nothing at all is new."""
         self._groups = list(map(_settings, optimizer.param_groups))
         mask = bytes(map(_requires_grad, parameters))
         if self._masks.get(optimizer) == mask:
@@ -50,7 +50,7 @@ class Trained:
             self.optimizers.setdefault(each, set())
         # A master weight has a gradient and need not require one.
         weights = [p for p in parameters_of(optimizers) if p.requires_grad or p.grad is not None]
-        self.followers.difference_update(map(id, weights))
+        self._followers.difference_update(map(id, weights))
         return self.add(weights) or ([] if is_new else None)
 
     def after_update(self, optimizer: Any) -> None:
@@ -62,13 +62,14 @@ class Trained:
                 self.optimizers[optimizer].update(written)
 
     def add_followers(self, tensors: list[Tensor]) -> list[Tensor]:
-        """Returns those that are new."""
+        """Return those that are new."""
         new = self.add(tensors)
-        self.followers.update(map(id, new))
+        self._followers.update(map(id, new))
         return new
 
-    def has(self, weight: Tensor) -> bool:
-        return self._weights.get(id(weight), type(None))() is weight
+    def has(self, weight: Tensor, *, followers: bool = False) -> bool:
+        is_known = self._weights.get(id(weight), type(None))() is weight
+        return is_known and (followers or id(weight) not in self._followers)
 
 
 def _settings(group: dict[str, Any]) -> dict[str, Any]:

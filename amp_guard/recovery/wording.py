@@ -9,16 +9,12 @@ from amp_guard.diagnose.diagnosis import Diagnosis, FailureKind
 from amp_guard.vocabulary.numbers import counted, listed
 
 _RAISED = "recover could not act, because the error ended the loop before the step could be dropped"
+_RESET = "the non-finite state that the loop carries to the next step is set to zero"
 _LET_IT_THROUGH = (
     "for recover to go on, let the value reach the loss with no error: use "
     "binary_cross_entropy_with_logits for binary_cross_entropy, pass validate_args=False to a "
     "distribution, or catch the error and go to the next batch"
 )
-
-
-def left_damaged(names: Sequence[str]) -> str:
-    quoted = listed([f"`{name}`" for name in names])
-    return f"still damaged: {quoted}. If that is an average of the weights, copy them into it anew"
 
 
 def complete(
@@ -32,15 +28,11 @@ def complete(
     config, repairs = view.config, outcome.repairs
     said = []
     if step is not None:
-        said.append(
-            f"the weights, buffers and optimizer state are put back as before step {step:,}"
-        )
+        said = [f"the weights, buffers and optimizer state are put back as before step {step:,}"]
     if outcome.decision.reason is Reason.REPAIR:
         said = said or ["the step is dropped"]
         if outcome.decision.action is Action.RESET:
-            said.append(
-                "the non-finite state that the loop carries to the next step is set to zero"
-            )
+            said.append(_RESET)
         if diagnosis.float32:
             said.append(_kept(diagnosis.float32))
             diagnosis = diagnosis.replace(advice=_advice(diagnosis, view))
@@ -48,10 +40,8 @@ def complete(
         which = "the same data as repair" if repairs.is_same_data else "repair"
         said.append(f"training goes on ({which} {number} of at most {config.recover})")
     elif outcome.bad_batches:
-        limit = max(config.skip_bad_steps, config.recover)
-        said.append(
-            f"the run goes on ({outcome.bad_batches} of at most {limit} bad batches in a row)"
-        )
+        count, limit = outcome.bad_batches, max(config.skip_bad_steps, config.recover)
+        said.append(f"the run goes on ({count} of at most {limit} bad batches in a row)")
     if said:
         diagnosis = diagnosis.replace(state=[*said, *state])
     if diagnosis.kind is FailureKind.ERROR:

@@ -4,24 +4,23 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from torch import Tensor
-
-from amp_guard import measure
+from amp_guard.core.view import StepView
+from amp_guard.diagnose.diagnosis import Cause, Diagnosis, StepPhase
+from amp_guard.measure import Scan
 from amp_guard.spikes.thresholds import THRESHOLDS
+from amp_guard.spikes.verdicts import damaged, spike
+from amp_guard.vocabulary.numbers import figure
 
 _MOST_SAMPLES = 64
 
 
-class LogitSample:
+class LogitSample(NamedTuple):
     """The peaks of one step. On a GPU they come back with the next step's numbers."""
 
-    def __init__(self, step: int, rate: float, peaks: Mapping[str, Tensor]) -> None:
-        self.step, self.rate, self._names = step, rate, list(peaks)
-        self.scans = (measure.scan_peaks(peaks.values()),)
-
-    def read(self) -> dict[str, float]:
-        peaks = zip(self._names, self.scans[0].peaks.tolist(), strict=True)
-        return {name: peak for name, peak in peaks if peak}
+    step: int
+    rate: float
+    modules: list[str]
+    scan: Scan
 
 
 class Growth(NamedTuple):
@@ -34,6 +33,21 @@ class Growth(NamedTuple):
     @property
     def peak(self) -> float:
         return self.points[-1][1]
+
+    def __str__(self) -> str:
+        points = ", ".join(f"{figure(peak)} at step {step:,}" for step, peak in self.points)
+        return f"the largest attention logit in {self.module or 'the model'} has grown: {points}"
+
+    def diagnosis(self, view: StepView) -> Diagnosis:
+        onset = self.points[-2][0]
+        found = spike(view, StepPhase.FORWARD, Cause.ATTENTION_LOGITS, str(self), incurable=True)
+        note = f"the logits were last measured to be ordinary at step {onset:,}"
+        advice = (
+            "normalise the queries and keys (QK-norm), or lower the learning rate; skipping steps "
+            "does not stop this"
+        )
+        found = found.replace(module=self.module or None, onset_notes=[note], advice=[advice])
+        return damaged(found, None, onset)
 
 
 @dataclass
@@ -56,7 +70,8 @@ class AttentionLog:
         return step >= self.due or (is_driven and waited >= THRESHOLDS.logit_steps_unsettled)
 
     def add(self, sample: LogitSample) -> None:
-        step, self.rate, peaks = sample.step, sample.rate, sample.read()
+        step, self.rate, names, scan = sample
+        peaks = {name: peak for name, peak in zip(names, scan.peaks.tolist(), strict=True) if peak}
         self.samples = [*(s for s in self.samples[-_MOST_SAMPLES:] if s[0] < step), (step, peaks)]
         for name, peak in peaks.items():
             if name not in self.lowest or peak < self.lowest[name][1]:
@@ -89,8 +104,8 @@ class AttentionLog:
         points = dict.fromkeys([self.lowest[name], *fine, (step, peaks[name])])
         return Growth(name, list(points))
 
-    def is_dangerous(self) -> bool:
-        if (growth := self.growth()) is None or len(self.samples) < 3:
+    def is_dangerous(self, growth: Growth) -> bool:
+        if len(self.samples) < 3:
             return False
         series = [peaks.get(growth.module, 0.0) for _, peaks in self.samples]
         least = max(THRESHOLDS.dangerous_logit, THRESHOLDS.logit_growth * self.reported, *series)

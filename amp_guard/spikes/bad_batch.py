@@ -8,19 +8,35 @@ from functools import partial
 from torch import Tensor
 
 from amp_guard import measure
-from amp_guard.diagnose.diagnosis import Diagnosis
+from amp_guard.diagnose.diagnosis import Cause, Diagnosis, StepPhase
 from amp_guard.experiments import ReplayError
 from amp_guard.replay.recording import Slot
 from amp_guard.samples.naming import loaded_of, name_rows
 from amp_guard.samples.rows import RowFinder, Symptom
 from amp_guard.samples.trial import Trial
-from amp_guard.spikes import trial_update, verdicts
+from amp_guard.spikes import trial_update
 from amp_guard.spikes.precision import Size, find_imprecision
 from amp_guard.spikes.rates import find_rate_climb
 from amp_guard.spikes.suspect import SuspectStep, Weights
 from amp_guard.spikes.thresholds import THRESHOLDS
-from amp_guard.spikes.verdicts import UpdateEffect
+from amp_guard.spikes.verdicts import Change, spike
+from amp_guard.vocabulary.numbers import figure
 from amp_guard.vocabulary.records import Sample
+
+
+@dataclass
+class _Effect:
+    """What the pending update would do. None is what was not tried, or showed nothing."""
+
+    norm: float
+    """Of the gradients as the optimizer will get them."""
+    momentum_steps: int = 0
+    """Updates with no gradient that followed it in the trial."""
+    change: Change | None = None
+    moment_growth: float | None = None
+    weight_peaks: tuple[float, float] | None = None
+    overshoots: bool = False
+    """It makes its own batch worse too."""
 
 
 def find_bad_batch(step: SuspectStep) -> Diagnosis | None:
@@ -34,65 +50,52 @@ def find_bad_batch(step: SuspectStep) -> Diagnosis | None:
         if found is not None:
             return found
     is_long = effect.momentum_steps == THRESHOLDS.momentum_steps_with_bad_rows
-    if not samples and (is_long or not (effect.overshoots or _is_harm_without_rows(effect, step))):
-        return None
-    if effect.change is not None and effect.change.rise < step.baseline.bar(THRESHOLDS.harmful):
-        effect = effect._replace(change=None)
-    if (effect.moment_growth or 0) <= THRESHOLDS.moment_growth_with_bad_rows:
-        effect = effect._replace(moment_growth=None)
-    return find_rate_climb(step) or verdicts.bad_batch(
-        step.view, step.reading, step.baseline, effect, samples
-    )
+    if samples or (not is_long and (effect.overshoots or _is_harm(effect, step, has_rows=False))):
+        return find_rate_climb(step) or _diagnosis(step, effect, samples)
+    return None
 
 
-def _harmful_effect(step: SuspectStep) -> UpdateEffect | None:
+def _harmful_effect(step: SuspectStep) -> _Effect | None:
     """Return what the update would do, if that is harm for a batch with bad rows."""
-    effect = UpdateEffect(trial_update.applied_norm(step.parameters, step.pending_scale))
+    gradients = (p.grad for p in step.parameters if p.grad is not None)
+    effect = _Effect(measure.scan_norms(gradients).total_squares ** 0.5 / step.pending_scale)
     lengths: tuple[int, ...] = (0,)
     if effect.norm > THRESHOLDS.dominant_norm * step.baseline.highest_norm:
         # Momentum goes on applying a gradient that outweighs all the others.
         lengths = THRESHOLDS.momentum_steps, THRESHOLDS.momentum_steps_with_bad_rows
-        effect = effect._replace(moment_growth=_moment_growth(step))
+        effect.moment_growth = _moment_growth(step)
     probes, bar = step.track.probes, step.baseline.bar
     for length in lengths:
-        effect, weights = effect._replace(momentum_steps=length), None  # One copy at a time.
+        effect.momentum_steps, weights = length, None  # One copy at a time.
         with step.if_it_can_be_replayed():
             if probes and not step.runner.obstacle:
                 weights = step.updated_weights(momentum_steps=length)
-                effect = effect._replace(weight_peaks=_weight_peak_jump(step, weights))
-                change = step.change_on_probes(probes, bar(THRESHOLDS.harmful), weights)
-                effect = effect._replace(change=change)
-        if _is_harm_with_rows(effect, step):
-            is_severe = effect.change is not None and effect.change.rise > bar(THRESHOLDS.severe)
-            if weights and is_severe and step.harm_to_own_batch(weights, THRESHOLDS.severe):
-                return effect._replace(overshoots=True)
+                effect.weight_peaks = _weight_peak_jump(step, weights)
+                effect.change = step.change_on_probes(probes, bar(THRESHOLDS.harmful), weights)
+        if _is_harm(effect, step, has_rows=True):
+            if weights and effect.change and effect.change.rise > bar(THRESHOLDS.severe):
+                effect.overshoots = bool(step.harm_to_own_batch(weights, THRESHOLDS.severe))
             return effect
     return None
 
 
-def _is_harm_with_rows(effect: UpdateEffect, step: SuspectStep) -> bool:
-    if effect.weight_peaks:
+def _is_harm(effect: _Effect, step: SuspectStep, *, has_rows: bool) -> bool:
+    """Judge an update. Where no rows stand out the limits are higher, as it may be a new task."""
+    if has_rows:
+        jump, share = THRESHOLDS.weight_jump, THRESHOLDS.harmful
+        norm, growth = THRESHOLDS.untried_norm_with_bad_rows, THRESHOLDS.moment_growth_with_bad_rows
+    else:
+        jump, share = THRESHOLDS.absurd_weight_jump, THRESHOLDS.ruinous
+        norm, growth = THRESHOLDS.untried_norm, THRESHOLDS.moment_growth
+    if (peaks := effect.weight_peaks) and peaks[1] > jump * peaks[0]:
         return True
-    if effect.change is not None and effect.change.rise > _bar(step, THRESHOLDS.harmful):
-        return True
-    if not _has_absurd_loss(step):
-        return False
-    if effect.change is None and effect.moment_growth is None:
-        return effect.norm > THRESHOLDS.untried_norm_with_bad_rows * step.baseline.highest_norm
-    return (effect.moment_growth or 0) > THRESHOLDS.moment_growth_with_bad_rows
-
-
-def _is_harm_without_rows(effect: UpdateEffect, step: SuspectStep) -> bool:
-    """Apply higher limits, because such a batch may as well be a new task."""
-    if (peaks := effect.weight_peaks) and peaks[1] > THRESHOLDS.absurd_weight_jump * peaks[0]:
-        return True
-    if effect.change is not None and effect.change.rise > _bar(step, THRESHOLDS.ruinous):
+    if effect.change is not None and effect.change.rise > _bar(step, share):
         return True
     if not _has_absurd_loss(step):
         return False
     if effect.change is None and effect.moment_growth is None:
-        return effect.norm > THRESHOLDS.untried_norm * step.baseline.highest_norm
-    return (effect.moment_growth or 0) > THRESHOLDS.moment_growth
+        return effect.norm > norm * step.baseline.highest_norm
+    return (effect.moment_growth or 0) > growth
 
 
 def _has_absurd_loss(step: SuspectStep) -> bool:
@@ -178,3 +181,33 @@ def _samples(step: SuspectStep, size: Size, sizes: list[float], limit: float) ->
     if not (rows := finder.find_in(trials)) and finder.given_up is not None:
         raise ReplayError(finder.given_up)
     return name_rows(rows, batches, step.view.recording).samples
+
+
+def _diagnosis(step: SuspectStep, effect: _Effect, samples: list[Sample]) -> Diagnosis:
+    view, reading, baseline = step.view, step.reading, step.baseline
+    said = [
+        f"this batch has a gradient norm of {figure(reading.norm)} and a loss of "
+        f"{figure(reading.loss)}, where {figure(baseline.norm)} and "
+        f"{figure(baseline.level or 0)} are usual"
+    ]
+    is_worse = effect.change and not effect.change.rise < baseline.bar(THRESHOLDS.harmful)
+    if is_worse:
+        steps = effect.momentum_steps
+        more = f", with {steps} more on no gradient," if steps else ""
+        said.append(f"made on a copy, its update{more} takes {effect.change}")
+    if (growth := effect.moment_growth or 0) > THRESHOLDS.moment_growth_with_bad_rows:
+        said.append(
+            f"it would multiply the median tensor's second moments by {figure(growth)}, which "
+            "shrinks the updates that follow"
+        )
+    if jump := effect.weight_peaks:
+        said.append(f"it would take the largest weight from {figure(jump[0])} to {figure(jump[1])}")
+    what = "these samples" if len(samples) > 1 else "this sample" if samples else "this batch"
+    advice = [f"look at the values and labels of {what}"]
+    if not view.gradients.is_clipped:
+        advice.append("clipping the gradient's norm limits what one batch can do")
+    found = spike(view, StepPhase.INPUT, Cause.BAD_INPUT, *said, samples=samples, advice=advice)
+    if samples and (batches := view.batches()):
+        first = batches[min(samples[0].micro_batch, len(batches) - 1)]
+        found = found.replace(epoch=first.epoch, batch_index=first.batch_index)
+    return found if is_worse or jump or samples else found.replace(found_by="scan")

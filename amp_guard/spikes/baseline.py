@@ -90,7 +90,7 @@ class Baseline:
         self.start = level if self.start is None else max(self.start, level)
         self.highest_norm = max(self.highest_norm, self.norm)
 
-    def accept(self, last: int = THRESHOLDS.window) -> None:
+    def accept(self, last: int) -> None:
         """Make the last losses the run's level, though it has been lower."""
         if self.level is not None and self.losses:
             self.level = max(self.level, level := median(self.losses[-last:]))
@@ -102,9 +102,6 @@ class Baseline:
         if self.level is not None and math.isfinite(rise):
             self.level += rise
             self.losses = [self.level] * len(self.losses)
-
-    def state_dict(self) -> dict[str, Any]:
-        return {**vars(self), "losses": list(self.losses), "norms": list(self.norms)}
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "Baseline":

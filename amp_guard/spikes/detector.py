@@ -1,7 +1,5 @@
 """Reads each step's numbers, has the suspect ones tried, and reports what does harm."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 from collections.abc import Mapping
@@ -18,10 +16,7 @@ from amp_guard.diagnose.diagnosis import Cause, Diagnosis
 from amp_guard.experiments import ReplayError
 from amp_guard.hooks import patches
 from amp_guard.measure.ranks import Ranks, own_rank
-from amp_guard.spikes import verdicts
 from amp_guard.spikes.attention import AttentionLog, LogitSample
-from amp_guard.spikes.baseline import Baseline
-from amp_guard.spikes.damage import Damage
 from amp_guard.spikes.diagnoser import diagnose_spike
 from amp_guard.spikes.logit_peaks import LogitPeaks
 from amp_guard.spikes.micro_batches import Probe, first_micro_batch
@@ -35,10 +30,6 @@ from amp_guard.vocabulary.options import GuardConfig
 _FORMAT = 1
 
 
-class _ByHand:
-    """Stands for the optimizer of a loop that has none."""
-
-
 class Spikes(Listener):
     reads_weights = True
 
@@ -46,13 +37,13 @@ class Spikes(Listener):
         self.is_calm = False
         """The weights with which the last step began are known to be good."""
         self._tracks: WeakKeyDictionary[Any, Track] = WeakKeyDictionary()
+        """By optimizer. That of a loop with none is under this listener."""
         self._loaded: list[Track] = []
         """For the optimizers that have yet to step, in order."""
         self._attention = AttentionLog()
         self.forward_mode: LogitPeaks | None = LogitPeaks()
         self._logits: LogitSample | None = None
         """Until it has been read back."""
-        self._by_hand = _ByHand()
         self._pending: tuple[int, list[float]] | None = None
         """The step whose update has begun, and its rates."""
 
@@ -76,16 +67,14 @@ class Spikes(Listener):
                 "with several ranks, spikes are looked for only in an optimizer's steps, and not "
                 "under `steps`, because one rank might wait for another that never comes."
             )
-        track, reading, found = self._track(update), None, None
-        tried: tuple[SuspectStep, Damage] | None = None
+        track, reading, tried, found = self._track(update), None, None, None
         track.log.schedule.append(self._pending)
         try:
             with patches.unobserved():
                 if (reading := self._read(view, update, track)) is not None:
                     if track.is_worth_trying(reading):
-                        step = SuspectStep(view, update, track, dict(self._tracks), reading)
-                        tried = step, Damage(step)
-                        found = diagnose_spike(*tried)
+                        tried = SuspectStep(view, update, track, dict(self._tracks), reading)
+                        found = diagnose_spike(tried)
                     if found or peaks or self._logits:
                         found = self._with_attention(view, reading, found, peaks)
         except Exception as error:
@@ -136,7 +125,7 @@ class Spikes(Listener):
         self._loaded, self._attention = loaded, attention
 
     def _track(self, update: UpdateView | None) -> Track:
-        owner = self._by_hand if update is None else update.optimizer
+        owner = self if update is None else update.optimizer
         if (track := self._tracks.get(owner)) is None:
             track = self._tracks[owner] = self._loaded.pop(0) if self._loaded else Track()
         return track
@@ -161,24 +150,23 @@ class Spikes(Listener):
     ) -> Diagnosis | None:
         """Growing logits are an incident by themselves, and say more than "unknown" does."""
         log, step, rate = self._attention, reading.step, max(reading.rates, default=0.0)
-        explains = found is not None and found.cause in (Cause.UNKNOWN, Cause.LEARNING_RATE)
-        explains = explains and found is not None and found.ruined
+        is_vague = found is not None and found.cause in (Cause.UNKNOWN, Cause.LEARNING_RATE)
+        explains = found is not None and found.ruined and is_vague
         if peaks is None and explains and log.lowest:
             peaks = _replayed_peaks(view)
         if peaks is not None and (explains or not found):
-            self._logits = LogitSample(step, rate, peaks.by_name(view))
-            view.when_read(self._logits.scans, lambda: None)
-        if self._logits is None or not (explains or self._logits.scans[0].ready):
+            named = peaks.by_name(view)
+            self._logits = LogitSample(step, rate, list(named), measure.scan_peaks(named.values()))
+            view.when_read([self._logits.scan], lambda: None)
+        if self._logits is None or not (explains or self._logits.scan.ready):
             return found
         log.add(self._logits)
         self._logits = None
         if (found and not explains) or (growth := log.growth()) is None:
             return found
-        if found is None:
-            return verdicts.attention(view, growth) if log.is_dangerous() else None
-        if found.cause is Cause.UNKNOWN and log.is_dangerous():
-            return verdicts.attention(view, growth)
-        return found.adding(explanation=[verdicts.describe_growth(growth)])
+        if (found is None or found.cause is Cause.UNKNOWN) and log.is_dangerous(growth):
+            return growth.diagnosis(view)
+        return found and found.adding(explanation=[str(growth)])
 
     def _report(self, view: StepView, update: UpdateView | None, found: Diagnosis | None) -> None:
         number = view.number
@@ -194,29 +182,24 @@ class Spikes(Listener):
                 track.keep_quiet(number, quiet=False)
 
     def _learn(
-        self,
-        view: StepView,
-        track: Track,
-        reading: Reading,
-        tried: tuple[SuspectStep, Damage] | None,
+        self, view: StepView, track: Track, reading: Reading, tried: SuspectStep | None
     ) -> None:
-        is_good = None if tried is None else tried[1].weights_are_good
+        is_good = None if tried is None else tried.weights_are_good
         if tried is not None:
-            track.note_harmless(reading, tried[0].runner.budget.spent)
-            if (reason := tried[0].left_out) is not None:
-                _say_untried(reading, track.baseline.usual(), reason)
+            track.note_harmless(reading, tried.runner.budget.spent)
+            if tried.left_out is not None:
+                _say_untried(tried)
             if is_good and track.new_data_probe is None:
                 track.new_data_probe = _probe(view)
         wants_probe = track.learn(reading, is_good)
-        if tried is not None and tried[1].is_deliberate:
+        if tried is not None and tried.is_deliberate:
             track.start_anew(last=1)
             track.log.forget_state()
         elif wants_probe:
             track.add_probe(_probe(view))
             track.frozen.note_calm_step(view)
-        self.is_calm = bool(is_good or not (reading.excess or track.trouble)) and (
-            not self._attention.is_climbing
-        )
+        is_ordinary = is_good or not (reading.excess or track.trouble)
+        self.is_calm = is_ordinary and not self._attention.is_climbing
 
 
 def _probe(view: StepView) -> Probe | None:
@@ -258,7 +241,8 @@ def _replayed_peaks(view: StepView) -> LogitPeaks | None:
     return None
 
 
-def _say_untried(reading: Reading, baseline: Baseline, reason: str) -> None:
+def _say_untried(step: SuspectStep) -> None:
+    reading, baseline, reason = step.reading, step.track.baseline.usual(), step.left_out
     warn_once(
         f"step {reading.step:,} has a loss of {figure(reading.loss)} and a gradient norm of "
         f"{figure(reading.norm)}, where {figure(baseline.level or 0)} and {figure(baseline.norm)} "

@@ -2,19 +2,17 @@
 
 from amp_guard.diagnose.diagnosis import Cause, Diagnosis
 from amp_guard.spikes.bad_batch import find_bad_batch
-from amp_guard.spikes.damage import Damage
+from amp_guard.spikes.damage import find_damage
 from amp_guard.spikes.precision import find_imprecise_loss
 from amp_guard.spikes.rates import find_rate_jump
 from amp_guard.spikes.suspect import SuspectStep
 from amp_guard.spikes.thresholds import THRESHOLDS
 
 
-def diagnose_spike(step: SuspectStep, damage: Damage) -> Diagnosis | None:
+def diagnose_spike(step: SuspectStep) -> Diagnosis | None:
     """Return the first cause whose test shows harm."""
     found = None
-    with step.if_it_can_be_replayed():
-        found = damage.find()
-    for test in (find_imprecise_loss, find_rate_jump, find_bad_batch):
+    for test in (find_damage, find_imprecise_loss, find_rate_jump, find_bad_batch):
         with step.if_it_can_be_replayed():
             found = found or test(step)
     if found is None or not _is_certain(found, step):

@@ -35,26 +35,17 @@ class FrozenWeights:
         before = dict(zip(self._ids, self._scan.peaks, strict=True))
         weights = [weight for weight in _frozen(view) if id(weight) in before]
         largest = max(self._scan.peak, measure.scan_peaks(view.trainable()).peak)
-        return [
-            Corruption(
-                key,
-                "",
-                f"it is frozen, and its peak went from {figure(before[key])} at step "
-                f"{self._step:,} to {figure(peak)}",
-                peak,
-                view.number,
-                is_frozen=True,
-            )
-            for key, peak in zip(map(id, weights), measure.scan_peaks(weights).peaks, strict=True)
-            if peak > THRESHOLDS.weight_jump * largest
-        ]
+        found = []
+        for key, peak in zip(map(id, weights), measure.scan_peaks(weights).peaks, strict=True):
+            if peak > THRESHOLDS.weight_jump * largest:
+                went = f"from {figure(before[key])} at step {self._step:,} to {figure(peak)}"
+                evidence = f"it is frozen, and its peak went {went}"
+                found.append(Corruption(key, evidence, peak, view.number, is_frozen=True))
+        return found
 
 
 def _frozen(view: StepView) -> list[Tensor]:
     trained = set(map(id, parameters_of(view.optimizers)))
     weights = {id(p): p for model in view.models for p in model.parameters()}
-    return [
-        weight
-        for key, weight in weights.items()
-        if not (weight.requires_grad or key in trained) and is_floating(weight)
-    ]
+    fixed = (w for key, w in weights.items() if not (w.requires_grad or key in trained))
+    return list(filter(is_floating, fixed))

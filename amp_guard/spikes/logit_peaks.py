@@ -105,14 +105,11 @@ def _projected(given: Mapping[str, Any]) -> list[Tensor]:
     else:
         weights = given["in_proj_weight"].chunk(3)
     biases = (None, None) if given["in_proj_bias"] is None else given["in_proj_bias"].chunk(3)
-    return [
-        F.linear(inputs.to(weight.dtype), weight, bias)
-        .unflatten(-1, (given["num_heads"], -1))
-        .movedim(0, -2)
-        for inputs, weight, bias in zip(
-            (given["query"], given["key"]), weights, biases, strict=False
-        )
-    ]
+    projected = []
+    for name, weight, bias in zip(("query", "key"), weights, biases, strict=False):
+        rows = F.linear(given[name].to(weight.dtype), weight, bias)
+        projected.append(rows.unflatten(-1, (given["num_heads"], -1)).movedim(0, -2))
+    return projected
 
 
 def _fused_peak(

@@ -1,11 +1,14 @@
-"""Tests whether the learning rate is what makes the pending update harmful."""
+"""Tests whether the learning rate is what does the harm."""
 
 from statistics import median
 
-from amp_guard.diagnose.diagnosis import Diagnosis
-from amp_guard.spikes import verdicts
+from amp_guard.core.view import StepView
+from amp_guard.diagnose.diagnosis import Cause, Diagnosis, StepPhase
+from amp_guard.spikes.state_log import RateRise
 from amp_guard.spikes.suspect import SuspectStep
 from amp_guard.spikes.thresholds import THRESHOLDS
+from amp_guard.spikes.verdicts import Change, damaged, spike
+from amp_guard.vocabulary.numbers import figure
 
 
 def find_rate_jump(step: SuspectStep) -> Diagnosis | None:
@@ -28,7 +31,10 @@ def find_rate_jump(step: SuspectStep) -> Diagnosis | None:
     control = step.loss(batch, replaced=step.updated_weights(reading.earlier_rates))
     if change._replace(after=control).rise > THRESHOLDS.harm_at_earlier_rate * change.rise:
         return None
-    return verdicts.rate_jump(step.view, change, control, rise)
+    tried = f"made on a copy, the update takes {change}; at the earlier rate, to {figure(control)}"
+    advice = f"look at what sets the learning rate at step {rise.step:,}"
+    found = _diagnosis(step.view, rise).replace(lasts=True, advice=[advice])
+    return found.adding(explanation=[tried])
 
 
 def find_rate_climb(step: SuspectStep) -> Diagnosis | None:
@@ -40,5 +46,27 @@ def find_rate_climb(step: SuspectStep) -> Diagnosis | None:
     progress = max(baseline.start - lowest, abs(lowest))
     if recent - lowest <= THRESHOLDS.harmful * progress or (rise := step.rate_climb()) is None:
         return None
-    found = verdicts.rate_damage(step.view, None, rise, onset=onset)
-    return found.adding(explanation=[verdicts.describe_decline(onset, lowest, recent)])
+    said = f"the median loss has risen from {figure(lowest)} at step {onset:,} to {figure(recent)}"
+    return rate_damage(step.view, None, rise, onset).adding(explanation=[said])
+
+
+def rate_damage(
+    view: StepView, change: Change | None, rise: RateRise, onset: int | None = None
+) -> Diagnosis:
+    """Return the diagnosis of harm that a rate has done already.
+
+    `onset` is given if it climbed long before. That is weaker evidence, so a rollback is tried.
+    """
+    advice = f"lower the schedule's peak: the run was sound at {figure(rise.before)}"
+    if rise.is_sudden:
+        advice = f"look at what sets the learning rate at step {rise.step:,}"
+    incurable = onset is None and not rise.is_sudden
+    found = _diagnosis(view, rise).replace(incurable=incurable, advice=[advice])
+    return damaged(found, change, rise.step if onset is None else onset)
+
+
+def _diagnosis(view: StepView, rise: RateRise) -> Diagnosis:
+    went, when = ("jumped", "at") if rise.is_sudden else ("has climbed", "since")
+    rates = f"from {figure(rise.before)} to {figure(rise.after)}"
+    said = f"the learning rate {went} {rates} {when} step {rise.step:,}"
+    return spike(view, StepPhase.OPTIMIZER, Cause.LEARNING_RATE, said)

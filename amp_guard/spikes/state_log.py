@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
@@ -16,7 +16,6 @@ from amp_guard.hooks.optimizers import Key, parameters_of, state_of
 from amp_guard.hooks.tensor_parts import holds_floats
 from amp_guard.measure import Scan
 from amp_guard.spikes.thresholds import THRESHOLDS
-from amp_guard.spikes.writes import are_meant
 from amp_guard.vocabulary.numbers import figure
 from amp_guard.vocabulary.records import HISTORY
 
@@ -47,11 +46,12 @@ class Corruption(NamedTuple):
 
     holder: int
     """The id of the parameter."""
-    state: str
-    """The name of its optimizer state, or "" for the parameter itself."""
     evidence: str
     severity: float
     onset: int
+    state: str = ""
+    optimizer: Any = None
+    """These two are given if it is in the parameter's state, and not in the parameter."""
     is_deliberate: bool = False
     """The loop wrote values of an ordinary size, as pruning and re-initialising do."""
     is_blown_up: bool = False
@@ -199,12 +199,9 @@ class StateLog:
                 f"its peak went from {figure(old)} to {figure(new)} after the update of step "
                 f"{last.step:,}, so no update did this"
             )
-            key, severity, deliberate = (
-                last.ids[index],
-                _factor(old, new),
-                seen[index] and is_ordinary,
-            )
-            found.append(Corruption(key, "", evidence, severity, step, deliberate, not is_ordinary))
+            each = Corruption(last.ids[index], evidence, _factor(old, new), step)
+            is_deliberate = seen[index] and is_ordinary
+            found.append(each._replace(is_deliberate=is_deliberate, is_blown_up=not is_ordinary))
         return found
 
     def has_weight_jump(self) -> bool:
@@ -217,24 +214,19 @@ class StateLog:
 
     def jumped_weights(self) -> list[Corruption]:
         """Return the few weights that one step has made far larger than any weight was."""
+        found: list[Corruption] = []
         for old, new in pairwise(self._weights):
             jumped = np.flatnonzero(new.peaks > THRESHOLDS.weight_jump * old.peak).tolist()
-            if old.ids == new.ids and 0 < len(jumped) <= max(
-                len(new.ids) * THRESHOLDS.jumped_share, 1
-            ):
-                return [
-                    Corruption(
-                        new.ids[index],
-                        "",
-                        f"its peak went from {figure(old.peaks[index])} to "
-                        f"{figure(new.peaks[index])} between the updates of steps {old.step:,} "
-                        f"and {new.step:,}",
-                        new.peaks[index],
-                        new.step,
+            most = max(len(new.ids) * THRESHOLDS.jumped_share, 1)
+            if not found and old.ids == new.ids and len(jumped) <= most:
+                for index in jumped:
+                    before, peak = old.peaks[index], new.peaks[index]
+                    evidence = (
+                        f"its peak went from {figure(before)} to {figure(peak)} between the "
+                        f"updates of steps {old.step:,} and {new.step:,}"
                     )
-                    for index in jumped
-                ]
-        return []
+                    found.append(Corruption(new.ids[index], evidence, peak, new.step))
+        return found
 
     def impossible_state(
         self, step: int, optimizer: Optimizer, grad_peaks: Mapping[int, float]
@@ -263,11 +255,25 @@ class StateLog:
                             f"its peak went from {figure(peaks[key])} after step {old.step:,} to "
                             f"{figure(peak)}, which no gradient of those steps could do"
                         )
-                        severity = _factor(peaks[key], peak)
-                        found[key] = Corruption(*key, evidence, severity, old.step + 1)
+                        factor, onset = _factor(peaks[key], peak), old.step + 1
+                        found[key] = Corruption(key[0], evidence, factor, onset, key[1], optimizer)
         largest = max(grad_peaks.values(), default=math.inf)
         onset = self._weights[0].step if self._weights else step
         return list(found.values()) or unmatched_moments(optimizer, largest, onset)
+
+
+def are_meant(old: Collection[float], new: Collection[float], largest: float, share: float) -> bool:
+    """Return whether tensors went from the `old` peaks to the `new` ones on purpose.
+
+    `largest` is the model's largest weight before, and `share` the part of its tensors that were
+    written. Trained weights that are copied over a whole model may be far larger than random ones.
+    """
+    if len(new) > 1 and share > THRESHOLDS.loaded_share:
+        return all(peak <= THRESHOLDS.loaded_peak * max(largest, 1.0) for peak in new)
+    return all(
+        peak <= max(THRESHOLDS.peak_margin * before, largest, THRESHOLDS.initial_peak)
+        for before, peak in zip(old, new, strict=True)
+    )
 
 
 def _of_group(steps: list[tuple[int, list[float]]], group: int) -> list[tuple[int, float]]:
@@ -322,14 +328,11 @@ def unmatched_moments(
                 mean, square = moments
                 ratio = measure.peak(mean.float() / (square.float().sqrt() + 1e-8))
             if ratio > THRESHOLDS.moment_margin * bound:
-                name = (
-                    "exp_avg"
-                    if measure.peak(mean) > THRESHOLDS.weight_jump * grad_peak
-                    else "exp_avg_sq"
-                )
+                is_huge = measure.peak(mean) > THRESHOLDS.weight_jump * grad_peak
+                name = "exp_avg" if is_huge else "exp_avg_sq"
                 evidence = (
                     f"exp_avg / sqrt(exp_avg_sq) reaches {figure(ratio)}, and with these betas no "
                     f"gradients can take it past {figure(bound)}"
                 )
-                found.append(Corruption(id(parameter), name, evidence, ratio, onset))
+                found.append(Corruption(id(parameter), evidence, ratio, onset, name, optimizer))
     return found

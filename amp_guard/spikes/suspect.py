@@ -52,11 +52,17 @@ class SuspectStep:
     ) -> None:
         self.view, self.update, self.reading = view, update, reading
         self.track, self.tracks, self.baseline = track, tracks, track.baseline.usual()
+        self.optimizers = [owner for owner in tracks if hasattr(owner, "param_groups")]
         self.parameters = view.trainable() if update is None else update.parameters
         self.pending_scale = update.gradients.pending_scale if update and update.gradients else 1.0
         self.runner = runner_of(view)
         self.left_out = self.runner.obstacle
         """Why a replay was not made."""
+        self.weights_are_good: bool | None = None
+        """None if no probe was tried."""
+        self.is_deliberate = False
+        """The loop has changed the weights on purpose."""
+        self.own_change = Change(self.baseline.level or 0.0, reading.loss, None)
         self._probe_losses: dict[Probe, float] = {}
 
     @contextlib.contextmanager
@@ -78,6 +84,20 @@ class SuspectStep:
         gradients = self.runner.run(Variant(batch.calls, **changes), wanted)
         squares = measure.scan_norms(g for g in gradients if g is not None).total_squares
         return _worst_if_nan(math.sqrt(squares) / (self.view.loss_scale or 1.0))
+
+    def measure_weights(self) -> Change | None:
+        """Return the change of the probes' loss, or failing that, of the step's own."""
+        reading, slight = self.reading, self.baseline.bar(THRESHOLDS.slight)
+        if not (reading.excess or reading.earlier_rates or reading.has_weight_jump):
+            return None
+        with self.if_it_can_be_replayed():
+            if (change := self.change_on_probes(self.track.probes, slight)) is not None:
+                self.weights_are_good = change.rise < slight
+                return change
+        return self.own_change if reading.excess or reading.has_weight_jump else None
+
+    def note_deliberate_write(self) -> None:
+        self.is_deliberate = True
 
     def change_on_probes(
         self, probes: list[Probe], enough: float, weights: Weights | None = None

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from statistics import median
 from typing import Any, NamedTuple
 
@@ -21,12 +21,12 @@ class Reading(NamedTuple):
     loss: float
     norm: float
     rates: list[float]
-    excess: float
+    excess: float = 0.0
     """How far the loss is above its level, if that is suspect."""
-    has_huge_gradient: bool
-    earlier_rates: list[float] | None
+    has_huge_gradient: bool = False
+    earlier_rates: list[float] | None = None
     """The rates of a few updates ago, if one has jumped since."""
-    has_weight_jump: bool
+    has_weight_jump: bool = False
 
     @property
     def is_suspect(self) -> bool:
@@ -77,12 +77,12 @@ class Track:
         """Until a step, the largest excess and norm that have been found harmless."""
 
     def state_dict(self) -> dict[str, Any]:
-        return {"baseline": self.baseline.state_dict(), "log": self.log.state_dict()}
+        return {"baseline": asdict(self.baseline), "log": self.log.state_dict()}
 
     def read(self, step: int, loss: float, norm: float, rates: list[float]) -> Reading:
         baseline = self.baseline.usual()
         if baseline.level is None:
-            return Reading(step, loss, norm, rates, 0.0, False, None, False)
+            return Reading(step, loss, norm, rates)
         earlier = self.log.earlier_rates(rates)
         if earlier and self.baseline.level is None:
             is_warm_up = max(rates) <= THRESHOLDS.warm_up_rate_jump * max(self.log.rates[-1][1])
@@ -136,9 +136,8 @@ class Track:
         baseline.learn(reading.loss, reading.norm)
         if baseline.level is not None and baseline.level < self.lowest[1]:
             self.lowest = step, baseline.level
-        self._allowance = min(
-            self._allowance + 1 / THRESHOLDS.steps_per_replay, THRESHOLDS.allowance
-        )
+        regained = self._allowance + 1 / THRESHOLDS.steps_per_replay
+        self._allowance = min(regained, THRESHOLDS.allowance)
         self._since_probe += 1
         self.streak = self.streak + 1 if reading.excess else 0
         if not self.streak:
@@ -150,15 +149,13 @@ class Track:
             median(baseline.losses) - baseline.level > baseline.bar(THRESHOLDS.slight)
         )
         is_stale = is_raised and self._since_probe > HISTORY
-        is_lasting = (
-            self.trouble is not None and step - self.trouble.step >= THRESHOLDS.unexplained_steps
-        )
+        is_lasting = self.trouble and step - self.trouble.step >= THRESHOLDS.unexplained_steps
         if self.new_data_probe is not None and self.streak >= THRESHOLDS.new_level_steps:
             self.start_anew(last=THRESHOLDS.new_level_steps - 1)
         elif step == self._quiet_until or is_stale or is_lasting:
             self.start_anew()
         elif is_raised and weights_are_good:
-            baseline.accept()
+            baseline.accept(THRESHOLDS.window)
             return not reading.has_huge_gradient
         elif is_raised or reading.is_suspect:
             return False
@@ -168,9 +165,9 @@ class Track:
                 self._quiet_until = 0
         return (is_due or not self.probes) and not (self.trouble or self._quiet_until)
 
-    def start_anew(self, last: int | None = None) -> None:
+    def start_anew(self, last: int = THRESHOLDS.window) -> None:
         """Accept a higher loss that is the run's own doing, or that has been reported."""
-        self.baseline.accept(*filter(None, [last]))
+        self.baseline.accept(last)
         self.probes, self.new_data_probe, self.trouble = [], None, None
         self.streak = self._quiet_until = 0
 

@@ -39,11 +39,8 @@ def updated_weights(
             state = {k: _copied(v) for k, v in optimizer.state.get(parameter, {}).items()}
             settings = {**group, "params": [twin]}
             if rates is not None and number < len(rates):
-                rate = group["lr"]
-                is_tensor = isinstance(rate, Tensor)
-                settings["lr"] = (
-                    torch.full_like(rate, rates[number]) if is_tensor else rates[number]
-                )
+                now, rate = group["lr"], rates[number]
+                settings["lr"] = torch.full_like(now, rate) if isinstance(now, Tensor) else rate
             stand_in = stand_in_for(optimizer, settings, {twin: state})
             twin.grad = gradient / scale
             for _ in range(1 + momentum_steps):
@@ -54,7 +51,7 @@ def updated_weights(
 
 
 def moment_growth(optimizer: Optimizer, scale: float) -> float | None:
-    """By what factor the update would raise the second moments of the median tensor."""
+    """Return the factor by which the update would raise the second moments of the median tensor."""
     gradients, moments, decays = [], [], []
     for _, group, parameter, gradient in _with_gradients(optimizer):
         state = optimizer.state.get(parameter, {})
@@ -76,12 +73,6 @@ def moment_growth(optimizer: Optimizer, scale: float) -> float | None:
         if old > 0 and new > 0
     ]
     return median(factors) if factors else None
-
-
-def applied_norm(parameters: list[Tensor], scale: float) -> float:
-    """Of the gradients as the optimizer will get them, after any clipping."""
-    gradients = (p.grad for p in parameters if p.grad is not None)
-    return float(measure.scan_norms(gradients).total_squares ** 0.5 / scale)
 
 
 def _with_gradients(optimizer: Optimizer) -> Iterator[tuple[int, dict[str, Any], Tensor, Tensor]]:
