@@ -1,8 +1,7 @@
 """Averages and target networks that the loop updates, in steps too small for their 16 bits."""
 
 from collections.abc import Iterator
-from functools import partial
-from itertools import chain, islice
+from itertools import chain, compress, islice
 from operator import attrgetter, itemgetter
 from typing import NamedTuple
 
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from amp_guard.alerts import loop_code, sampling
 from amp_guard.alerts.kinds import AlertKind
-from amp_guard.alerts.sampling import NARROW, Sample, Values
+from amp_guard.alerts.sampling import NARROW, Sample
 from amp_guard.core.view import StepView
 from amp_guard.diagnose.diagnosis import Diagnosis, StepPhase
 from amp_guard.hooks import compat
@@ -84,33 +83,32 @@ class LostAverages:
         self._windows[line] = _Window(weights, [step], window.samples[-1:], set())
         if len(window.states) == 1 and _place(pairs[0].old) != _place(pairs[0].new):
             return  # The result is not stored back: it is a blend with fixed weights.
-        judge = partial(self._judge, line, site, pairs, steps, view)
-        sampling.when_read([window.samples[0], *window.samples[-2:]], view, judge)
+        samples = [window.samples[0], *window.samples[-2:]]
 
-    def _judge(
-        self,
-        line: object,
-        site: Site,
-        pairs: list[_Pair],
-        steps: int,
-        view: StepView,
-        samples: list[list[Values]],
-    ) -> None:
-        first, before, now = samples
-        behind, stuck = np.zeros((2, len(pairs)), np.int64)
-        for number, pair in enumerate(pairs):
-            weight, old, new = now[3 * number : 3 * number + 3]
-            gap, earlier_gap = weight - old, before[3 * number] - old
-            spacing = sampling.spacing(old, pair.old.dtype)
-            least = np.maximum(_SPACINGS * spacing, _SHARE_OF_VALUE * abs(old))
-            lags = (abs(gap) >= least) & (gap * earlier_gap > 0) & (old != 0)
-            stays = (abs(new - old) < spacing / 2) & (old == first[3 * number + 1])
-            behind[number], stuck[number] = lags.sum(), (lags & stays).sum()
-        if stuck.sum() >= max(_LEAST_VALUES, _STUCK * behind.sum()):
-            self._told.add(line)
-            self._windows.pop(line, None)
-            harmed = [pair for pair, count in zip(pairs, stuck, strict=True) if count]
-            _report(harmed, int(stuck.sum()), int(behind.sum()), steps, site, view)
+        def judge() -> None:
+            behind, stuck = _count_stuck(pairs, samples)
+            if stuck.sum() >= max(_LEAST_VALUES, _STUCK * behind.sum()):
+                self._told.add(line)
+                self._windows.pop(line, None)
+                harmed = list(compress(pairs, stuck))
+                view.alert(_describe(harmed, stuck.sum(), behind.sum(), steps, view), site)
+
+        sampling.when_read(samples, view, judge)
+
+
+def _count_stuck(pairs: list[_Pair], samples: list[Sample]) -> np.ndarray:
+    """Return for each pair how many values lag behind, and how many of those have not moved."""
+    first, before, now = map(Sample.values, samples)
+    counts = np.zeros((2, len(pairs)), np.int64)
+    for number, pair in enumerate(pairs):
+        weight, old, new = now[3 * number : 3 * number + 3]
+        gap, earlier_gap = weight - old, before[3 * number] - old
+        spacing = sampling.spacing(old, pair.old.dtype)
+        least = np.maximum(_SPACINGS * spacing, _SHARE_OF_VALUE * abs(old))
+        lags = (abs(gap) >= least) & (gap * earlier_gap > 0) & (old != 0)
+        stays = (abs(new - old) < spacing / 2) & (old == first[3 * number + 1])
+        counts[:, number] = lags.sum(), (lags & stays).sum()
+    return counts
 
 
 def _updates(view: StepView) -> Iterator[tuple[RecordedCall, _Pair]]:
@@ -126,14 +124,10 @@ def _updates(view: StepView) -> Iterator[tuple[RecordedCall, _Pair]]:
     made.sort(key=lambda each: (order.get(each[0], -1), each[1]))
     writes = list(loop_code.writes(recording))
     written = {_place(target) for _, _, target in writes if holds_floats(target)}
-    candidates = [
-        (call, index, new)
-        for call, index, new in chain(writes, made)
-        if not call.from_model and call.gradient_of is None
-    ]
     by_line: dict[object, list[tuple[RecordedCall, int, Tensor]]] = {}
-    for each in candidates:
-        by_line.setdefault(_line(each[0]), []).append(each)
+    for call, index, new in chain(writes, made):
+        if not call.from_model and call.gradient_of is None:
+            by_line.setdefault(_line(call), []).append((call, index, new))
     for same_line in by_line.values():
         for call, index, new in sampling.spread(same_line, _CANDIDATES):
             terms = loop_code.terms_of(call, index)
@@ -169,15 +163,12 @@ def _place(tensor: Tensor) -> tuple[int, torch.device]:
     return local.data_ptr(), local.device
 
 
-def _report(
-    pairs: list[_Pair], stuck: int, behind: int, steps: int, site: Site, view: StepView
-) -> None:
+def _describe(pairs: list[_Pair], stuck: int, behind: int, steps: int, view: StepView) -> Diagnosis:
     dtype, names = dtype_name(pairs[0].old.dtype), view.names()
-    title = f"updates of an average round away in {dtype}"
-    found = Diagnosis(
+    return Diagnosis(
         AlertKind.LOST_UPDATES,
         StepPhase.STATE,
-        title=title,
+        title=f"updates of an average round away in {dtype}",
         harmed_names=[f"the average of {names.tensor(pair.weight)}" for pair in pairs],
         event=f"the result is stored in {dtype}",
         explanation=[
@@ -188,4 +179,3 @@ def _report(
         ],
         advice=["keep the average in float32, and cast a copy of it where you need one"],
     )
-    view.alert(found, site)

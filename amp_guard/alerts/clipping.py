@@ -1,9 +1,6 @@
 """Finds gradients that are clipped while they carry the loss scale, by a bound that does not."""
 
-from __future__ import annotations
-
 import math
-from dataclasses import dataclass
 from numbers import Real
 from operator import attrgetter
 from typing import NamedTuple
@@ -64,37 +61,17 @@ class _Cut(NamedTuple):
     """If not, the loop may only have divided them by a constant."""
 
 
-@dataclass
-class _Streak:
-    """The updates in a row on which one optimizer's gradients were cut."""
-
-    step: int
-    cuts: list[_Cut]
-
-    def bound(self) -> float | None:
-        """Return the size that has stayed the same."""
-        for sizes in zip(*(cut.bounds for cut in self.cuts), strict=False):
-            if math.isclose(min(sizes), max(sizes), rel_tol=_TOLERANCE):
-                return sizes[-1]
-        return None
-
-    def is_clipping(self) -> bool:
-        """Return whether the gradients differed before the cut, or it is known to be a clip."""
-        factors = [cut.factor or 1.0 for cut in self.cuts]
-        return self.cuts[-1].is_clipping or max(factors) > min(factors) * (1 + 10 * _TOLERANCE)
-
-
 class ScaledClipping:
     """Alerts when the same small bound cuts an optimizer's scaled gradients again and again."""
 
     def __init__(self) -> None:
         self._clip: Clip | None = None
-        self._streaks: dict[int, _Streak] = {}
-        """By the optimizer's id."""
+        self._streaks: dict[int, tuple[int, list[_Cut]]] = {}
+        """By the optimizer's id: the cuts of its last updates in a row, with the last's step."""
 
     def is_open(self, step: int) -> bool:
         """Return whether the next step has to be looked at too."""
-        return any(step - streak.step < _LONGEST_PAUSE for streak in self._streaks.values())
+        return any(step - last < _LONGEST_PAUSE for last, _ in self._streaks.values())
 
     def note(self, view: StepView, parameters: list[Tensor], bound: object, site: Site) -> None:
         if are_scaled(view):
@@ -118,7 +95,7 @@ class ScaledClipping:
         if any(each.diagnosis.cause is AlertKind.WRONG_LOSS_SCALE for each in view.alerts.values()):
             return  # The loop has taken the scale out itself, which looks like a cut.
         scale, key = update.gradients.loss_scale or 1.0, id(update.optimizer)
-        streak = self._streaks.pop(key, None)
+        _, cuts = self._streaks.pop(key, (0, []))
         if update.gradients.scaling is None or scale < _LEAST_SCALE:
             return
         largest = _LARGEST_BOUND_OF_A_READER if view.recording.reads_scale else _LARGEST_BOUND
@@ -126,18 +103,32 @@ class ScaledClipping:
         cut = _measure(view, update, self.last_call(view), scale, largest)
         if cut is None or not 0 < min(cut.bounds) < largest:
             return
-        streak = _Streak(view.number, [*streak.cuts, cut] if streak else [cut])
-        if (bound := streak.bound()) is None or bound >= largest:
+        cuts.append(cut)
+        if (bound := _common_bound(cuts)) is None or bound >= largest:
             return
-        if len(streak.cuts) < _UPDATES:
-            self._streaks[key] = streak
-        elif streak.is_clipping():
+        if len(cuts) < _UPDATES:
+            self._streaks[key] = view.number, cuts
+        elif _are_clips(cuts):
             _report(bound, cut, scale, view)
 
 
 def are_scaled(view: StepView) -> bool:
     """Return whether some gradients carried a loss scale when they were first scanned."""
     return any(map(attrgetter("scaled"), view.gradients.scans))
+
+
+def _common_bound(cuts: list[_Cut]) -> float | None:
+    """Return the size that has stayed the same."""
+    for sizes in zip(*(cut.bounds for cut in cuts), strict=False):
+        if math.isclose(min(sizes), max(sizes), rel_tol=_TOLERANCE):
+            return sizes[-1]
+    return None
+
+
+def _are_clips(cuts: list[_Cut]) -> bool:
+    """Return whether the gradients differed before the cuts, or these are known to be clips."""
+    factors = [cut.factor or 1.0 for cut in cuts]
+    return cuts[-1].is_clipping or max(factors) > min(factors) * (1 + 10 * _TOLERANCE)
 
 
 def _measure(
@@ -190,7 +181,6 @@ def _clamping_hook(view: StepView) -> Site | None:
 
 
 def _report(bound: float, cut: _Cut, scale: float, view: StepView) -> None:
-    title = "gradients clipped while still scaled"
     explanation = [
         f"the gradients still carried the loss scale of {figure(scale)}, so the bound on the true "
         f"gradients is {figure(bound / scale)}"
@@ -200,7 +190,7 @@ def _report(bound: float, cut: _Cut, scale: float, view: StepView) -> None:
     found = Diagnosis(
         AlertKind.CLIPPED_WHILE_SCALED,
         StepPhase.OPTIMIZER,
-        title=title,
+        title="gradients clipped while still scaled",
         loss_scale=scale,
         event=f"the bound is {figure(bound)}",
         explanation=explanation,

@@ -1,10 +1,9 @@
 """Step after step the optimizer runs on nothing: gradients that are cleaned, wiped or lost."""
 
-from __future__ import annotations
-
 import enum
 import math
 from dataclasses import dataclass
+from functools import partial
 from itertools import compress
 from operator import attrgetter
 
@@ -17,11 +16,10 @@ from amp_guard.alerts import no_progress, sampling, skipped_steps
 from amp_guard.alerts.clipping import Clip
 from amp_guard.alerts.kinds import AlertKind
 from amp_guard.alerts.loop_code import last_gradient_edit
-from amp_guard.alerts.no_progress import STREAK
-from amp_guard.alerts.sampling import Sample, Values
+from amp_guard.alerts.no_progress import STREAK, tell
+from amp_guard.alerts.sampling import Sample, updated_by
 from amp_guard.core.view import StepView, UpdateView
 from amp_guard.diagnose.diagnosis import Diagnosis, FailureKind, StepPhase
-from amp_guard.diagnose.failure import BadTensor
 from amp_guard.hooks import call_sites, compat
 from amp_guard.hooks.tensor_parts import holds_floats
 from amp_guard.vocabulary.names import FLOAT16_MAX
@@ -35,6 +33,8 @@ _CONVERGED = 1e-3
 _LONGEST_PAUSE = 10
 _MOST_REPLAYS = 2
 _ELEMENTS, _TENSORS = 64, 16
+_IN_A_ROW = f"on {STREAK} steps in a row"
+_HIDES = "hides the fault and does not mend it"
 _dtype = attrgetter("dtype")
 
 
@@ -56,9 +56,9 @@ class _Streak:
     """At its start, if the optimizer may get its gradients from somewhere else than `.grad`."""
     has_moved: bool = False
 
-    def compare(self, samples: list[list[Values]]) -> None:
+    def compare(self, first: Sample, last: Sample) -> None:
         """Weights that cannot be sampled may have moved."""
-        before, now = samples
+        before, now = first.values(), last.values()
         self.has_moved = not (before and all(map(np.array_equal, before, now)))
 
 
@@ -93,10 +93,12 @@ class IdleUpdates:
             self._streaks[key], is_new = streak, streak.last != number
             streak.last, streak.count = number, streak.count + is_new
             if is_new and streak.count == STREAK - 1 and update and streak.weights:
-                sampling.when_read([streak.weights, _sample(update)], view, streak.compare)
+                samples = streak.weights, _sample(update)
+                sampling.when_read(samples, view, partial(streak.compare, *samples))
             is_due = is_new and streak.count == STREAK and not no_progress.has_told_enough(view)
             if is_due and not streak.has_moved:
-                self._tell(kind, _parameters(view, update), clip, view)
+                self._replays += kind is _Idle.ZERO
+                _tell(kind, updated_by(view, update), clip, view)
 
     def _kind(self, view: StepView, update: UpdateView | None, clip: Clip | None) -> _Idle | None:
         check = update.gradients if update else None
@@ -108,7 +110,7 @@ class IdleUpdates:
         if math.isnan(norm):
             if check is not None and not math.isfinite(check.applied_peak()):
                 return _Idle.PASSED_OVER
-            return _Idle.CLEANED if _cleaned(view, _parameters(view, update)) else None
+            return _Idle.CLEANED if _cleaned(view, updated_by(view, update)) else None
         if not peak and skipped_steps.tested_value(view):
             return _Idle.LOSS_CLEANED
         if not peak and view.abandoned:
@@ -117,30 +119,11 @@ class IdleUpdates:
             if check.applied_peak() == 0:
                 return _Idle.WIPED
         elif peak and (view.gradients.edited or view.abandoned or _may_wipe(clip, norm, view)):
-            gradients = [p.grad for p in _parameters(view, update) if p.grad is not None]
+            gradients = [p.grad for p in updated_by(view, update) if p.grad is not None]
             if measure.scan_peaks(gradients).peak == 0:
                 return _Idle.WIPED
         learns = loss > _CONVERGED * self._first_loss and self._replays < _MOST_REPLAYS
         return _Idle.ZERO if learns and _are_lost(view) else None
-
-    def _tell(self, kind: _Idle, own: list[Tensor], clip: Clip | None, view: StepView) -> None:
-        if kind is _Idle.NO_BACKWARD and (bad := skipped_steps.tested_value(view)):
-            skipped_steps.tell_of_skipped_batches(bad, STREAK, view)
-        elif kind is _Idle.LOSS_CLEANED and (bad := skipped_steps.tested_value(view)):
-            _tell_of_a_cleaned_loss(bad, view)
-        elif kind is _Idle.CLEANED:
-            _tell_of_cleaning(_cleaned(view, own), view)
-        elif kind is _Idle.PASSED_OVER:
-            _tell_of_bad_gradients(own, view)
-        elif kind is _Idle.WIPED:
-            _tell_of_wiping(own, clip, view)
-        elif kind is _Idle.ZERO:
-            self._replays += 1
-            _tell_of_zeros(view)
-
-
-def _parameters(view: StepView, update: UpdateView | None) -> list[Tensor]:
-    return view.trainable() if update is None else update.parameters
 
 
 def _may_train_otherwise(update: UpdateView) -> bool:
@@ -193,50 +176,50 @@ def _are_lost(view: StepView) -> bool:
     return is_at_the_edge and np.mean(peaks == 0) >= 0.25 and _uses_float16(view)
 
 
-def _tell_of_cleaning(cleaned: list[Tensor], view: StepView) -> None:
-    evidence = (
-        f"on {STREAK} steps in a row, the loop has replaced non-finite gradients with zeros, and "
-        "left next to nothing of them"
-    )
-    advice = ["cleaning hides the fault and does not mend it: those weights are not being trained"]
-    found = no_progress.diagnose_gradients(cleaned, view)
-    edit = last_gradient_edit(view.recording)
-    site = edit.site if edit else call_sites.here()
-    no_progress.tell(
-        "gradients are cleaned away on every step", evidence, advice, found, site, view
-    )
-
-
-def _tell_of_bad_gradients(own: list[Tensor], view: StepView) -> None:
-    evidence = f"on {STREAK} steps in a row, the optimizer has been given non-finite gradients"
-    advice = ["passing over them hides the fault and does not mend it"]
-    found = no_progress.diagnose_gradients(own, view)
-    no_progress.tell("the optimizer skips every step", evidence, advice, found, view.site, view)
-
-
-def _tell_of_a_cleaned_loss(bad: BadTensor, view: StepView) -> None:
-    evidence = (
-        f"on {STREAK} steps in a row, the loop has tested or cleaned a value that is not finite, "
-        "and the optimizer got only zeros or None"
-    )
-    advice = ["replacing a bad loss hides the fault and does not mend it"]
-    found, site = no_progress.diagnose(FailureKind.LOSS, [bad], view), view.site
-    no_progress.tell("the loss is cleaned away on every step", evidence, advice, found, site, view)
+def _tell(kind: _Idle, own: list[Tensor], clip: Clip | None, view: StepView) -> None:
+    if kind is _Idle.NO_BACKWARD and (bad := skipped_steps.tested_value(view)):
+        skipped_steps.tell_of_skipped_batches(bad, STREAK, view)
+    elif kind is _Idle.LOSS_CLEANED and (bad := skipped_steps.tested_value(view)):
+        title = "the loss is cleaned away on every step"
+        evidence = (
+            f"{_IN_A_ROW}, the loop has tested or cleaned a value that is not finite, and the "
+            "optimizer got only zeros or None"
+        )
+        advice = f"replacing a bad loss {_HIDES}"
+        found = no_progress.diagnose(FailureKind.LOSS, [bad], view)
+        tell(view, title, evidence, found, view.site, advice)
+    elif kind is _Idle.CLEANED:
+        title = "gradients are cleaned away on every step"
+        evidence = (
+            f"{_IN_A_ROW}, the loop has replaced non-finite gradients with zeros, and left next to "
+            "nothing of them"
+        )
+        advice = f"cleaning {_HIDES}: those weights are not being trained"
+        found = no_progress.diagnose_gradients(_cleaned(view, own), view)
+        edit = last_gradient_edit(view.recording)
+        tell(view, title, evidence, found, edit.site if edit else call_sites.here(), advice)
+    elif kind is _Idle.PASSED_OVER:
+        evidence = f"{_IN_A_ROW}, the optimizer has been given non-finite gradients"
+        advice = f"passing over them {_HIDES}"
+        found = no_progress.diagnose_gradients(own, view)
+        tell(view, "the optimizer skips every step", evidence, found, view.site, advice)
+    elif kind is _Idle.WIPED:
+        _tell_of_wiping(own, clip, view)
+    elif kind is _Idle.ZERO:
+        _tell_of_zeros(view)
 
 
 def _tell_of_wiping(own: list[Tensor], clip: Clip | None, view: StepView) -> None:
     site = call_sites.here()
-    evidence = f"on {STREAK} steps in a row, backward ran and the optimizer got only zeros or None"
+    evidence = f"{_IN_A_ROW}, backward ran and the optimizer got only zeros or None"
     edit = last_gradient_edit(view.recording)
     if view.abandoned:
         bad = no_progress.bad_in_replay(own, view)
         found = no_progress.diagnose_gradients(bad, view) if bad else None
         evidence += ": the gradients were cleared between the two"
-        advice = (
-            "clearing bad gradients hides the fault and does not mend it"
-            if bad
-            else "clear the gradients after the update or before backward, and not between them"
-        )
+        advice = "clear the gradients after the update or before backward, and not between them"
+        if bad:
+            advice = f"clearing bad gradients {_HIDES}"
     elif edit is None and clip is not None:
         found, site = None, clip.site
         evidence += f". Before clipping to {figure(clip.bound)}, the gradients were not zero"
@@ -248,12 +231,11 @@ def _tell_of_wiping(own: list[Tensor], clip: Clip | None, view: StepView) -> Non
         )
     else:
         found, site = no_progress.diagnose_last_value(view), edit.site if edit else site
-        found = (
-            found if found and found.module is None and found.phase is StepPhase.FORWARD else None
-        )
+        if found and (found.module is not None or found.phase is not StepPhase.FORWARD):
+            found = None
         evidence += ". The gradients were finite and not zero before the loop changed them"
         advice = "if the loop clips by a norm of its own, compute that norm in float32"
-    no_progress.tell("gradients are wiped on every step", evidence, [advice], found, site, view)
+    tell(view, "gradients are wiped on every step", evidence, found, site, advice)
 
 
 def _tell_of_zeros(view: StepView) -> None:
@@ -262,7 +244,7 @@ def _tell_of_zeros(view: StepView) -> None:
     zero = [p for each in scans for p in compress(each.parameters, each.scan.peaks == 0)]
     total = sum(len(each.parameters) for each in scans)
     evidence = (
-        f"on {STREAK} steps in a row, gradients were exactly zero although the loss was not: now "
+        f"{_IN_A_ROW}, gradients were exactly zero although the loss was not: now "
         f"{len(zero):,} of {total:,}"
     )
     if _uses_float16(view) and (underflow := no_progress.find_underflow(view)):
@@ -284,12 +266,8 @@ def _tell_of_zeros(view: StepView) -> None:
         ).at(origin.blamed, view.config.stack_depth)
         scaled = view.scale is not None
         advice = "raise the loss scale" if scaled else "scale the loss with torch.amp.GradScaler"
-        title = "gradients underflow to zero"
-        no_progress.tell(
-            title, evidence, [f"{advice}, or use bfloat16"], found, origin.blamed, view
-        )
+        advice += ", or use bfloat16"
+        tell(view, "gradients underflow to zero", evidence, found, origin.blamed, advice)
     elif any(map(compat.gradient_hooks, zero)) and (last := no_progress.diagnose_last_value(view)):
         advice = "if a hook on the parameters cleans their gradients, it is hiding this fault"
-        no_progress.tell(
-            "gradients are zero on every step", evidence, [advice], last, view.site, view
-        )
+        tell(view, "gradients are zero on every step", evidence, last, view.site, advice)

@@ -81,9 +81,8 @@ def _look_for_twice(
     applied = math.sqrt(check.rescan.scan.total_squares) / check.pending_scale
     # The loop may have put the scale back after it measured them.
     if 0 < applied < 2 * view.grad_norm / scale:
-        said = (
-            f"the gradients that are applied are {figure(view.grad_norm / applied)} times smaller"
-        )
+        factor = figure(view.grad_norm / applied)
+        said = f"the gradients that are applied are {factor} times smaller"
         advice = "call scaler.unscale_(optimizer) in place of this: the scaler then knows of it"
         _tell(view, "the loss scale is taken out twice", said, advice, edit.site, [])
 
@@ -106,9 +105,8 @@ def _look_for_terms(
             used = source.function.parameters() if is_module else (t for t, _ in source.inputs)
             if harmed := [each for each in used if id(each) in own and each.requires_grad]:
                 advice = "pass the whole loss through scaler.scale() before backward"
-                said = (
-                    f"the result of {source.name}{line_of(source.site)} is not all scaled: {said}"
-                )
+                what = f"the result of {source.name}{line_of(source.site)}"
+                said = f"{what} is not all scaled: {said}"
                 # Which of a model's weights one of its results depends on is not known here.
                 return _tell(view, title, said, advice, call.site, [] if is_module else harmed)
     # After unscale_, only the first edit is known to have come before it.
@@ -116,12 +114,10 @@ def _look_for_terms(
     for call in (edits if is_pending else edits[:1]) if are_scaled(view) else ():
         if call.name.strip("_") in _ADDS and _adds_own_term(call):
             targets = [each.parameter for each in tensors_in(call.arguments[0][:1], GradientOf)]
-            if harmed := [
-                p for p in targets or [call.gradient_of] if id(p) in own and p is not None
-            ]:
+            edited = targets or [call.gradient_of]
+            if harmed := [own[id(p)] for p in edited if id(p) in own]:
                 advice = "call scaler.unscale_(optimizer) before this line"
                 return _tell(view, title, said, advice, call.site, harmed)
-    return None
 
 
 def _unscaled(backward: RecordedCall, view: StepView) -> Iterator[RecordedCall]:
@@ -146,9 +142,8 @@ def _adds_own_term(call: RecordedCall) -> bool:
     """Return whether what it adds is made of weights or of noise, and of nothing scaled."""
     added = call.arguments[0][1:]
     makers = [each for slot in tensors_in(added, Slot) for each in _behind(slot.call)]
-    if tensors_in(added, GradientOf) or any(
-        c.gradient_of is not None or c.from_model for c in makers
-    ):
+    may_be_scaled = any(each.gradient_of is not None or each.from_model for each in makers)
+    if may_be_scaled or tensors_in(added, GradientOf):
         return False
     outside = [*tensors_in(added), *(tensor for each in makers for tensor, _ in each.inputs)]
     return bool(outside or makers) and all(isinstance(each, nn.Parameter) for each in outside)

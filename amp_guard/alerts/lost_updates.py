@@ -59,6 +59,10 @@ class _Rule(NamedTuple):
     """None where the update is the gradient times the rate."""
 
 
+_Rules = dict[int, _Rule]
+"""By the parameter's id."""
+
+
 @dataclass
 class _Track:
     """The sampled values of one parameter."""
@@ -71,13 +75,25 @@ class _Track:
     """The last two."""
     rule: _Rule | None = None
 
+    def add(self, steps: int, rule: _Rule, weights: Values, grad: Values, squares: Values) -> None:
+        if not len(self.first) == len(weights) == len(grad) == len(squares):
+            return
+        if rule.eps is not None:
+            # Without the bias correction this is too large at first, hence the limit.
+            size = np.maximum(np.sqrt(np.abs(squares)), np.abs(grad))
+            grad = grad / (size + max(rule.eps, 1e-30))
+        self.moved |= weights != self.first
+        self.pushed += steps * rule.rate * grad
+        self.largest_update = np.maximum(self.largest_update, rule.rate * abs(grad))
+        self.rates, self.rule = [*self.rates[-1:], rule.rate], rule
+
 
 class _Taken(NamedTuple):
     steps: int
     """Since the sample before."""
     sample: Sample
-    rules: dict[int, _Rule]
-    """By the parameter's id. The sample has its values, its gradient and its second moment."""
+    rules: _Rules
+    """For each of these, the sample has the values, the gradient and the second moment."""
 
 
 class _Weights:
@@ -89,42 +105,28 @@ class _Weights:
         chosen = sampling.spread(vectors, _VECTORS) + sampling.spread(matrices, _MATRICES)
         self.ids, self.since, self.last = list(map(id, chosen)), step, step - 1
         self.is_told = False
-        self.tracks: dict[int, _Track] = {}
-        self._first: Sample | None = Sample(chosen, _ELEMENTS)
+        self._tracks: dict[int, _Track] = {}
+        self._first = Sample(chosen, _ELEMENTS)
         self._unread: list[_Taken] = []
 
-    def take(self, step: int, tensors: list[Tensor], rules: dict[int, _Rule]) -> None:
+    def take(self, step: int, tensors: list[Tensor], rules: _Rules) -> None:
         self._unread.append(_Taken(step - self.last, Sample(tensors, _ELEMENTS), rules))
         self.last = step
 
-    def when_read(self, view: StepView, then: Callable[[], None]) -> None:
-        """Call `then` once the tracks are up to date."""
-        unread, first = self._unread, [self._first] if self._first else []
-        self._unread, self._first = [], None
+    def when_read(self, view: StepView, then: Callable[[dict[int, _Track]], None]) -> None:
+        """Give `then` the tracks, by the parameters' ids, once they are up to date."""
+        unread, self._unread = self._unread, []
 
-        def follow(samples: list[list[Values]]) -> None:
-            if first:
-                self.tracks = dict(zip(self.ids, map(_Track, samples.pop()), strict=True))
-            self._follow(unread, samples)
-            then()
+        def follow() -> None:
+            if not self._tracks:
+                self._tracks = dict(zip(self.ids, map(_Track, self._first.values()), strict=True))
+            for steps, sample, rules in unread:
+                values = sample.values()
+                for number, (key, rule) in enumerate(rules.items()):
+                    self._tracks[key].add(steps, rule, *values[3 * number : 3 * number + 3])
+            then(self._tracks)
 
-        sampling.when_read([each.sample for each in unread] + first, view, follow)
-
-    def _follow(self, unread: list[_Taken], samples: list[list[Values]]) -> None:
-        for taken, values in zip(unread, samples, strict=True):
-            for number, (key, rule) in enumerate(taken.rules.items()):
-                weights, gradient, squares = values[3 * number : 3 * number + 3]
-                track = self.tracks[key]
-                if not len(track.first) == len(weights) == len(gradient) == len(squares):
-                    continue
-                if rule.eps is not None:
-                    # Without the bias correction this is too large at first, hence the limit.
-                    size = np.maximum(np.sqrt(np.abs(squares)), np.abs(gradient))
-                    gradient = gradient / (size + max(rule.eps, 1e-30))
-                track.moved |= weights != track.first
-                track.pushed += taken.steps * rule.rate * gradient
-                track.largest_update = np.maximum(track.largest_update, rule.rate * abs(gradient))
-                track.rates, track.rule = [*track.rates[-1:], rule.rate], rule
+        sampling.when_read([self._first, *(each.sample for each in unread)], view, follow)
 
 
 class LostUpdates:
@@ -145,7 +147,7 @@ class LostUpdates:
             # The loop will have cleared the gradients by the time that its update is over.
             rates = self._rates_by_hand.items()
             rules = {key: _Rule(rate, True, _PUSH_SGD) for key, rate in rates}
-            _look(known, narrow, rules, None, view)
+            _look(known, narrow, rules, {}, view)
 
     def after_update(self, view: StepView, update: UpdateView | None) -> None:
         known = self._known.get(self if update is None else update.optimizer)
@@ -158,7 +160,7 @@ class LostUpdates:
             if type(optimizer).__module__.startswith("torch.distributed."):
                 optimizer = optimizers_in(optimizer)[-1]  # It updates this rank's share.
             rules = _rules(optimizer, set(known.ids))
-            _look(known, _narrow(view, update), rules, optimizer, view)
+            _look(known, _narrow(view, update), rules, optimizer.state if rules else {}, view)
 
 
 def _narrow(view: StepView, update: UpdateView | None) -> list[Tensor]:
@@ -167,7 +169,7 @@ def _narrow(view: StepView, update: UpdateView | None) -> list[Tensor]:
     return [] if NARROW.isdisjoint(map(_dtype, own)) else [p for p in own if p.dtype in NARROW]
 
 
-def _rules(optimizer: Optimizer, ids: set[int]) -> dict[int, _Rule]:
+def _rules(optimizer: Optimizer, ids: set[int]) -> _Rules:
     kind = next(base for base in type(optimizer).__mro__ if "step" in vars(base))
     is_torchs = kind in (*_ADAPTIVE, optim.SGD) and not compat.has_step_hooks(optimizer)
     if not is_torchs and len(optimizers_in(optimizer)) > 1:
@@ -215,18 +217,13 @@ def _rates_by_hand(view: StepView, ids: set[int]) -> dict[int, float]:
     return rates
 
 
-def _look(
-    known: _Weights,
-    narrow: list[Tensor],
-    rules: dict[int, _Rule],
-    optimizer: Optimizer | None,
-    view: StepView,
-) -> None:
+def _look(known: _Weights, narrow: list[Tensor], rules: _Rules, state: Any, view: StepView) -> None:
+    """Sample the weights that have a rule, and judge them. `state` is their optimizer's."""
     step, tensors, taken = view.number, [], {}
     parameters = {id(p): p for p in narrow if id(p) in rules}
     for key, parameter in parameters.items():
-        state = {} if optimizer is None else optimizer.state.get(parameter, {})
-        squares = next((state[name] for name in _SQUARES if name in state), parameter.grad)
+        own = state.get(parameter, {})
+        squares = next((own[name] for name in _SQUARES if name in own), parameter.grad)
         three: list[Any] = [parameter, parameter.grad, squares]
         if all(map(holds_floats, three)):
             tensors += three
@@ -238,8 +235,8 @@ def _look(
         return
     site = call_sites.here()
 
-    def judge() -> None:
-        found = (_Stuck.of(parameters[key], known.tracks[key]) for key in taken)
+    def judge(tracks: dict[int, _Track]) -> None:
+        found = (_Stuck.of(parameters[key], tracks[key]) for key in taken)
         if not known.is_told and (stuck := _worth_an_alert(list(filter(None, found)))):
             known.is_told = True
             _report(stuck, len(taken), step - known.since, site, view)
@@ -295,12 +292,11 @@ def _report(stuck: list[_Stuck], sampled: int, steps: int, site: Site, view: Ste
     worst, index = stuck[0], view.names()
     names = [index.tensor(each.parameter) for each in stuck]
     dtype = dtype_name(worst.parameter.dtype)
-    title = f"updates of {listed(names, 1)} round away in {dtype}"
     is_in_a_model = index.storage(compat.storage_key(worst.parameter))
     found = Diagnosis(
         AlertKind.LOST_UPDATES,
         StepPhase.OPTIMIZER,
-        title=title,
+        title=f"updates of {listed(names, 1)} round away in {dtype}",
         module=names[0].rpartition(".")[0] if is_in_a_model else None,
         harmed_names=names,
         event=f"the weights are stored in {dtype}",

@@ -1,24 +1,29 @@
 """Finds a change that the loop makes to a 16-bit weight, and that mostly rounds away."""
 
+from typing import Any
+
+import numpy as np
 import torch
 from torch import Tensor
 
 from amp_guard import measure
 from amp_guard.alerts import sampling
 from amp_guard.alerts.kinds import AlertKind
-from amp_guard.alerts.sampling import NARROW, Sample, Values
+from amp_guard.alerts.sampling import NARROW, Sample
 from amp_guard.core.view import StepView
 from amp_guard.diagnose.diagnosis import Diagnosis, StepPhase
 from amp_guard.hooks import call_sites, compat
 from amp_guard.replay.recording import Slot, ancestors
-from amp_guard.trace.nested import tensors_in
+from amp_guard.trace.nested import map_tensors, tensors_in
 from amp_guard.vocabulary.names import dtype_name
+from amp_guard_kernels.transfer import widest_float
 
 _ELEMENTS, _MOST_WEIGHTS, _LOST = 256, 16, 0.5
-_POINTWISE = {
-    name: getattr(torch, name) for name in ("add", "sub", "mul", "div", "lerp", "addcmul")
-}
-_POINTWISE |= {"iadd": torch.add, "isub": torch.sub, "imul": torch.mul, "itruediv": torch.div}
+_LARGEST_COPY = 2**25
+"""Elements of all operands, for an op that cannot be redone on a sample, such as `addmm_`."""
+_NOT_ARITHMETIC = {torch.Tag.nondeterministic_seeded, torch.Tag.inplace_view}
+_OVERWRITES = "copy_", "fill_", "zero_"
+"""These would be found to lose nothing, and are too common to be worth the copies."""
 
 
 class LostWrites:
@@ -36,29 +41,60 @@ class LostWrites:
             return
         self._seen.add(id(weight))
         name, args, kwargs = view.recording.writing
-        tensors = [each for each in args if isinstance(each, Tensor)]
-        is_plain = compat.PLAIN_TYPES.issuperset(map(type, tensors)) and not tensors_in(kwargs)
-        operation = _POINTWISE.get(name.strip("_"))
-        if not (operation and is_plain and args[0].shape == weight.shape):
+        tensors = tensors_in((args, kwargs))
+        if not (_can_redo(name, tensors) and args and args[0].shape == weight.shape):
             return
         if _is_update_or_average(view, weight, tensors[1:]):
             return
-        site, label, dtype = call_sites.here(), view.names().tensor(weight), weight.dtype
-        numbers = [None if isinstance(each, Tensor) else each for each in args]
-
-        def judge(samples: list[list[Values]]) -> None:
-            with measure.hidden():
-                values = (torch.from_numpy(sample[0]) for sample in samples)
-                given = [next(values) if each is None else each for each in numbers]
-                exact = operation(*given, **kwargs)
-                due, kept = exact - given[0], exact.to(dtype).double() - given[0]
-                share = 1 - float(kept @ due / (due @ due))
-            if share > _LOST:
-                view.alert(_diagnosis(label, dtype, share), site)
-
         with measure.hidden():
-            samples = [Sample([each.expand(weight.shape)], _ELEMENTS) for each in tensors]
-        sampling.when_read(samples, view, judge)
+            sample = _redone(name, args, kwargs)
+        site, label, dtype = call_sites.here(), view.names().tensor(weight), weight.dtype
+
+        def judge() -> None:
+            old, exact, rounded, again = sample.values()
+            # A write that only sets values, as `clamp_` does, has no change to lose.
+            if not np.array_equal(exact, again):
+                with np.errstate(all="ignore"):
+                    due = exact - old
+                    share = 1 - float((rounded - old) @ due / (due @ due))
+                if share > _LOST:
+                    view.alert(_diagnosis(label, dtype, share), site)
+
+        sampling.when_read([sample], view, judge)
+
+
+def _tags(name: str) -> set[torch.Tag]:
+    op = getattr(torch.ops.aten, name)
+    return {tag for overload in op.overloads() for tag in getattr(op, overload).tags}
+
+
+def _can_redo(name: str, tensors: list[Tensor]) -> bool:
+    """Return whether it is in-place arithmetic on dense tensors, with room for their copies."""
+    is_method = name.endswith("_") and hasattr(Tensor, name) and hasattr(torch.ops.aten, name)
+    is_dense = all(type(t) in compat.PLAIN_TYPES and t.layout is torch.strided for t in tensors)
+    if not (is_method and is_dense) or name in _OVERWRITES or _tags(name) & _NOT_ARITHMETIC:
+        return False
+    return torch.Tag.pointwise in _tags(name) or sum(map(Tensor.numel, tensors)) <= _LARGEST_COPY
+
+
+def _redone(name: str, args: Any, kwargs: Any) -> Sample:
+    """Do the op on wide copies of its operands, or of samples of them where it is elementwise.
+
+    The result has the old values, the exact new ones, those rounded, and those after a second run.
+    """
+    target, is_pointwise = args[0], torch.Tag.pointwise in _tags(name)
+
+    def widened(tensor: Tensor) -> Tensor:
+        if is_pointwise and tensor.dim():
+            tensor = sampling.elements(tensor.expand(target.shape), _ELEMENTS)
+        is_float = tensor.is_floating_point()
+        return tensor.to(widest_float(target.device), copy=True) if is_float else tensor
+
+    (copy, *operands), kwargs = map_tensors(widened, (args, kwargs))
+    old = sampling.elements(copy, _ELEMENTS).clone()
+    exact = sampling.elements(getattr(copy, name)(*operands, **kwargs), _ELEMENTS).clone()
+    again = getattr(copy, name)(*operands, **kwargs)
+    return Sample([old, exact, exact.to(target.dtype), again], _ELEMENTS)
 
 
 def _is_update_or_average(view: StepView, weight: Tensor, operands: list[Tensor]) -> bool:

@@ -33,14 +33,9 @@ def has_told_enough(view: StepView) -> bool:
 
 
 def tell(
-    title: str,
-    evidence: str,
-    advice: list[str],
-    found: Diagnosis | None,
-    site: Site,
-    view: StepView,
+    view: StepView, title: str, evidence: str, found: Diagnosis | None, site: Site, *advice: str
 ) -> None:
-    """`found` is the diagnosis of the value that is behind it. Without one, `site` is shown."""
+    """Give the alert. `found` diagnoses the value behind it. Without that, `site` is shown."""
     if found is None or found.file is None:
         notes = () if found is None else found.notes
         found = Diagnosis(KIND, StepPhase.OPTIMIZER, notes=notes).at(site, view.config.stack_depth)
@@ -126,12 +121,14 @@ class _Underflows(compat.TorchDispatchMode):
 def _lost_peak(func: Any, args: Any, kwargs: Any, result: Tensor) -> float | None:
     if result.layout is not torch.strided or result.count_nonzero() > (1 - _LOST) * result.numel():
         return None
-    args, kwargs = map_tensors(
-        lambda t: t.float() if t.dtype is torch.float16 else t, (args, kwargs)
-    )
-    wide = [torch.float32 if each is torch.float16 else each for each in args]
-    options = {key: torch.float32 if v is torch.float16 else v for key, v in kwargs.items()}
-    exact = func(*wide, **options)
+    args, kwargs = map_tensors(_widened, (args, kwargs), (Tensor, torch.dtype))
+    exact = func(*args, **kwargs)
     lost = (exact != 0) & (result == 0)
     is_lost = lost.count_nonzero() > _LOST * exact.count_nonzero()
     return exact[lost].abs().max().item() if is_lost else None
+
+
+def _widened(given: Tensor | torch.dtype) -> Tensor | torch.dtype:
+    if isinstance(given, Tensor):
+        return given.float() if given.dtype is torch.float16 else given
+    return torch.float32 if given is torch.float16 else given

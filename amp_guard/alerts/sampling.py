@@ -1,7 +1,6 @@
 """A few elements of each of some tensors, copied on the device and read when they are needed."""
 
 from collections.abc import Callable, Sequence
-from itertools import chain
 from typing import TypeVar
 
 import numpy as np
@@ -10,9 +9,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from amp_guard import measure
-from amp_guard.core.view import StepView
+from amp_guard.core.view import StepView, UpdateView
 from amp_guard.hooks import compat
-from amp_guard.measure import Scan
 
 Item = TypeVar("Item")
 Values = NDArray[np.float64]
@@ -27,43 +25,29 @@ class Sample:
         by_device: dict[torch.device, dict[int, Tensor]] = {}
         with measure.hidden():
             for index, tensor in enumerate(tensors):
-                part = _elements(compat.local(tensor).detach(), most)
+                part = elements(compat.local(tensor).detach(), most)
                 by_device.setdefault(part.device, {})[index] = part
-            self._copies = [
-                ({i: len(part) for i, part in parts.items()}, torch.cat([*parts.values()]))
-                for parts in by_device.values()
-            ]
+            copies = [torch.cat([*parts.values()]) for parts in by_device.values()]
+        self.scans = list(map(measure.scan_of, copies))
+        self._lengths = [{i: len(t) for i, t in parts.items()} for parts in by_device.values()]
 
-    def scans(self) -> list[Scan]:
-        return [measure.scan_of(copy) for _, copy in self._copies]
-
-    def values(self, scans: list[Scan]) -> list[Values]:
-        """Return each tensor's elements, from its `scans`."""
+    def values(self) -> list[Values]:
+        """Return each tensor's elements. Outside `when_read`, this may wait for a device."""
         found: dict[int, Values] = {}
-        for (lengths, _), scan in zip(self._copies, scans, strict=True):
+        for lengths, scan in zip(self._lengths, self.scans, strict=True):
             ends = np.cumsum(list(lengths.values()))
             found.update(zip(lengths, np.split(scan.rows.ravel(), ends[:-1]), strict=True))
         return [found[index] for index in range(len(found))]
 
 
-def read(samples: Sequence[Sample]) -> list[list[Values]]:
-    """Return the elements of each sample's tensors. This waits for a device."""
-    scans = [sample.scans() for sample in samples]
-    measure.read_back(chain.from_iterable(scans))
-    return list(map(Sample.values, samples, scans))
+def when_read(samples: Sequence[Sample], view: StepView, then: Callable[[], None]) -> None:
+    """Call `then` once their values need no wait: on a GPU, at the next step's read-back."""
+    view.when_read([scan for sample in samples for scan in sample.scans], then)
 
 
-def when_read(
-    samples: Sequence[Sample],
-    view: StepView,
-    then: Callable[[list[list[Values]]], None],
-    also: Sequence[Scan] = (),
-) -> None:
-    """Give `then` what `read` returns, with no wait: on a GPU, at the next step's read-back."""
-    scans = [sample.scans() for sample in samples]
-    view.when_read(
-        list(chain(also, *scans)), lambda: then(list(map(Sample.values, samples, scans)))
-    )
+def updated_by(view: StepView, update: UpdateView | None) -> list[Tensor]:
+    """Return the parameters of an optimizer's update, or of one by hand."""
+    return view.trainable() if update is None else update.parameters
 
 
 def spread(items: Sequence[Item], most: int) -> list[Item]:
@@ -78,7 +62,8 @@ def spacing(values: Values, dtype: torch.dtype) -> Values:
     return np.ldexp(info.eps / 2, np.frexp(np.maximum(np.abs(values), info.tiny))[1])
 
 
-def _elements(tensor: Tensor, most: int) -> Tensor:
+def elements(tensor: Tensor, most: int) -> Tensor:
+    """Return up to `most` of them, from places that depend only on the tensor's size."""
     # An odd stride does not stay in one column of a matrix whose width is a power of two.
     stride = -(-tensor.numel() // most) | 1
     if tensor.is_contiguous():

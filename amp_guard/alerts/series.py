@@ -1,7 +1,5 @@
 """Figures of each top-level block, for a trainer's loggers."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -10,7 +8,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from amp_guard import measure
-from amp_guard.alerts import sampling
+from amp_guard.alerts.sampling import Sample, updated_by
 from amp_guard.core.listener import Listener
 from amp_guard.core.view import StepView, UpdateView
 from amp_guard.hooks import compat, model_tree
@@ -31,7 +29,7 @@ class BlockSeries(Listener):
         self._optimizers, self._measured = 1, 0
         self._is_late = False
         """The figures come from a device, and so a step after they were measured."""
-        self._before: tuple[list[int], sampling.Sample] | None = None
+        self._before: tuple[list[int], Sample] | None = None
 
     @staticmethod
     def is_on(config: GuardConfig) -> bool:
@@ -45,28 +43,28 @@ class BlockSeries(Listener):
 
     def before_update(self, view: StepView, update: UpdateView | None) -> None:
         if self._before is None:  # A closure may be called several times in one update.
-            weights = list(filter(holds_floats, _parameters(view, update)))
-            self._before = list(map(id, weights)), sampling.Sample(weights, _ELEMENTS)
+            weights = list(filter(holds_floats, updated_by(view, update)))
+            self._before = list(map(id, weights)), Sample(weights, _ELEMENTS)
 
     def after_update(self, view: StepView, update: UpdateView | None) -> None:
         (ids, old), self._before = self._before or ([], None), None
         self._optimizers, self._measured = max(len(view.optimizers), 1), self._measured + 1
-        own = _parameters(view, update)
+        own = updated_by(view, update)
         scan = update.written.scan if update and update.written else measure.scan_peaks(own)
         weights = list(filter(holds_floats, own))
         is_same = old is not None and list(map(id, weights)) == ids
-        samples = [old, sampling.Sample(weights, _ELEMENTS)] if old and is_same else []
+        samples = [old, Sample(weights, _ELEMENTS)] if old and is_same else []
         sizes = {id(weight): compat.local(weight).numel() for weight in weights}
         blocks = {name: list(map(id, ps)) for name, ps in blocks_of(view.names().models).items()}
         keys, gradients = list(map(id, own)), _gradient_squares(view)
 
-        def add_figures(values: list[list[sampling.Values]]) -> None:
+        def add_figures() -> None:
             peaks = dict(zip(keys, scan.peaks.tolist(), strict=False))
-            updates = _update_squares(sizes, *values) if values else {}
+            updates = _update_squares(sizes, *samples) if samples else {}
             view.add_metrics(_figures(blocks, peaks, gradients, updates))
 
         self._is_late = not scan.ready
-        sampling.when_read(samples, view, add_figures, also=[scan])
+        view.when_read([scan, *(each for sample in samples for each in sample.scans)], add_figures)
 
     def before_exit(self, view: StepView) -> None:
         self._before = None
@@ -91,10 +89,6 @@ def _figures(
     return figures
 
 
-def _parameters(view: StepView, update: UpdateView | None) -> list[Tensor]:
-    return view.trainable() if update is None else update.parameters
-
-
 def _gradient_squares(view: StepView) -> dict[int, float]:
     """Unscaled and before clipping, by the parameter's id."""
     found: dict[int, float] = {}
@@ -105,13 +99,13 @@ def _gradient_squares(view: StepView) -> dict[int, float]:
     return found
 
 
-def _update_squares(
-    sizes: dict[int, int], before: list[sampling.Values], after: list[sampling.Values]
-) -> dict[int, float]:
+def _update_squares(sizes: dict[int, int], old: Sample, new: Sample) -> dict[int, float]:
     with np.errstate(all="ignore"):
         return {
             key: float(np.mean(np.square(now - then))) * size
-            for (key, size), then, now in zip(sizes.items(), before, after, strict=True)
+            for (key, size), then, now in zip(
+                sizes.items(), old.values(), new.values(), strict=True
+            )
         }
 
 
@@ -154,9 +148,8 @@ def _split(module: nn.Module, name: str, is_top: bool) -> Iterator[tuple[str, li
 
 
 def _children(module: nn.Module) -> dict[str, nn.Module]:
-    return {
-        key: child for key, child in module.named_children() if model_tree.has_parameters(child)
-    }
+    children = module.named_children()
+    return {key: child for key, child in children if model_tree.has_parameters(child)}
 
 
 def _is_stack(module: nn.Module) -> bool:

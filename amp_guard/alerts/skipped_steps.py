@@ -7,7 +7,7 @@ from itertools import takewhile
 
 from amp_guard import measure
 from amp_guard.alerts import no_progress
-from amp_guard.alerts.no_progress import STREAK
+from amp_guard.alerts.no_progress import STREAK, tell
 from amp_guard.core.view import StepView
 from amp_guard.diagnose.diagnosis import FailureKind, StepPhase
 from amp_guard.diagnose.failure import BadTensor
@@ -62,12 +62,12 @@ class SkippedSteps:
         if falls and not view.dropped and count < _WHILE_THE_SCALE_FALLS:
             return
         self._told_at = count
-        advice = [_SKIPPING_IS_NO_CURE]
+        advice = _SKIPPING_IS_NO_CURE
         if view.incident is not None:
             found = view.diagnosis()
             found = found and found.replace(state=())
         elif view.dropped:
-            found, advice = None, ["loosen the watchpoint that drops them, or let it only warn"]
+            found, advice = None, "loosen the watchpoint that drops them, or let it only warn"
         else:
             bad = set().union(*(each.bad() for each in view.gradients.scans))
             parameters = [p for p in view.trainable() if id(p) in bad]
@@ -75,9 +75,9 @@ class SkippedSteps:
         evidence = f"the last {count:,} steps were all skipped, so the model is not being trained"
         if not (view.dropped or falls) and view.loss_scale:
             evidence += f". The loss scale has not fallen, and is {figure(view.loss_scale)}"
-            advice = [_LET_THE_SCALE_FALL]
+            advice = _LET_THE_SCALE_FALL
         title = f"the {'guard' if view.dropped else 'scaler'} skips every step"
-        no_progress.tell(title, evidence, advice, found, call_sites.here(), view)
+        tell(view, title, evidence, found, call_sites.here(), advice)
 
     def after_restart(self, view: StepView) -> None:
         if view.restarts < self._look_from:
@@ -108,9 +108,8 @@ class SkippedSteps:
             parameters = [p for p in scan.parameters if id(p) in bad]
             found = no_progress.diagnose_gradients(parameters, view)
             overflows = found is not None and found.phase is StepPhase.BACKWARD and found.true_peak
-            advice = [_OWN_SCALE if overflows and view.scale is None else _SKIPPING_IS_NO_CURE]
-            title = "the loop skips every update"
-            no_progress.tell(title, evidence, advice, found, view.site, view)
+            advice = _OWN_SCALE if overflows and view.scale is None else _SKIPPING_IS_NO_CURE
+            tell(view, "the loop skips every update", evidence, found, view.site, advice)
 
     def after_tests(self, view: StepView) -> None:
         streak = _since_update(self._forwards, view, (view.restarts, view.backwards))
@@ -153,8 +152,8 @@ def tell_of_skipped_batches(bad: BadTensor, count: int, view: StepView) -> None:
             "tests is not finite"
         )
         found = no_progress.diagnose(FailureKind.LOSS, [bad], view)
-        title, advice = "the loop skips every batch", [_SKIPPING_IS_NO_CURE, _CARRIED]
-        no_progress.tell(title, evidence, advice, found, view.site, view)
+        advice = _SKIPPING_IS_NO_CURE, _CARRIED
+        tell(view, "the loop skips every batch", evidence, found, view.site, *advice)
 
 
 def _since_update(streak: _Streak, view: StepView, within: object) -> _Streak:

@@ -1,10 +1,7 @@
 """State that a cast or a load has spoilt: buffers that overflowed, and Adam's second moments."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Container, Iterator, Mapping
-from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -16,6 +13,7 @@ from torch.optim import Optimizer
 from amp_guard import measure
 from amp_guard.alerts import sampling
 from amp_guard.alerts.kinds import AlertKind
+from amp_guard.alerts.sampling import Sample, Values
 from amp_guard.core.view import StepView, UpdateView
 from amp_guard.diagnose.diagnosis import Diagnosis, StepPhase
 from amp_guard.hooks import call_sites, model_tree
@@ -30,6 +28,8 @@ _STATISTICS = "running_var", "running_mean"
 _ELEMENTS, _TENSORS = 128, 48
 _LARGE_UPDATE, _LEAST_SHARE = 20, 0.01
 """In units of the learning rate. Adam's own moments keep an update below about 7."""
+_Moments = tuple[Tensor, Tensor, Tensor, float]
+"""A parameter, its two moments and its group's `eps`."""
 
 
 class SpoiltState:
@@ -84,11 +84,7 @@ def _members(module: nn.Module) -> dict[str, Tensor]:
 
 def _too_large(tensors: Mapping[str, Any]) -> dict[str, float]:
     """The peaks of those with finite values that float16 cannot hold, and that are no masks."""
-    wide = {
-        name: tensor
-        for name, tensor in tensors.items()
-        if holds_floats(tensor) and tensor.dtype is not torch.float16
-    }
+    wide = {name: t for name, t in tensors.items() if holds_floats(t) and t.dtype != torch.float16}
     peaks = measure.scan_peaks(list(wide.values())).peaks
     names = [name for name, peak in zip(wide, peaks, strict=True) if not peak < _ROUNDS_TO_INF]
     scan, found = measure.scan_stats([wide[name] for name in names]), {}
@@ -113,12 +109,11 @@ def _is_constant(size: float) -> bool:
 
 
 def _report_overflow(model: nn.Module, peaks: dict[str, float], site: Site, view: StepView) -> None:
-    title = f"{listed(list(peaks), 1)} overflowed in a cast to float16"
     name, peak = next(iter(peaks.items()))
     found = Diagnosis(
         AlertKind.SPOILT_STATE,
         StepPhase.STATE,
-        title=title,
+        title=f"{listed(list(peaks), 1)} overflowed in a cast to float16",
         module=name.rpartition(".")[0],
         harmed_names=list(peaks),
         true_peak=peak,
@@ -172,7 +167,7 @@ def _buffer_places(model: nn.Module) -> Iterator[tuple[str, Any, str]]:
             yield f"{prefix}.{key}".removeprefix("."), table, key
 
 
-def _moments(optimizer: Optimizer) -> Iterator[tuple[Tensor, Tensor, Tensor, float]]:
+def _moments(optimizer: Optimizer) -> Iterator[_Moments]:
     for group in optimizer.param_groups:
         if not isinstance(eps := group.get("eps"), float):
             continue
@@ -187,26 +182,22 @@ def _moments(optimizer: Optimizer) -> Iterator[tuple[Tensor, Tensor, Tensor, flo
 def _check_moments(optimizer: Optimizer, site: Site, loaded: bool, view: StepView) -> None:
     if not (chosen := sampling.spread(list(_moments(optimizer)), _TENSORS)):
         return
-    samples = [sampling.Sample([t for c in chosen for t in c[1:3]], _ELEMENTS)]
-    judge = partial(_judge_moments, chosen, site, loaded, view)
-    if loaded:
-        judge(sampling.read(samples))  # Before any update can use them.
-    else:
-        sampling.when_read(samples, view, judge)
+    sample = Sample([moment for each in chosen for moment in each[1:3]], _ELEMENTS)
+    when = "after this load" if loaded else "at the first update that the guard saw"
+
+    def judge() -> None:
+        if found := _judge_moments(chosen, sample.values(), when, view):
+            view.alert(found, site)
+
+    # After a load the host waits, so that no update can use them first.
+    view.when_read([] if loaded else sample.scans, judge)
 
 
 def _judge_moments(
-    chosen: list[tuple[Tensor, Tensor, Tensor, float]],
-    site: Site,
-    loaded: bool,
-    view: StepView,
-    samples: list[list[sampling.Values]],
-) -> None:
-    (values,) = samples
+    chosen: list[_Moments], values: list[Values], when: str, view: StepView
+) -> Diagnosis | None:
     flushed, infinite, total, largest, harmed = 0, 0, 0, 0.0, []
-    for (parameter, _, _, eps), first, second in zip(
-        chosen, values[::2], values[1::2], strict=True
-    ):
+    for (parameter, *_, eps), first, second in zip(chosen, values[::2], values[1::2], strict=True):
         updates = np.abs(first[second == 0]) / max(eps, 1e-30)
         zeros, infinities = int((updates > _LARGE_UPDATE).sum()), int(np.isinf(second).sum())
         flushed, infinite, total = flushed + zeros, infinite + infinities, total + len(first)
@@ -214,17 +205,15 @@ def _judge_moments(
             harmed.append(parameter)
             largest = max(largest, updates.max(initial=0))
     if not harmed:
-        return
+        return None
     index = view.names()
     index.find_model_of(harmed[0])
     what = "flushed to zero" if flushed >= infinite else "infinite"
-    title = f"the optimizer's second moments are {what}"
-    when = "after this load" if loaded else "at the first update that the guard saw"
     count = f"{when}, {max(flushed, infinite):,} of {counted(total, 'sampled value')} of exp_avg_sq"
-    found = Diagnosis(
+    return Diagnosis(
         AlertKind.SPOILT_STATE,
         StepPhase.STATE,
-        title=title,
+        title=f"the optimizer's second moments are {what}",
         harmed_names=[f"{index.tensor(parameter)}.exp_avg_sq" for parameter in harmed],
         explanation=[
             f"{count} are zero where exp_avg is not. Adam divides by their root, and until new "
@@ -238,4 +227,3 @@ def _judge_moments(
             "state is gone, start a new optimizer, with a warm-up"
         ],
     )
-    view.alert(found, site)

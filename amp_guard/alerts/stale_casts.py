@@ -1,7 +1,5 @@
 """An update under a live autocast cache, after which the forward pass keeps the old weights."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any, NamedTuple
@@ -10,6 +8,7 @@ import torch
 from torch import Tensor
 
 from amp_guard.alerts.kinds import AlertKind
+from amp_guard.alerts.sampling import updated_by
 from amp_guard.core.view import StepView, UpdateView
 from amp_guard.diagnose.diagnosis import Diagnosis, StepPhase
 from amp_guard.hooks import call_sites, compat
@@ -39,7 +38,7 @@ class StaleCasts:
     def before_update(self, view: StepView, update: UpdateView | None) -> None:
         if view.skipped or not _is_inside_autocast():
             return
-        ids = frozenset(map(id, view.trainable() if update is None else update.parameters))
+        ids = frozenset(map(id, updated_by(view, update)))
         self._updates[ids] = _Update(view.number, call_sites.here(), compat.next_sequence_nr())
         if len(self._updates) > _MOST_UPDATES:
             del self._updates[next(iter(self._updates))]
@@ -86,12 +85,11 @@ def _edges(roots: list[Tensor]) -> Iterator[tuple[Any, Any]]:
 
 
 def _report(update: _Update, weights: list[Tensor], view: StepView) -> None:
-    title = "the forward pass uses weights from before an update"
     names = list(map(view.names().tensor, weights))
     found = Diagnosis(
         AlertKind.STALE_AUTOCAST_CACHE,
         StepPhase.OPTIMIZER,
-        title=title,
+        title="the forward pass uses weights from before an update",
         harmed_names=names,
         event="this update is made inside an autocast block",
         explanation=[
