@@ -232,7 +232,7 @@ class WrittenCheck(StateCheck):
     def __init__(
         self, run: Run, parameters: list[Tensor], site: Site, *, baseline: bool = False
     ) -> None:
-        scan = scan_plan("written", parameters).peaks(parameters)
+        scan = scan_plan("written", *map(id, parameters[:1])).peaks(parameters)
         super().__init__(run.known_bad, scan, baseline)
         self._parameters, self._site = parameters, site
 

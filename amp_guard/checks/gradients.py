@@ -1,6 +1,5 @@
 """Judges a step's gradients before they are applied."""
 
-import gc
 import math
 from collections.abc import Iterable, Sequence
 from itertools import repeat
@@ -10,7 +9,6 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.optim import Optimizer
 
 from amp_guard.checks.detectors import Check
 from amp_guard.checks.run import Run
@@ -18,7 +16,7 @@ from amp_guard.diagnose.diagnosis import FailureKind
 from amp_guard.diagnose.failure import BadTensor, Failure
 from amp_guard.hooks import compat, parallel
 from amp_guard.hooks.call_sites import Site
-from amp_guard.hooks.optimizers import parameters_of
+from amp_guard.hooks.optimizers import live_optimizers, parameters_of
 from amp_guard.measure import Scan
 from amp_guard.measure.gradients import Gradients, GradScan
 from amp_guard.measure.launch import NORMS
@@ -212,6 +210,5 @@ def _claimed(parameters: Iterable[Tensor], bad: set[int]) -> list[Tensor]:
     candidates = [parameter for parameter in parameters if id(parameter) in bad]
     if not candidates:
         return []
-    found = (item for item in gc.get_objects() if issubclass(type(item), Optimizer))
-    claimed = set(map(id, parameters_of(o for o in found if "param_groups" in vars(o))))
+    claimed = set(map(id, parameters_of(live_optimizers())))
     return [parameter for parameter in candidates if id(parameter) in claimed]

@@ -64,7 +64,7 @@ class UnreadWeights:
 
 def _check(entry: _Entry) -> UpdateCheck:
     weights = [weight for weight in map(compat.revive, entry.parameters) if weight is not None]
-    scan, ids = scan_plan("unread", weights).peaks(weights), list(map(id, weights))
+    scan, ids = scan_plan("unread", *map(id, weights[:1])).peaks(weights), list(map(id, weights))
     optimizer = entry.optimizer()
     check = UpdateCheck(entry.run, optimizer, ids, None, scan, entry.site, step=entry.last_step)
     check.late, check.unread_since, check.references = True, entry.first_step, entry.parameters

@@ -33,11 +33,10 @@ class BackwardHandlers:
         context: Context,
         judge: Judge,
         listeners: Listeners,
-        shielded: Callable[..., None],
         count_update_by_hand: Callable[[], None],
     ) -> None:
         self._listeners, self._count_update_by_hand = listeners, count_update_by_hand
-        self._context, self._judge, self._shielded = context, judge, shielded
+        self._context, self._judge = context, judge
 
     def scale(self, function: Any, args: Any, kwargs: Any) -> Finish:
         scaler, losses = args[0], tensors_in(args[1] if len(args) > 1 else kwargs)
@@ -91,8 +90,7 @@ class BackwardHandlers:
         context, step = self._context, self._context.step
         if not ok:
             return
-        if not step.end_backward():
-            step.take_sample(context.trainable())
+        step.end_backward(context.trainable)
         if context.has_listeners:
             self._listeners.call_awake(lambda each, view: each.after_backward(view))
         if step.restarts:
@@ -115,10 +113,10 @@ class BackwardHandlers:
 
         def scan(result: Any, ok: bool) -> None:
             context = self._context
-            if ok and context.covered and context.needs_gradient_peaks():
-                context.scan_gradients(parameters_of([optimizer]), False)
-            elif ok and context.covered:
+            if ok and context.covered:
                 context.step.gradients.note_unscaled(parameters_of([optimizer]))
+                if context.needs_gradient_peaks():
+                    context.scan_gradients([], False)
 
         return scan
 
@@ -135,8 +133,7 @@ class BackwardHandlers:
         is_first = context.step.backwards and not (gradients.scans or gradients.is_clipped)
         scan = None
         if is_first and args and type(args[0]) is list and not context.needs_gradient_peaks():
-            scan = partial(context.scan_gradients, args[0], True)
-            patches.thread.norm_reader = partial(self._shielded, scan)
+            patches.thread.norm_reader = scan = partial(context.scan_gradients, args[0], True)
         else:
             self._before_clipping(args, bound)
         if isinstance(bound, float) and bound != bound:

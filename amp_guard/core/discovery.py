@@ -12,8 +12,7 @@ from amp_guard.core.registry import record_of, run_of
 from amp_guard.core.run_state import RunState
 from amp_guard.core.step import Step
 from amp_guard.hooks import model_tree, parallel
-from amp_guard.hooks.live_objects import live
-from amp_guard.hooks.optimizers import parameters_of
+from amp_guard.hooks.optimizers import live_optimizers, parameters_of
 from amp_guard.measure.ranks import Ranks, has_peers
 from amp_guard.vocabulary.notices import warn_once
 
@@ -93,8 +92,7 @@ def has_optimizer(run: RunState, step: Step) -> bool:
         return bool(run.optimizers)
     calls = step.recording.calls
     used = {*map(id, step.parameters()), *(id(t) for call in calls for t, _ in call.inputs)}
-    built = (each for each in live(Optimizer) if "param_groups" in vars(each))
-    return not used.isdisjoint(map(id, parameters_of(built)))
+    return not used.isdisjoint(map(id, parameters_of(live_optimizers())))
 
 
 def is_joined(run: RunState, step: Step) -> bool:

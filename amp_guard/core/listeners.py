@@ -16,25 +16,30 @@ class Listeners:
 
     def __init__(self, kinds: Sequence[type[Listener]], view: StepView) -> None:
         self._kinds, self.view = kinds, view
+        self._of_run: list[Listener] = []
         self._on: Sequence[Listener] = ()
+        """The same, on a step that is checked."""
         self.awake: Sequence[Listener] = ()
         self.due = 0
         """The step at which to ask them again."""
 
-    def follow(self, context: Context) -> None:
-        """The options, the run or the step's number have changed."""
+    def use_run(self, context: Context) -> None:
+        """The options or the run have changed."""
         run, config = context.run, context.config
-        on = [run.listener(kind) for kind in self._kinds if kind.is_on(config)]
-        steps = [listener.next_step(run.step, config) for listener in on]
-        self.due = max(min(steps, default=NEVER), run.step + 1)
-        self._on = on if context.covered else ()
-        self.awake = [each for each, at in zip(self._on, steps, strict=False) if at <= run.step]
+        self._of_run = [run.listener(kind) for kind in self._kinds if kind.is_on(config)]
+
+    def follow_step_number(self, context: Context) -> None:
+        step = context.run.step
+        steps = [listener.next_step(step, context.config) for listener in self._of_run]
+        self.due = max(min(steps, default=NEVER), step + 1)
+        self._on = self._of_run if context.covered else ()
+        self.awake = [each for each, at in zip(self._on, steps, strict=False) if at <= step]
 
     def ask_again(self) -> None:
         self.due = 0
 
     def clear(self) -> None:
-        self._on = self.awake = ()
+        self._of_run, self._on, self.awake = [], (), ()
 
     def call_awake(self, call: Call) -> None:
         self._call(self.awake, call)

@@ -24,7 +24,7 @@ from amp_guard.core.listeners import Listeners
 from amp_guard.core.lost_device import LostDeviceReporter
 from amp_guard.core.observers import Observers
 from amp_guard.core.phase import Phase
-from amp_guard.core.registry import record_of, run_of
+from amp_guard.core.registry import forget_parameters, record_of, run_of
 from amp_guard.core.repairer import Repairer
 from amp_guard.core.router import Finish, Handler, Router
 from amp_guard.core.run_state import RunState
@@ -70,15 +70,10 @@ class Monitor:
         self.view = StepView(self._context, judge.report)
         self._listeners = Listeners(listeners, self.view)
         self._updates = updates = UpdateHandlers(
-            self._context,
-            judge,
-            self._listeners,
-            self._adopt,
-            self._open_step,
-            lambda: self._router.in_closure,
+            self._context, judge, self._listeners, self._adopt, self._open_step
         )
         self._backward = backward = BackwardHandlers(
-            self._context, judge, self._listeners, self.shielded, updates.count_update_by_hand
+            self._context, judge, self._listeners, updates.count_update_by_hand
         )
         self._redirecting: nn.Module | None = None
         """The wrapper through which Lightning is running a `training_step`."""
@@ -121,7 +116,7 @@ class Monitor:
         # On a device's backward thread, the step belongs to the guard that is waiting for it.
         in_backward = compat.current_node() is not None and patch_table.GUARD.users > 0
         phase = Phase.BACKWARD if in_backward else Phase.IDLE
-        self._router: Router = Router(self._modes, handlers, phase)
+        self._router = Router(self._modes, handlers, phase)
         self._lost_device = LostDeviceReporter(self._context)
         patch_table.attach(self._router)
 
@@ -197,8 +192,9 @@ class Monitor:
         """Of the model and the batch, now: this object waits for the garbage collector."""
         context, step = self._context, self._context.step
         self._listeners.call_awake(lambda each, view: each.before_exit(view))
-        self._recording.clear()
+        self._recording.close()
         self._judge.clear()
+        forget_parameters()
         context.batches.clear()
         context.deferred = DeferredReads()
         self._redirecting = context.observers = context.tracer = None
@@ -226,12 +222,13 @@ class Monitor:
             context.observers = None
         elif context.observers is None or not context.observers.serves(config, run, log):
             context.observers = Observers(config, run, self.blocks.model, log)
+        self._listeners.use_run(context)
         self._follow_step_number()
 
     def _follow_step_number(self) -> None:
         context, config, run = self._context, self._context.config, self._context.run
         context.covered = self._recorder.active = covered = config.covers(run.step)
-        self._listeners.follow(context)
+        self._listeners.follow_step_number(context)
         awake = self._listeners.awake
         context.has_listeners, context.reads_weights = bool(awake), any(map(_reads_weights, awake))
         self._recorder.record_integers(any(map(_records_integers, awake)))
@@ -317,7 +314,7 @@ class Monitor:
             )
             if step.models.get(model, -1) < trained:
                 if own.trains_in is own.run is context.run and not context.config.recover:
-                    step.add_model(model, trained)
+                    step.add_model(model, trained, sampled)
                 else:
                     self._adopt(model, trained)
             holds = model not in step.plans and context.covered and (with_grad or root.training)

@@ -42,6 +42,9 @@ TRANSITIONS: dict[Phase, dict[Event, Phase]] = {
 """In each phase, the phase that an event starts. Other events change nothing, such as the backward
 that a reentrant checkpoint runs inside another."""
 
+READ_NO_TENSOR = frozenset({Event.ZERO_GRAD, Event.OTHER})
+"""The events that can be followed even while a graph is being captured."""
+
 REPORTED = {phase: frozenset(events) for phase, events in TRANSITIONS.items()}
 """The events that the patches report in each phase."""
 # If an optimizer's `step` raises, only the next event shows that it is over.

@@ -91,6 +91,12 @@ def _forget(key: int, records: dict[int, Any], roots: set[int], reference: objec
     roots.discard(key)
 
 
+def forget_parameters() -> None:
+    """Call as a guard ends: `Module.to` cannot swap a parameter that has a weak reference."""
+    for record, _ in list(_records.values()):
+        record.sampled = type(None)
+
+
 def is_root(module: nn.Module) -> bool:
     """Return whether a call of it, from outside any model, is a call of a model."""
     if not model_tree.has_parameters(module):

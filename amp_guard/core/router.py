@@ -9,7 +9,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from amp_guard import measure
-from amp_guard.core.phase import REPORTED, REPORTED_IF_PROBING, TRANSITIONS, Phase
+from amp_guard.core.phase import READ_NO_TENSOR, REPORTED, REPORTED_IF_PROBING, TRANSITIONS, Phase
 from amp_guard.core.registry import ALWAYS_ROOTS, is_root
 from amp_guard.hooks import compat
 from amp_guard.hooks.hiding import hide_from_dynamo, uncompiled
@@ -26,7 +26,8 @@ Handler = Callable[[Any, Any, Any], Finish | None]
 Token = tuple[Finish | None, Phase | None, int | None]
 """What to call at the end, the phase to go back to, and the recorder's place on torch's stack."""
 
-_MODULE, _OPTIMIZER_STEP, _UPDATING = Event.MODULE, Event.OPTIMIZER_STEP, Phase.UPDATING
+_MODULE, _OPTIMIZER_STEP, _SCALER_STEP = Event.MODULE, Event.OPTIMIZER_STEP, Event.SCALER_STEP
+_UPDATING = Phase.UPDATING
 _mode_depth, _pop_mode = compat.function_depth, compat.pop_function_mode
 _push_mode = compat.push_function_mode
 
@@ -53,10 +54,6 @@ class Router:
         self._step_token: Token | None = None
         """None while the optimizer is in its closure."""
 
-    @property
-    def in_closure(self) -> bool:
-        return self._step_frame is not None and self._step_token is None
-
     def report_inner_modules(self, wanted: bool) -> None:
         self._reported = REPORTED_IF_PROBING if wanted else REPORTED
         thread.reported = self._reported[self.phase]
@@ -68,7 +65,8 @@ class Router:
     @uncompiled
     def shielded(self, function: Callable[..., Any], *args: Any) -> None:
         """Run a handler for something that starts no phase."""
-        above, was_busy, self.is_busy = self._modes.pause(), self.is_busy, True
+        above = self._modes.pause() if _mode_depth() else None
+        was_busy, self.is_busy = self.is_busy, True
         try:
             function(*args)
         except Exception as error:
@@ -76,7 +74,8 @@ class Router:
                 raise
         finally:
             self.is_busy = was_busy
-            self._modes.resume(above)
+            if above is not None:
+                self._modes.resume(above)
 
     @uncompiled
     def begin(self, event: Event, function: Any, args: Any, kwargs: Any) -> Token | None:
@@ -99,10 +98,11 @@ class Router:
                 return (finish, None, None) if finish else None
             if phase is None:
                 return None
-            if compat.is_capturing():
+            if event not in READ_NO_TENSOR and compat.is_capturing():
                 _say_what_is_captured()
                 return None
-            handler = self._handlers[event]
+            # A scaler's step inside an optimizer's closure is a part of that optimizer's step.
+            handler = None if self._step_frame and event is _SCALER_STEP else self._handlers[event]
             token = handler(function, args, kwargs) if handler else None, outer, above
             self.phase, thread.reported = phase, self._reported[phase]
             return token

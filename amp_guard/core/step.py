@@ -2,9 +2,9 @@
 
 import enum
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
 from operator import attrgetter
-from typing import Any
+from typing import Any, TypeGuard
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -75,6 +75,8 @@ class Step:
     """The earliest is last."""
     _unrecorded: list[compat.TensorRef] | None = None
     """Results with a graph, from before the recording was given up."""
+    _likely: Tensor | None = None
+    """A parameter that is likely to get a gradient. It spares a walk through the models."""
     _sample: tuple[Any, ...] | None = None
     """One parameter as the last backward left it, with its version and its gradient's. It shows
     what has happened out of sight."""
@@ -132,8 +134,13 @@ class Step:
     def forget_last_update(self) -> None:
         self.last_update = None
 
-    def add_model(self, model: nn.Module | None, trained: bool) -> None:
+    def add_model(
+        self, model: nn.Module | None, trained: bool, sampled: Tensor | None = None
+    ) -> None:
+        """`sampled` is a parameter of the model that had a gradient on an earlier step."""
         self.trained |= trained
+        if trained and self._likely is None:
+            self._likely = sampled
         if model is not None:
             self.models[model] = trained or self.models.get(model, False)
 
@@ -250,31 +257,21 @@ class Step:
         ran = any(call.modes.grad and not call.survived for call in recording.models)
         return ran and any(parameter.grad is not None for parameter in parameters)
 
-    def end_backward(self) -> bool:
-        """Return whether a parameter of the step's models has a gradient."""
-        self.zeroed, self._sample = False, None
-        for model in filter(self.models.get, self.models):
-            # The parameter that had one last time spares a walk through the model.
-            record = record_of(model)
-            if self.take_sample([record.sampled()]) is not None:
-                return True
-            for part in model_tree.walk(model):
-                if (found := self.take_sample(model_tree.own_parameters(part))) is not None:
-                    record.sampled = compat.TensorRef(found)
-                    return True
-        return False
+    def end_backward(self, trainable: Callable[[], list[Tensor]]) -> None:
+        """Note one parameter that has a gradient, unless ZeRO takes that away."""
+        self.zeroed, self._sample, parameter = False, None, self._likely
+        if parameter is None or parameter.grad is None:
+            parameter = self._find_with_gradient(trainable)
+        if parameter is not None and zero.MARKS.isdisjoint(vars(parameter)):
+            self._sample = parameter, *map(compat.strict_version, (parameter, parameter.grad))
 
-    def take_sample(self, candidates: Iterable[Tensor | None]) -> Tensor | None:
-        """Return the first that has a gradient, and note it unless ZeRO takes that away."""
-        for parameter in candidates:
-            if parameter is not None and parameter.is_leaf and parameter.grad is not None:
-                if zero.MARKS.isdisjoint(vars(parameter)):
-                    self._sample = (
-                        parameter,
-                        *map(compat.strict_version, (parameter, parameter.grad)),
-                    )
-                return parameter
-        return None
+    def _find_with_gradient(self, trainable: Callable[[], list[Tensor]]) -> Tensor | None:
+        for model in filter(self.models.get, self.models):
+            for part in model_tree.walk(model):
+                for parameter in filter(_has_gradient, model_tree.own_parameters(part)):
+                    record_of(model).sampled = compat.TensorRef(parameter)
+                    return parameter
+        return next(filter(_has_gradient, trainable()), None)
 
     def start_over(self, run: RunState) -> None:
         """The loop has thrown its gradients away."""
@@ -405,6 +402,10 @@ class Step:
             loss = (loss or 0.0) + check.scan.value
         peaks = self.grad_peak, self.probes.largest, None
         return number, loss, self.loss_scale, self.grad_norm, *peaks, bool(self.outcome)
+
+
+def _has_gradient(parameter: Tensor | None) -> TypeGuard[Tensor]:
+    return parameter is not None and parameter.is_leaf and parameter.grad is not None
 
 
 def _scale(loss: Tensor, scale: Tensor) -> Tensor:

@@ -31,10 +31,9 @@ class UpdateHandlers:
         listeners: Listeners,
         adopt: Callable[[nn.Module | Optimizer, bool], None],
         open_step: Callable[[Step, bool], None],
-        in_closure: Callable[[], bool],
     ) -> None:
         self._context, self._judge, self._listeners = context, judge, listeners
-        self._adopt, self._open_step, self._in_closure = adopt, open_step, in_closure
+        self._adopt, self._open_step = adopt, open_step
         self._update: Update | None = None
 
     def close(self) -> None:
@@ -42,30 +41,26 @@ class UpdateHandlers:
         if update is not None:
             update.close()
 
-    def scaler_step(self, function: Any, args: Any, kwargs: Any) -> Finish | None:
-        if self._in_closure():
-            return None
+    def scaler_step(self, function: Any, args: Any, kwargs: Any) -> Finish:
         scaler, optimizer = args[0], args[1] if len(args) > 1 else kwargs["optimizer"]
-        update, context = self._begin_update(Update(optimizer)), self._context
-        if context.covered and (scale := compat.loss_scale(scaler)) is not None:
-            context.step.note_scaling(scale, [], [])
-        self._judge_update(
-            update, Scaling(compat.found_inf(scaler, optimizer), context.config.min_scale)
-        )
+        self._judge_update(Update(optimizer), scaler)
         return self._end_update
 
     def optimizer_step(self, optimizer: Optimizer, has_closure: bool, _: None) -> Finish:
-        update = self._begin_update(Update(optimizer))
-        if not has_closure:
-            self._judge_update(update, None)
-            if self._context.step.outcome:
+        context = self._context
+        self._update = update = Update(optimizer)
+        if has_closure:
+            self._enter_run(update)
+            if context.may_skip or context.config.watch:
+                update.skip_if_dropped(optimizer, context.step)
+        else:
+            self._judge_update(update)
+            if context.step.outcome:
                 self.inner_step(optimizer)
-        elif self._context.may_skip or self._context.config.watch:
-            update.skip_if_dropped(optimizer, self._context.step)
         return self._end_update
 
     def zero_step(self, function: Any, args: Any, kwargs: Any) -> Finish:
-        self._judge_update(self._begin_update(ZeroUpdate(args[0])), None)
+        self._judge_update(ZeroUpdate(args[0]))
         return self._end_update
 
     def inner_step(self, optimizer: Optimizer, *call: Any) -> None:
@@ -83,23 +78,30 @@ class UpdateHandlers:
 
     def closure_return(self, *call: Any) -> Finish:
         if self._update is not None:
-            self._judge_update(self._update, None)
+            self._judge_update(self._update)
             if self._context.step.dropped:
                 self._update.hide_gradients(self._update.optimizer)
         return self._end_update
 
-    def _begin_update(self, update: Update) -> Update:
-        context, step, self._update = self._context, self._context.step, update
-        if not (step.trained and step.backwards and update.record.run is context.run):
-            self._adopt(update.optimizer, True)
-            context.blocks.note_training()
-        if context.run.drop_next_update and context.run.take_drop():
-            step.drop()
-        return update
+    def _enter_run(self, update: Update) -> None:
+        """Make the optimizer's run the present one, with any drop that an earlier block left."""
+        context = self._context
+        self._adopt(update.optimizer, True)
+        context.blocks.note_training()
+        if context.run.take_drop():
+            context.step.drop()
 
-    def _judge_update(self, update: Update, scaling: Scaling | None) -> None:
+    def _judge_update(self, update: Update, scaler: Any = None) -> None:
         """Judge all that can be while the weights are still good."""
-        context, judge, step = self._context, self._judge, self._context.step
+        context, judge, step, self._update = self._context, self._judge, self._context.step, update
+        is_usual = step.trained and step.backwards and update.record.run is context.run
+        if not is_usual or context.run.drop_next_update:
+            self._enter_run(update)
+        scaling = None
+        if scaler is not None:
+            if context.covered and (scale := compat.loss_scale(scaler)) is not None:
+                step.note_scaling(scale, [], [])
+            scaling = Scaling(compat.found_inf(scaler, update.optimizer), context.config.min_scale)
         is_new = update.record.has_stepped_in is not context.run
         if is_new or step.last_update or step.incident or update.shares_step:
             update.join(context)

@@ -66,11 +66,12 @@ script_as_builtin = optional(
 )
 
 
-def profiler_ops() -> list[Any]:
-    """Return the ops with which `record_function` begins and ends a range."""
+def profiler_ops() -> dict[int, Callable[..., Any]]:
+    """Return the C function of each op that `record_function` calls, by the op's id."""
     enter = getattr(torch.ops.profiler, "_record_function_enter_new", None)
     leave = getattr(torch.ops.profiler, "_record_function_exit", None)
-    return [enter, getattr(leave, "_RecordFunction", None)]
+    ops = filter(None, (enter, getattr(leave, "_RecordFunction", None)))
+    return {id(op): getattr(op, "_op", op) for op in ops}
 
 
 def in_autocast_region() -> bool:

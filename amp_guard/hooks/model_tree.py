@@ -1,7 +1,6 @@
 """Which module is the user's model, and what its parts are called."""
 
 import functools
-import gc
 import sys
 import weakref
 from collections.abc import Iterable, Iterator
@@ -14,6 +13,7 @@ import torch
 from torch import nn
 
 from amp_guard.hooks import compat, patches
+from amp_guard.hooks.live_objects import live
 
 Table = dict[str, Any]
 """A module's `_buffers` or `_parameters`. TorchScript's have only some of a dict's methods."""
@@ -253,15 +253,10 @@ def calling_model(root: nn.Module) -> nn.Module:
 
 def owner_of(parameter: torch.Tensor) -> nn.Module | None:
     """The model that holds `parameter`. Slow: it asks the garbage collector."""
-    for module in _every_module():
+    for module in live(nn.Module):
         if any(own is parameter for own in vars(module).get("_parameters", {}).values()):
             return outermost(module)
     return None
-
-
-def _every_module() -> list[nn.Module]:
-    # Not isinstance: it would wake up lazy proxies by asking for their `__class__`.
-    return [found for found in gc.get_objects() if issubclass(type(found), nn.Module)]
 
 
 def outermost(module: nn.Module) -> nn.Module:
@@ -270,7 +265,7 @@ def outermost(module: nn.Module) -> nn.Module:
     A loop may call `model.encoder(x)` and `model.head(h)`, and never show us `model`.
     """
     parents: dict[int, list[nn.Module]] = {}
-    for parent in _every_module():
+    for parent in live(nn.Module):
         for child in vars(parent).get("_modules", {}).values():
             parents.setdefault(id(child), []).append(parent)
     above = [module]

@@ -13,7 +13,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from types import FrameType, FunctionType
+from types import FrameType, FunctionType, MethodType
 from typing import Any, Protocol
 
 import torch
@@ -70,6 +70,7 @@ class Listener(Protocol):
     def end(self, token: Any, result: Any, ok: bool) -> None: ...
     def step_begins(self, optimizer: Optimizer, call: Arguments, frame: FrameType) -> Any: ...
     def step_ends(self, frame: FrameType) -> None: ...
+    def shielded(self, function: Callable[..., Any], *args: Any) -> None: ...
 
 
 class Replayer(Protocol):
@@ -109,11 +110,13 @@ def reporting_modules(wrapper: Wrapper) -> Any:
 def _call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if is_dynamo_compiling():
         return _module_call.original(module, *args, **kwargs)
+    # This runs for every module of a model, so it does what torch's `__call__` does, in its place.
+    if _module_call.original is _TORCH_CALL and module._compiled_call_impl is None:
+        call = module._call_impl
+    else:
+        call = MethodType(_module_call.original, module)
     if _MODULE not in thread.reported:
-        # This runs for every module of a model. It does what torch's `__call__` does, in its place.
-        if _module_call.original is _TORCH_CALL and module._compiled_call_impl is None:
-            return module._call_impl(*args, **kwargs)
-        return _module_call.original(module, *args, **kwargs)
+        return call(*args, **kwargs)
     if thread.replaying:
         if isinstance(module, nn.parallel.DistributedDataParallel):
             # The wrapper would wait for ranks that are not replaying.
@@ -123,14 +126,14 @@ def _call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if isinstance(module, tuple(zero.engine_classes())):
             return module.module(*args, **kwargs)  # type: ignore[operator]
         thread.replaying.before_module(module)
-        result = _module_call.original(module, *args, **kwargs)
+        result = call(*args, **kwargs)
         thread.replaying.after_module(module, result)
         return result
     listener = thread.listener
     if listener is None or (token := listener.begin(_MODULE, module, args, kwargs)) is None:
-        return _module_call.original(module, *args, **kwargs)
+        return call(*args, **kwargs)
     try:
-        result = _module_call.original(module, *args, **kwargs)
+        result = call(*args, **kwargs)
     except BaseException:
         listener.end(token, None, False)
         raise
@@ -210,10 +213,10 @@ def sharing_norms(patch: Wrapper) -> Any:
 
     @functools.wraps(patch.original, updated=())
     def get_total_norm(*args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or (reader := thread.norm_reader) is None:
+        if is_dynamo_compiling() or thread.norm_reader is None or thread.listener is None:
             return report(*args, **kwargs)
         total, norms = clip_norms.total_norm(patch.original, args, kwargs)
-        reader(norms)
+        thread.listener.shielded(thread.norm_reader, norms)
         return total
 
     return get_total_norm

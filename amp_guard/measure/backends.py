@@ -110,34 +110,27 @@ def _syncs_allowed(device: torch.device) -> Iterator[None]:
 
 def run(job: Job, batch: Batch, previous: Batch | None = None) -> Segment:
     """Scan plain strided tensors that are all on one device."""
-    if deferring_on_cpu or not batch.tensors[0].is_cpu:
-        with hidden():
-            return _run_deferred(job, batch, previous)
-    segment = _run_on("cpu", job, batch, previous)
-    if type(segment.rows) is not np.ndarray:
-        with hidden():
-            segment.rows = np.asarray(segment.rows)
-    return segment
-
-
-def _run_deferred(job: Job, batch: Batch, previous: Batch | None) -> Segment:
     device = batch.tensors[0].device
-    device_type = device.type
-    unproven = device_type in _CHECKED_TYPES and device not in trusted
-    if unproven and kernels_for(device_type) and not capturing():
-        unproven = check_kernels(device) is not None
-    if unproven:
-        segment = Segment(*reference.scan(job, batch, previous))
-    else:
-        segment = _run_on(device_type, job, batch, previous)
-    if type(segment.rows) is np.ndarray:
-        segment.rows = torch.from_numpy(segment.rows)
+    if device.type == "cpu" and not deferring_on_cpu:
+        segment = _run_on("cpu", job, batch, previous)
+        if type(segment.rows) is not np.ndarray:
+            with hidden():
+                segment.rows = np.asarray(segment.rows)
+        return segment
+    with hidden():
+        unproven = device.type in _CHECKED_TYPES and device not in trusted
+        if unproven and kernels_for(device.type) and not capturing():
+            unproven = check_kernels(device) is not None
+        segment = _run_on(None if unproven else device.type, job, batch, previous)
+        if type(segment.rows) is np.ndarray:
+            segment.rows = torch.from_numpy(segment.rows)
     segment.stream = current_stream(device)
     return segment
 
 
-def _run_on(device_type: str, job: Job, batch: Batch, previous: Batch | None) -> Segment:
-    if kernels := kernels_for(device_type):
+def _run_on(device_type: str | None, job: Job, batch: Batch, previous: Batch | None) -> Segment:
+    """Use the kernels of this type of device, or plain torch for None."""
+    if device_type and (kernels := loaded.get(device_type) or kernels_for(device_type)):
         try:
             rows, owners = kernels.scan(job, batch, previous)
             return Segment(rows, None, owners) if type(owners) is Pieces else Segment(rows, owners)

@@ -49,7 +49,7 @@ class GradScan:
         if scan is None and job is STATS:
             scan = measure.scan_stats(gradients)
         elif scan is None:
-            scan = scan_plan(job.kind, self.asked).peaks(gradients, job)
+            scan = scan_plan(job.kind, *map(id, parameters[:1])).peaks(gradients, job)
         self.scan = scan
 
     @classmethod
@@ -120,7 +120,8 @@ class Gradients:
             self._exposures = exposures
         self.needs_rescan |= exposures != self._exposures
         for done in self.scans:
-            if done.is_of(parameters) and not self.edited:
+            if (done.asked is parameters or done.is_of(parameters)) and not self.edited:
+                done.asked = parameters  # The next to ask with this list need not compare it.
                 return None
             scanned = map(set(map(id, done.parameters)).__contains__, map(id, parameters))
             parameters = list(compress(parameters, map(not_, scanned)))

@@ -1,8 +1,7 @@
 """Scans of a list that comes back on every step, without building its table again."""
 
 import functools
-import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from operator import attrgetter
 from typing import Any
 
@@ -56,13 +55,9 @@ class ScanPlan:
         return self.peaks(tensors, NORMS)
 
 
-def scan_plan(purpose: Hashable, tensors: Sequence[Tensor] = ()) -> ScanPlan:
-    """Return the plan for lists that begin as this one does. A wrong one is only built again."""
-    return _scan_plan(purpose, id(tensors[0]) if tensors else 0, threading.get_ident())
-
-
 @functools.lru_cache(maxsize=64)
-def _scan_plan(*key: Hashable) -> ScanPlan:
+def scan_plan(purpose: Hashable, first: int = 0) -> ScanPlan:
+    """Return the plan for lists whose first tensor has this id. A wrong one is only built again."""
     return ScanPlan()
 
 

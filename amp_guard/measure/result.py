@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -187,7 +187,7 @@ class HostScan(Scan):
 @uncompiled
 def read_back(scans: Iterable[Scan]) -> None:
     """Make every scan ready, with one transfer for each device that holds results."""
-    waiting = []
+    waiting: list[Any] = []
     for scan in scans:
         for segment in scan.segments:
             if type(segment.rows) is not np.ndarray:
@@ -196,7 +196,7 @@ def read_back(scans: Iterable[Scan]) -> None:
         with hidden():
             by_device: dict[torch.device, list[Segment]] = {}
             for segment in waiting:
-                by_device.setdefault(cast("torch.Tensor", segment.rows).device, []).append(segment)
+                by_device.setdefault(segment.rows.device, []).append(segment)
             for device, segments in by_device.items():
                 _transfer(device, segments)
 

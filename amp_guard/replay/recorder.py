@@ -45,7 +45,7 @@ _UPDATES_STATISTICS = re.compile("(batch|instance)_norm")
 _OVERWRITES = frozenset({"copy_", "__setitem__", "fill_", "zero_", "normal_", "uniform_"})
 _ALLOCATIONS = frozenset({"empty", "empty_like", "empty_strided", "new_empty"})
 # Each optimizer step calls these two, and to hash an op is slow.
-_PROFILER_OPS = frozenset(map(id, compat.profiler_ops()))
+_PROFILER_OPS = compat.profiler_ops()
 _LARGEST_SAVED = 2**22
 _LARGEST_SAVED_PARAMETER = 2**14
 
@@ -114,8 +114,10 @@ class Recorder(TorchFunctionMode):
         kwargs = kwargs or {}
         if is_dynamo_compiling():
             return func(*args, **kwargs)
+        if id(func) in _PROFILER_OPS:
+            return _PROFILER_OPS[id(func)](*args, **kwargs)
         try:
-            traits = None if id(func) in _PROFILER_OPS else _traits(func)
+            traits = _traits(func)
         except TypeError:
             traits = None
         if traits is None or not self.active or patches.thread.listener is None:

@@ -45,6 +45,8 @@ _ACCELERATOR = torch.accelerator.current_accelerator()
 """The one that torch was built for. Asking for it starts no driver."""
 _AUTOCAST_DEVICES = ("cpu",) if _ACCELERATOR is None else ("cpu", _ACCELERATOR.type)
 _ALIASES = frozenset({"data", "detach"})
+_DROPPED = {"dropped": True}
+"""All that a dropped call keeps: a `Slot` may outlive it, and must not keep the batch alive."""
 
 Use = Literal["tested", "exported", "validated"]
 """The attributes of a `RecordedCall` that say how the loop has looked at its result."""
@@ -267,7 +269,21 @@ class Recording:
             call.load = self._preparing
         if self._prefetched:
             self.calls[:0], self._prefetched = self._prefetched, []
-        given, count = self._refer(call, [*args, *kwargs.values()]), len(args)
+        given, count = [*args, *kwargs.values()], len(args)
+        for place, value in enumerate(given):
+            if type(value) in ATOMS:
+                continue
+            if (made := self._made.get(id(value))) is not None and made[0]() is value:
+                given[place] = made[1]
+                call.parents.append(made[1].call)
+            elif isinstance(value, Tensor):
+                given[place] = self._refer(call, value)
+            else:
+                given[place] = map_tensors(functools.partial(self._refer, call), value)
+        for parent in call.parents:
+            call.from_model |= parent.from_model
+            if parent.gradient_of is not None:
+                call.gradient_of = parent.gradient_of
         call.arguments = (
             given[:count],
             dict(zip(kwargs, given[count:], strict=True)) if kwargs else {},
@@ -309,7 +325,7 @@ class Recording:
             if is_generator(value):
                 generators.append(value)
             elif is_object(value) and not tensors_in(value, REFERENCES):
-                keep = functools.partial(self._refer_to, call) if call.modes.grad else PastTensor
+                keep = functools.partial(self._refer, call) if call.modes.grad else PastTensor
                 call.objects = {**(call.objects or {}), id(value): ObjectState.of(value, keep)}
         if state is None:
             call.random = RandomState.capture(*generators)
@@ -544,9 +560,15 @@ class Recording:
             self._prefetched, self.calls = self.calls, []
             return
         self._remember(self.calls)
-        _release(self.calls)
+        for call in self.calls:
+            call.__dict__ = _DROPPED.copy()
         self.calls = []
         self._reset()
+
+    def close(self) -> None:
+        """Let go of every tensor, and of the weak references that `Module.to` would trip over."""
+        self.forget_loads()
+        self.history.known.clear()
 
     def give_up(self) -> None:
         self.forget_loads()
@@ -572,7 +594,7 @@ class Recording:
         self._prefetches = bool(found)
 
         def cut(call: RecordedCall, slot: Slot) -> Reference:
-            return slot if slot.call in found else self._hold(call, alive[slot])
+            return slot if slot.call in found else self._refer(call, alive[slot], as_input=True)
 
         for call in found:
             if not found.issuperset(call.parents):
@@ -647,7 +669,7 @@ class Recording:
             held[1] -= 1
             if not held[1]:
                 self.held_bytes -= self._held.pop(storage)[0]
-        _release([call])
+        call.__dict__ = _DROPPED.copy()
 
     def _forget_dropped(self) -> None:
         """What those calls made now counts as coming from outside."""
@@ -663,35 +685,16 @@ class Recording:
         for key in [key for key, old in self.saved.items() if old.call.dropped]:
             self.held_bytes -= self.saved.pop(key).values.nbytes
 
-    def _refer_to(self, call: RecordedCall, tensor: Tensor) -> Reference:
-        return self._refer(call, [tensor])[0]
-
-    def _refer(self, call: RecordedCall, values: list[Any]) -> list[Any]:
-        """Put references in place of the tensors in `values`, and link `call` to their makers."""
-        for place, value in enumerate(values):
-            if type(value) in ATOMS:
-                continue
-            made = self._made.get(id(value))
-            if made is not None and made[0]() is value:
-                value = made[1]
-            elif not isinstance(value, Tensor):
-                values[place] = map_tensors(functools.partial(self._refer_to, call), value)
-                continue
-            elif self.functions or self.gradients:
-                value = self.reference(value)
-            if type(value) is Slot:
-                call.parents.append(parent := value.call)
-                call.from_model |= parent.from_model
-                if parent.gradient_of is not None:
-                    call.gradient_of = parent.gradient_of
-            elif type(value) is GradientOf:
-                call.gradient_of = value.parameter
-            else:
-                value = self._hold(call, value)
-            values[place] = value
-        return values
-
-    def _hold(self, call: RecordedCall, tensor: Tensor) -> Tensor | WeakInput:
+    def _refer(self, call: RecordedCall, tensor: Tensor, as_input: bool = False) -> Reference:
+        """Return how `call` refers to the tensor. One that no call has made is held as an input."""
+        if not as_input and (id(tensor) in self._made or self.functions or self.gradients):
+            reference = self.reference(tensor)
+            if type(reference) is Slot:
+                call.parents.append(reference.call)
+            elif type(reference) is GradientOf:
+                call.gradient_of = reference.parameter
+            if reference is not tensor:
+                return reference
         try:
             memory, version = tensor.untyped_storage(), compat.strict_version(tensor)
             storage, size = memory.data_ptr() or id(tensor), memory.nbytes()
@@ -747,10 +750,3 @@ def from_models(calls: list[RecordedCall]) -> dict[RecordedCall, None]:
         if call.is_model or not found.keys().isdisjoint(call.parents):
             found[call] = None
     return found
-
-
-def _release(calls: list[RecordedCall]) -> None:
-    """A `Slot` may outlive the recording, and must not keep the model or the batch alive."""
-    for call in calls:
-        vars(call).clear()
-        call.dropped = True

@@ -27,7 +27,7 @@ def host_state() -> tuple[Any, Any]:
 
 def has_drawn_on_host(before: tuple[Any, Any]) -> bool:
     python, numpy = host_state()
-    return python != before[0] or state_bytes(numpy) != state_bytes(before[1])
+    return python != before[0] or pickle.dumps(numpy) != pickle.dumps(before[1])
 
 
 def state_bytes(state: Any) -> bytes:
