@@ -200,7 +200,10 @@ def body_of(module: Any, name: str) -> tuple[Any, str]:
 
 
 class TensorRef(weakref.ref[torch.Tensor]):
-    """The only kind of weak reference that the guard may hold to a user's tensor."""
+    """The only kind of weak reference that the guard may hold to a user's tensor.
+
+    One to a parameter or a buffer must not outlive the guard: `lasting_refs.py` has one that can.
+    """
 
     __slots__ = ()
 
@@ -263,7 +266,7 @@ strict_version = attrgetter("_version")
 """`version` with no Python call. It raises RuntimeError for an inference tensor."""
 
 
-def revive(reference: weakref.ref[torch.Tensor]) -> torch.Tensor | None:
+def revive(reference: Callable[[], torch.Tensor | None]) -> torch.Tensor | None:
     """The tensor, safe to keep. In older torch, one that only C++ holds could die in our hands."""
     tensor = reference()
     if tensor is not None and hasattr(tensor, "_fix_weakref"):

@@ -17,7 +17,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 from torch.utils import checkpoint
 
-from amp_guard.hooks import compat, loaders, patches, unseen, zero
+from amp_guard.hooks import compat, lasting_refs, loaders, patches, unseen, zero
 from amp_guard.hooks.installer import Installer, Patch, Place, Wrapper
 from amp_guard.hooks.patches import Event, reporting
 
@@ -225,3 +225,4 @@ def detach() -> None:
             loaders.forget()
             for table in compat.global_hooks():
                 table.pop(_HOOK_KEY, None)
+            lasting_refs.release_members()

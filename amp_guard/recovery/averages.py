@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from amp_guard import measure
 from amp_guard.core.view import StepView
 from amp_guard.hooks import compat
+from amp_guard.hooks.lasting_refs import LastingRef, lasting_ref
 from amp_guard.hooks.live_objects import live
 from amp_guard.state.tensors import is_copyable
 from amp_guard.vocabulary.numbers import listed
@@ -26,7 +27,7 @@ class Averages:
     def __init__(self) -> None:
         self._first: WeakKeyDictionary[object, int] = WeakKeyDictionary()
         """The step of each storage's first write. `state_dict()` makes new tensors each time."""
-        self._parameters: list[compat.TensorRef] = []
+        self._parameters: list[LastingRef] = []
         self._others: WeakKeyDictionary[object, tuple[int, ...]] = WeakKeyDictionary()
         """These two have had their second write. The others come with their shapes."""
 
@@ -35,7 +36,7 @@ class Averages:
         if storage is None or self._first.setdefault(storage, step) in (step, _FOUND):
             return
         if isinstance(tensor, nn.Parameter):
-            self._parameters.append(compat.TensorRef(tensor))
+            self._parameters.append(lasting_ref(tensor))
         elif tensor.is_floating_point():
             self._others[storage] = tuple(tensor.shape)
         self._first[storage] = _FOUND

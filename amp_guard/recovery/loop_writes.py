@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from amp_guard import measure
 from amp_guard.hooks import call_sites, compat
+from amp_guard.hooks.lasting_refs import LastingRef, lasting_ref
 from amp_guard.hooks.model_tree import buffer_table, walk
 from amp_guard.spikes.state_log import are_meant
 from amp_guard.state.snapshot import Snapshot
@@ -23,7 +24,7 @@ class LoopWrites:
     def __init__(self) -> None:
         self._streaks: dict[Hashable, tuple[int, int]] = {}
         """The step of each tensor's last write, and how many came in a row."""
-        self._lines: dict[Hashable, list[compat.TensorRef]] = defaultdict(list)
+        self._lines: dict[Hashable, list[LastingRef]] = defaultdict(list)
         """The weights that each line has written."""
         self._has_loaded = False
         self._buffers: WeakKeyDictionary[nn.Module, dict[str, object]] = WeakKeyDictionary()
@@ -35,7 +36,7 @@ class LoopWrites:
         """The loop is about to write a weight that an optimizer trains."""
         if not self._is_routine(id(weight), step):
             frame = call_sites.user_frame(call_sites.here())
-            self._lines[frame and (frame.file, frame.line)].append(compat.TensorRef(weight))
+            self._lines[frame and (frame.file, frame.line)].append(lasting_ref(weight))
 
     def note_load(self, owner: object, step: int) -> None:
         self._has_loaded |= not self._is_routine(id(owner), step)

@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 from torch import Tensor
 
 from amp_guard.hooks import compat
+from amp_guard.hooks.lasting_refs import LastingRef, lasting_ref
 from amp_guard.hooks.optimizers import optimizers_in, parameters_of
 
 _requires_grad = attrgetter("requires_grad")
@@ -18,7 +19,7 @@ class Trained:
     """Knows a run's weights and optimizers, and keeps none of them alive."""
 
     def __init__(self) -> None:
-        self._weights: dict[int, compat.TensorRef] = {}
+        self._weights: dict[int, LastingRef] = {}
         self._masks: WeakKeyDictionary[Any, bytes] = WeakKeyDictionary()
         """Which of each optimizer's parameters required a gradient at its last step."""
         self.optimizers: WeakKeyDictionary[Any, set[str]] = WeakKeyDictionary()
@@ -35,7 +36,7 @@ class Trained:
     def add(self, weights: Iterable[Tensor]) -> list[Tensor]:
         """Return those that are new."""
         new = {id(weight): weight for weight in weights if not self.has(weight, followers=True)}
-        self._weights |= {key: compat.TensorRef(weight) for key, weight in new.items()}
+        self._weights |= {key: lasting_ref(weight) for key, weight in new.items()}
         return list(new.values())
 
     def before_update(self, optimizer: Any, parameters: list[Tensor]) -> list[Tensor] | None:

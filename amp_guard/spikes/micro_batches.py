@@ -15,6 +15,7 @@ from amp_guard import measure
 from amp_guard.core.view import StepView
 from amp_guard.experiments import ReplayError
 from amp_guard.hooks import compat
+from amp_guard.hooks.lasting_refs import lasting_ref
 from amp_guard.replay.arguments import ObjectState, is_object
 from amp_guard.replay.inputs import as_given
 from amp_guard.replay.recording import GradientOf, RecordedCall, Recording, Slot, WeakInput
@@ -144,7 +145,7 @@ class Probe:
         if not isinstance(each, Tensor):
             return _weakly(each)
         if isinstance(each, nn.Parameter):
-            return _Held(functools.partial(compat.revive, compat.TensorRef(each)))
+            return _Held(functools.partial(compat.revive, lasting_ref(each)))
         values = as_given(recording, each).detach()
         if values.numel() * values.element_size() <= _LARGEST_COPY or not is_copyable(values):
             self.storages[id(values := values.clone())] = values.numel() * values.element_size()

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from amp_guard import measure
 from amp_guard.hooks import compat
+from amp_guard.hooks.lasting_refs import LastingRef, lasting_ref
 from amp_guard.hooks.model_tree import buffer_table, walk
 from amp_guard.state.host_copy import HostCopier, Pair, host_buffer
 from amp_guard.state.tensors import is_copyable, overwrite
@@ -60,7 +61,7 @@ class Snapshot:
         self._host: dict[Hashable, list[Tensor]] = {}
         self._spare: dict[Hashable, list[Tensor]] = {}
         self._pairs: list[Pair] = []
-        self._weights: dict[int, tuple[compat.TensorRef, _Saved]] = {}
+        self._weights: dict[int, tuple[LastingRef, _Saved]] = {}
         self._buffers: weakref.WeakKeyDictionary[nn.Module, dict[str, _Saved]]
         self._buffers = weakref.WeakKeyDictionary()
         self._optimizers: weakref.WeakKeyDictionary[Any, tuple[dict[Any, Any], list[Any]]]
@@ -88,7 +89,7 @@ class Snapshot:
         # The next forward pass writes buffers, so those cannot be copied beside it.
         self._copier.copy(self._take_pairs())
         for weight in weights:
-            self._weights[id(weight)] = compat.TensorRef(weight), self._save(weight, id(weight))
+            self._weights[id(weight)] = lasting_ref(weight), self._save(weight, id(weight))
         for optimizer in trained.optimizers:
             self._add_state(optimizer, weights)
         self._copier.start(self._take_pairs())

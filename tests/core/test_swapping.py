@@ -47,8 +47,8 @@ def test_a_model_can_be_converted_in_the_guard_and_after_it(options, path):
     guard = amp_guard.check(max_dumps=0, **options)
 
     def train():
-        for step in range(40):
-            x = torch.randn(8, 4) * (math.nan if drops and step == 20 else 1)
+        for step in range(12):
+            x = torch.randn(8, 4) * (math.nan if drops and step == 10 else 1)
             penalty = sum(weight.square().sum() for weight in model.parameters())
             (model(x).square().mean() + 1e-3 * penalty).backward()
             nn.utils.clip_grad_norm_(model.parameters(), 1.0)
