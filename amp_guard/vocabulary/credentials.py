@@ -34,9 +34,7 @@ _NAMED_IN_ARGUMENT = re.compile(
 
 def hide_credentials(text: str) -> str:
     """Return prose or source with stars in their place, and the same length."""
-    for start, end in _spans(text, _NAMED_IN_TEXT):
-        text = f"{text[:start]}{'*' * (end - start)}{text[end:]}"
-    return text
+    return _masked(text, _spans(text, _NAMED_IN_TEXT), "*")
 
 
 def hide_in_arguments(arguments: Iterable[str]) -> list[str]:
@@ -48,13 +46,15 @@ def hide_in_arguments(arguments: Iterable[str]) -> list[str]:
         spans = _spans(argument, [*_NAMED_IN_TEXT, _NAMED_IN_ARGUMENT])
         if is_value and _is_secret(previous, argument):
             spans = [(0, len(argument))]
-        hidden = [any(start <= at < end for start, end in spans) for at in range(len(argument))]
-        marked = "".join(
-            "\0" if hide else each for each, hide in zip(argument, hidden, strict=True)
-        )
-        shown.append(re.sub("\0+", "...", marked))
+        shown.append(re.sub("\0+", "...", _masked(argument, spans, "\0")))
         previous = argument
     return shown
+
+
+def _masked(text: str, spans: list[tuple[int, int]], mark: str) -> str:
+    for start, end in spans:
+        text = f"{text[:start]}{mark * (end - start)}{text[end:]}"
+    return text
 
 
 def _spans(text: str, named: list[re.Pattern[str]]) -> list[tuple[int, int]]:

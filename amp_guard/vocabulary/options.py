@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import enum
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -170,7 +169,7 @@ class GuardConfig(Options):
 def make_config(config: object, options: Mapping[str, Any]) -> GuardConfig:
     """Merge a config object or mapping with keywords, which win."""
     if isinstance(config, GuardConfig):
-        given = {f.name: getattr(config, f.name) for f in dataclasses.fields(config)}
+        given = {key: getattr(config, key) for key in _PARSERS}
     elif config is None or isinstance(config, Mapping):
         given = parsing.plain(config or {})
     else:
@@ -212,9 +211,7 @@ def _globs(key: str, value: object) -> tuple[str, ...]:
     return tuple(names)
 
 
-def _steps(key: str, value: object) -> tuple[int, int] | None:
-    if parsing.is_none(value):
-        return None
+def _steps(key: str, value: object) -> tuple[int, int]:
     ranged = isinstance(value, range) and value.step == 1
     pair = [value.start, value.stop] if ranged else parsing.items(value)  # type: ignore[attr-defined]
     if len(pair) == 2:
@@ -235,17 +232,11 @@ def _step_numbers(key: str, value: object) -> tuple[int, ...]:
     return tuple(sorted({parsing.integer(key, step) for step in given}))
 
 
-def _interval(key: str, value: object) -> int | None:
-    return None if parsing.is_none(value) else parsing.integer(key, value, least=1)
+def _or_none(parse: Callable[[str, Any], Any]) -> Callable[[str, Any], Any]:
+    return lambda key, value: None if parsing.is_none(value) else parse(key, value)
 
 
-def _boolean_or_none(key: str, value: object) -> bool | None:
-    return None if parsing.is_none(value) else parsing.boolean(key, value)
-
-
-def _folder(key: str, value: object) -> str | None:
-    if parsing.is_none(value):
-        return None
+def _folder(key: str, value: object) -> str:
     if not isinstance(value, str | os.PathLike) or not os.fspath(value):
         raise OptionError(
             f"{key}={value!r} is not valid. It takes a folder's path or URL, or null."
@@ -263,33 +254,24 @@ def _folder(key: str, value: object) -> str | None:
     return os.path.expanduser(folder)
 
 
-_PARSERS: dict[str, Callable[[str, Any], Any]] = {
-    "enabled": parsing.boolean,
+_BY_TYPE: dict[str, Callable[[str, Any], Any]] = {
+    "bool": parsing.boolean,
+    "int": parsing.integer,
+    "float": partial(parsing.number, least=0),
+}
+_BY_NAME: dict[str, Callable[[str, Any], Any]] = {
     "level": parse_level,
     "depth": partial(parsing.choice, choices=DEPTHS),
-    "strict": parsing.boolean,
-    "skipped_ops": _globs,
-    "skipped_modules": _globs,
-    "checked_ops": _globs,
-    "steps": _steps,
-    "skip_bad_steps": parsing.integer,
-    "min_scale": partial(parsing.number, least=0),
+    **dict.fromkeys(("skipped_ops", "skipped_modules", "checked_ops"), _globs),
+    **dict.fromkeys(("steps", "record_steps"), _or_none(_steps)),
+    **dict.fromkeys(("dump_dir", "from_dump", "record"), _or_none(_folder)),
     "watch": parse_watches,
-    "sync_ranks": parsing.boolean,
     "log_every": partial(parsing.integer, least=1),
-    "dump_dir": _folder,
-    "max_dumps": parsing.integer,
-    "max_dump_mb": partial(parsing.number, least=0),
-    "stack_depth": parsing.integer,
-    "save_state": _boolean_or_none,
-    "from_dump": _folder,
-    "debugger": parsing.boolean,
+    "save_state": _or_none(parsing.boolean),
     "alerts": _alerts,
     "audit_steps": _step_numbers,
-    "log_layers": parsing.boolean,
-    "spikes": parsing.boolean,
-    "recover": parsing.integer,
-    "snapshot_every": _interval,
-    "record": _folder,
-    "record_steps": _steps,
+    "snapshot_every": _or_none(partial(parsing.integer, least=1)),
+}
+_PARSERS = {
+    key: _BY_NAME.get(key) or _BY_TYPE[kind] for key, kind in Options.__annotations__.items()
 }

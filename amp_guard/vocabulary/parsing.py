@@ -1,5 +1,6 @@
 """Reads option values as people type them in Python, YAML and overrides, or says why not."""
 
+import contextlib
 import difflib
 import math
 import numbers
@@ -43,10 +44,8 @@ def boolean(key: str, value: object) -> bool:
 def number(key: str, value: object, least: float = -math.inf) -> float:
     result = math.nan
     if isinstance(value, str | numbers.Real) and not isinstance(value, bool):
-        try:
+        with contextlib.suppress(ValueError):
             result = float(value)
-        except ValueError:
-            result = math.nan
     if not result >= least:
         bound = f" of {least:g} or more" if least > -math.inf else ""
         raise OptionError(f"{key}={value!r} is not valid. It takes a number{bound}.")
@@ -54,13 +53,10 @@ def number(key: str, value: object, least: float = -math.inf) -> float:
 
 
 def integer(key: str, value: object, least: int = 0) -> int:
-    try:
-        result = number(key, value, least)
-    except OptionError:
-        result = math.nan
-    if not result.is_integer():
-        raise OptionError(f"{key}={value!r} is not valid. It takes a whole number from {least} up.")
-    return int(result)
+    with contextlib.suppress(OptionError):
+        if (result := number(key, value, least)).is_integer():
+            return int(result)
+    raise OptionError(f"{key}={value!r} is not valid. It takes a whole number from {least} up.")
 
 
 def choice(key: str, value: object, choices: Sequence[str]) -> str:

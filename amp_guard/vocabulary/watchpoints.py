@@ -16,7 +16,8 @@ TARGETS = ("loss", "outputs", "grads", "params", "buffers")
 ACTIONS = ("warn", "raise", "skip")
 CHANGE_CONDITIONS = ("change_too_large", "change_too_small", "not_changed")
 
-_KEYS = ("condition", "target", "match", "action", "every", "start")
+_DEFAULTS = {"match": "*", "action": "warn", "every": 1, "start": 0}
+_KEYS = ("condition", "target", *_DEFAULTS)
 _BOUNDS = {"range_start_inclusive": -math.inf, "range_end_inclusive": math.inf}
 _RATIO_GT, _RATIO_LT = "abs_mean_update_ratio_gt", "abs_mean_update_ratio_lt"
 
@@ -140,13 +141,7 @@ class Watch:
         return _from_mapping, (self.to_dict(),)
 
     def __repr__(self) -> str:
-        usual = {
-            "condition": self.condition,
-            "match": "*",
-            "action": "warn",
-            "every": 1,
-            "start": 0,
-        }
+        usual = {"condition": self.condition, **_DEFAULTS}
         given = {key: value for key, value in self.to_dict().items() if usual.get(key) != value}
         keywords = ", ".join(f"{key}={value!r}" for key, value in given.items())
         return f"Watch({self.condition!r}, {keywords})"

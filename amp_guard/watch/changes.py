@@ -1,8 +1,9 @@
 """The watches that compare a parameter before and after its update."""
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,114 +11,87 @@ from torch import Tensor
 
 from amp_guard import measure
 from amp_guard.hooks.tensor_parts import Unreadable, aligned_parts_of
-from amp_guard.measure import Scan, hidden, scan_change
 from amp_guard.vocabulary.records import Hit
 from amp_guard.vocabulary.watchpoints import Watch
-from amp_guard.watch.matching import Mask, Matcher
-from amp_guard.watch.samples import Sample, sample_of
-from amp_guard.watch.statistics import Verdict
-from amp_guard.watch.wording import hit_of
+from amp_guard.watch.matching import Mask, Matcher, hit_of
+from amp_guard.watch.samples import Sample
+
+_Tolerance = tuple[float, ...]
+"""`rtol`, `atol` and `equal_nan`."""
 
 
-@dataclass(slots=True)
-class _Comparison:
-    step: int
-    sample: Sample
-    watches: list[int]
-    mask: Mask
+class ChangeWatches(Matcher):
+    """Owns the copies from before an update, and the comparisons that wait for their verdict."""
 
-
-class ChangeWatches:
     def __init__(self, watches: Sequence[Watch]) -> None:
-        self.matcher = Matcher(watches)
-        self._watches = watches
+        super().__init__("params", watches)
         self._groups = _by_tolerance(watches)
         self._before: dict[str, tuple[torch.Size, Tensor]] = {}
-        self._comparisons: list[_Comparison] = []
+        self.waiting: list[tuple[int, Sample, list[int], Mask]] = []
+        """Each comparison's step and scan, the watches that it serves, and what those match."""
 
     def before_update(self, step: int, names: tuple[str, ...], params: Sequence[Tensor]) -> None:
         self._before = {}
-        with hidden():
-            for index in np.flatnonzero(self.matcher.mask(names, step).any(0)).tolist():
-                try:
-                    copy = _values(params[index]).clone()
-                except Unreadable:
-                    continue  # reported after the update
-                self._before[names[index]] = params[index].shape, copy
+        with measure.hidden():
+            for index in np.flatnonzero(self.mask(names, step).any(0)).tolist():
+                with contextlib.suppress(Unreadable):  # That is reported after the update.
+                    self._before[names[index]] = params[index].shape, _values(params[index]).clone()
 
     def discard_update(self) -> None:
         self._before = {}
 
     def after_update(self, step: int, names: tuple[str, ...], params: Sequence[Tensor]) -> None:
-        mask = self.matcher.mask(names, step)
+        mask = self.mask(names, step)
         for tolerance, watches in self._groups.items():
-            places = np.flatnonzero(mask[watches].any(0)).tolist()
-            if places:
+            if places := np.flatnonzero(mask[watches].any(0)).tolist():
                 chosen = [names[i] for i in places], [params[i] for i in places]
                 sample = self._compare(step, tolerance, *chosen)
-                self._comparisons.append(_Comparison(step, sample, watches, mask[:, places]))
+                self.waiting.append((step, sample, watches, mask[:, places]))
         self._before = {}
 
     def _compare(
-        self, step: int, tolerance: tuple[float, ...], names: list[str], params: list[Tensor]
+        self, step: int, tolerance: _Tolerance, names: list[str], params: list[Tensor]
     ) -> Sample:
-        current, previous, obstacles = [], [], {}
-        with hidden():
+        with measure.hidden():
             nothing = torch.empty(0, device="cpu")
-            for index, (name, param) in enumerate(zip(names, params, strict=True)):
-                try:
-                    now, before = self._pair(name, param)
-                except _NoPair as error:
-                    now, before, obstacles[index] = nothing, nothing, str(error)
-                current.append(now)
-                previous.append(before)
+            pairs = list(map(self._pair, names, params))
+        obstacles = {index: pair for index, pair in enumerate(pairs) if isinstance(pair, str)}
+        current = [nothing if isinstance(pair, str) else pair[0] for pair in pairs]
+        previous = [nothing if isinstance(pair, str) else pair[1] for pair in pairs]
         rtol, atol, equal_nan = tolerance
-        scan = scan_change(current, previous, rtol, atol, bool(equal_nan))
-        sample = sample_of(("change", step, tolerance), names, params, scan)
+        scan = measure.scan_change(current, previous, rtol, atol, bool(equal_nan))
+        sample = Sample(("change", step, tolerance), names, scan)
+        sample.find_shards(params)
         sample.obstacles.update(obstacles)
         sample.sizes = [values.numel() for values in current]
         return sample
 
-    def _pair(self, name: str, param: Tensor) -> tuple[Tensor, Tensor]:
+    def _pair(self, name: str, param: Tensor) -> tuple[Tensor, Tensor] | str:
+        """Return its values now and before the update, or why those cannot be compared."""
         try:
             now = _values(param)
         except Unreadable as error:
-            raise _NoPair(f"cannot read {error}") from None
+            return f"cannot read {error}"
         if name not in self._before:
-            raise _NoPair("there is no earlier value")
+            return "there is no earlier value"
         shape, before = self._before[name]
         if shape != param.shape or before.shape != now.shape:
-            raise _NoPair(f"its shape changed from {list(shape)} to {list(param.shape)}")
+            return f"its shape changed from {list(shape)} to {list(param.shape)}"
         return now, before
 
     def samples(self) -> Iterator[Sample]:
-        return (comparison.sample for comparison in self._comparisons)
-
-    def scans(self) -> Iterator[Scan]:
-        return (sample.scan for sample in self.samples())
-
-    def forget(self) -> None:
-        self._comparisons.clear()
+        return (sample for _, sample, _, _ in self.waiting)
 
     def judge(self, overflowed: bool) -> Iterator[Hit]:
-        for each in self._comparisons:
-            rows = each.sample.rows.tolist()
-            for index in each.watches:
-                watch = self._watches[index]
-                for place in np.flatnonzero(each.mask[index]).tolist():
-                    if reason := each.sample.obstacles.get(place):
-                        verdict: Verdict | None = Verdict(index, place, reason=reason)
-                    else:
-                        verdict = _verdict(watch, Verdict(index, place), rows[place])
-                    if verdict is not None:
-                        yield hit_of(watch, each.sample.names[place], each.step, verdict)
+        for step, sample, watches, mask in self.waiting:
+            rows = sample.rows.tolist()
+            for index, place in np.argwhere(mask[watches]).tolist():
+                watch = self.watches[watches[index]]
+                if found := _verdict(watch, rows[place], sample.obstacles.get(place)):
+                    yield hit_of(watch, sample.names[place], step, **found)
 
 
-class _NoPair(Exception):
-    """A parameter cannot be compared with its earlier self. The message says why."""
-
-
-def _by_tolerance(watches: Sequence[Watch]) -> dict[tuple[float, ...], list[int]]:
+def _by_tolerance(watches: Sequence[Watch]) -> dict[_Tolerance, list[int]]:
     """The watches that one scan serves. A ratio needs no tolerance, so it joins any scan."""
     exact = {
         index: tuple(watch.parameters[key] for key in ("rtol", "atol", "equal_nan"))
@@ -136,23 +110,23 @@ def _values(param: Tensor) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat([part.float().flatten() for part in parts])
 
 
-def _verdict(watch: Watch, blank: Verdict, row: list[float]) -> Verdict | None:
-    numel = row[-1]
-    if not numel:
-        return blank._replace(reason="it is empty")
+def _verdict(watch: Watch, row: list[float], obstacle: str | None) -> dict[str, Any] | None:
+    """Return the fields of the hit, or None for a pass."""
+    if obstacle or not (numel := row[-1]):
+        return {"not_evaluated": obstacle or "it is empty"}
     change, size = row[measure.SUM_ABS_CHANGE] / numel, row[measure.SUM_ABS_PREVIOUS] / numel
     exact = watch.condition == "not_changed"
     if exact and not row[measure.NUM_CHANGED]:
-        return blank._replace(value=change)
+        return {"value": change}
     if not watch.parameters.get("equal_nan"):
         if row[measure.NON_FINITE_PREVIOUS]:
-            return blank._replace(reason="it held NaN or inf before the update")
+            return {"not_evaluated": "it held NaN or inf before the update"}
         if row[measure.NON_FINITE_CURRENT]:
-            return blank._replace(reason="it holds NaN or inf")
+            return {"not_evaluated": "it holds NaN or inf"}
     if exact:
         return None
     [(parameter, limit)] = watch.limits.items()
     size += watch.parameters["epsilon"]
     ratio = change / size if size else np.inf if change else 0.0
     hit = ratio > limit if parameter.endswith("_gt") else ratio < limit
-    return blank._replace(parameter=parameter, value=ratio, limit=limit) if hit else None
+    return {"parameter": parameter, "value": ratio, "limit": limit} if hit else None

@@ -3,11 +3,13 @@
 import difflib
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from amp_guard.vocabulary.notices import warn_once
+from amp_guard.vocabulary.records import Hit
 from amp_guard.vocabulary.watchpoints import Watch
 
 Mask = NDArray[np.bool_]
@@ -19,8 +21,8 @@ _MAX_CACHED_LISTS = 4096
 class Matcher:
     """Matches names against some watches of one target. Each name is matched once."""
 
-    def __init__(self, watches: Sequence[Watch]) -> None:
-        self.watches = watches
+    def __init__(self, target: str, watches: Sequence[Watch]) -> None:
+        self.target, self.watches = target, watches
         self._by_name: dict[str, list[bool]] = {}
         self._by_list: dict[tuple[str, ...], Mask] = {}
         self._looked = np.zeros(len(watches), bool)
@@ -34,13 +36,12 @@ class Matcher:
         return self.matches(names) & due[:, None]
 
     def matches(self, names: tuple[str, ...]) -> Mask:
-        found = self._by_list.get(names)
-        if found is None:
+        if names not in self._by_list:
             if len(self._by_list) >= _MAX_CACHED_LISTS:
                 self._by_list.clear()
             found = np.array([self._match(name) for name in names], bool)
-            found = self._by_list[names] = found.reshape(len(names), len(self.watches)).T
-        return found
+            self._by_list[names] = found.reshape(len(names), len(self.watches)).T
+        return self._by_list[names]
 
     def _match(self, name: str) -> list[bool]:
         if name not in self._by_name:
@@ -65,6 +66,11 @@ class Matcher:
         if not names:
             return f"{head}: the run has shown no {watch.target}."
         close = difflib.get_close_matches(watch.globs[0], names, n=3, cutoff=0.3) or names[:3]
-        return (
-            f"{head} among the {watch.target}, which have names like {', '.join(map(repr, close))}."
-        )
+        like = ", ".join(map(repr, close))
+        return f"{head} among the {watch.target}, which have names like {like}."
+
+
+def hit_of(watch: Watch, name: str, step: int, **found: Any) -> Hit:
+    """Return a record of the watch on one tensor. `found` has further fields of `Hit`."""
+    found = {"parameter": None, "value": None, **found}
+    return Hit(watch.condition, name, step, target=watch.target, action=watch.action, **found)

@@ -1,12 +1,9 @@
 """Scans that wait for their verdict, and how the shards of a DTensor become one row."""
 
-from __future__ import annotations
-
 import functools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -18,59 +15,39 @@ from amp_guard_kernels.rows import Kind, Rows
 Gather = Callable[[Any], list[Any]]
 
 
-class Shard(NamedTuple):
-    ranks: tuple[int, ...]
-    """Those that hold the whole."""
-    counts: bool
-    """False on every replica but the first."""
-
-
-@dataclass(slots=True)
 class Sample:
-    """One scan of named tensors. It holds none of them."""
+    """One scan of named tensors. It holds none of them.
 
-    label: Hashable
-    """Tells this scan from the others of a step, and is the same on every rank."""
-    names: Sequence[str]
-    scan: Scan
-    shards: dict[int, Shard] = field(default_factory=dict)
-    obstacles: dict[int, str] = field(default_factory=dict)
-    """Why the tensor at an index cannot be judged."""
-    sizes: Sequence[int] | None = None
-    """Element counts, appended as a last column to rows that have none."""
-    _rows: Rows | None = None
+    `label` tells it from the other scans of a step, and is the same on every rank.
+    """
 
-    @property
+    def __init__(self, label: Hashable, names: Sequence[str], scan: Scan) -> None:
+        self.label, self.names, self.scan = label, names, scan
+        self.obstacles = {index: f"cannot read {why}" for index, why in scan.unchecked.items()}
+        """Why the tensor at an index cannot be judged."""
+        self.shards: dict[int, tuple[tuple[int, ...], bool]] = {}
+        """The ranks that hold the whole, and whether this is any replica but the first."""
+        self.sizes: Sequence[int] | None = None
+        """Element counts, appended as a last column to rows that have none."""
+
+    def find_shards(self, tensors: Sequence[Any], watched: Iterable[int] | None = None) -> None:
+        for index in range(len(tensors)) if watched is None else watched:
+            tensor: Any = tensors[index]
+            if type(tensor) is Tensor or not is_dtensor(tensor):
+                continue
+            if any(placement.is_partial() for placement in tensor.placements):
+                self.obstacles[index] = "its sum across ranks is still pending"
+            elif (position := tensor.device_mesh.get_coordinate()) is not None:
+                places = zip(tensor.placements, position, strict=True)
+                is_replica = any(placement.is_replicate() and at for placement, at in places)
+                self.shards[index] = _ranks_of(tensor.device_mesh), is_replica
+
+    @functools.cached_property
     def rows(self) -> Rows:
-        if self._rows is None:
-            rows = self.scan.rows
-            if self.sizes is not None:
-                rows = np.column_stack([rows, self.sizes])
-            # Merging writes into the rows, and the scan may be the caller's.
-            self._rows = rows.copy() if self.shards else rows
-        return self._rows
-
-
-def sample_of(
-    label: Hashable,
-    names: Sequence[str],
-    tensors: Sequence[Any],
-    scan: Scan,
-    watched: Iterable[int] | None = None,
-) -> Sample:
-    sample = Sample(label, names, scan)
-    sample.obstacles = {i: f"cannot read {reason}" for i, reason in scan.unchecked.items()}
-    for index in range(len(tensors)) if watched is None else watched:
-        tensor: Any = tensors[index]
-        if type(tensor) is Tensor or not is_dtensor(tensor):
-            continue
-        if any(placement.is_partial() for placement in tensor.placements):
-            sample.obstacles[index] = "its sum across ranks is still pending"
-        elif (position := tensor.device_mesh.get_coordinate()) is not None:
-            places = zip(tensor.placements, position, strict=True)
-            replica = any(placement.is_replicate() and at for placement, at in places)
-            sample.shards[index] = Shard(_ranks_of(tensor.device_mesh), not replica)
-    return sample
+        if self.sizes is not None:
+            return np.column_stack([self.scan.rows, self.sizes])
+        # Merging writes into the rows, and the scan may be the caller's.
+        return self.scan.rows.copy() if self.shards else self.scan.rows
 
 
 @functools.lru_cache(maxsize=16)
@@ -82,16 +59,17 @@ def _ranks_of(mesh: Any) -> tuple[int, ...]:
 def merge_shards(samples: Sequence[Sample], gather: Gather) -> None:
     """Replace each shard's row by that of its whole. Gathers once, and only if there is a shard."""
     seen: Counter[Hashable] = Counter()
-    local = []
+    local, mine = [], {}
     for sample in samples:
-        for index, shard in sample.shards.items():
+        for index, (ranks, is_replica) in sample.shards.items():
             # A module may run several times in a step.
-            tensor = (sample.label, sample.names[index], shard.ranks)
+            tensor = sample.label, sample.names[index], ranks
             seen[tensor] += 1
-            local.append(((tensor, seen[tensor]), sample, index))
+            local.append((key := (tensor, seen[tensor]), sample, index))
+            if not is_replica:
+                mine[key] = sample.rows[index].tolist()
     if not local:
         return
-    mine = {key: sample.rows[i].tolist() for key, sample, i in local if sample.shards[i].counts}
     parts = defaultdict(list)
     for rows in gather(mine):
         for key, row in rows.items():

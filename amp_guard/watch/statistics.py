@@ -1,12 +1,14 @@
 """The conditions that compare a tensor's statistics with limits, all judged in one pass."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
+from amp_guard.vocabulary.records import Hit
 from amp_guard.vocabulary.watchpoints import Watch
-from amp_guard.watch.matching import Mask
+from amp_guard.watch.matching import Mask, hit_of
 from amp_guard_kernels import rows as columns
 from amp_guard_kernels.rows import Rows
 
@@ -17,27 +19,12 @@ _STATISTICS = (
 )
 
 
-class Verdict(NamedTuple):
-    """A limit that was passed or, with a `reason`, that could not be tested."""
-
-    watch: int
-    tensor: int
-    parameter: str | None = None
-    value: float | None = None
-    limit: float | None = None
-    reason: str | None = None
-
-
 class _Test(NamedTuple):
     watch: int
     parameter: str | None
     statistic: str
     relation: str
     limit: float
-
-
-def counts_in_range(watch: Watch) -> bool:
-    return any(key.startswith("range_percentage") for key in watch.parameters)
 
 
 def _tests_of(index: int, watch: Watch) -> Iterator[_Test]:
@@ -52,6 +39,7 @@ class LimitTable:
     """Every limit of some watches, as arrays, so that twenty cost about as much as one."""
 
     def __init__(self, watches: Sequence[Watch]) -> None:
+        self._watches = watches
         tests = self._tests = [t for i, watch in enumerate(watches) for t in _tests_of(i, watch)]
         self._owners = np.array([test.watch for test in tests], int)
         self._statistics = np.array([_STATISTICS.index(test.statistic) for test in tests], int)
@@ -59,15 +47,19 @@ class LimitTable:
         self._limits = np.array([test.limit for test in tests])[:, None] * self._signs
         self._inclusive = np.array([test.relation == "ge" for test in tests], bool)[:, None]
         self._ranged = [i for i, test in enumerate(tests) if test.statistic == "range_percentage"]
+        self.ranged_watches = sorted({tests[row].watch for row in self._ranged})
+        """Those for which `judge` needs counts."""
 
     def judge(
         self,
+        step: int,
+        names: Sequence[str],
         rows: Rows,
         scales: Rows,
         in_range: Mapping[int, Rows],
         mask: Mask,
         obstacles: Mapping[int, str],
-    ) -> Iterator[Verdict]:
+    ) -> Iterator[Hit]:
         """`rows` are of tensors multiplied by `scales`; `in_range` holds counts, by watch."""
         numel = rows[:, columns.NAN : columns.POSITIVE + 1].sum(1)
         with np.errstate(all="ignore"):
@@ -82,14 +74,15 @@ class LimitTable:
         passed = np.where(self._inclusive, signed < self._limits, signed <= self._limits)
         for tensor, row in np.argwhere((mask[self._owners] & ~passed).T).tolist():
             test, value = self._tests[row], float(values[row, tensor])
+            hit = partial(hit_of, self._watches[test.watch], names[tensor], step)
             if value == value:
                 limit = test.limit if test.parameter else None
-                yield Verdict(test.watch, tensor, test.parameter, value, limit)
+                yield hit(parameter=test.parameter, value=value, limit=limit)
             elif reason := obstacles.get(tensor) or _obstacle(rows[tensor], scales[tensor]):
-                yield Verdict(test.watch, tensor, reason=reason)
+                yield hit(not_evaluated=reason)
             else:
                 reason = f"an infinity leaves {test.statistic} undefined"
-                yield Verdict(test.watch, tensor, test.parameter, None, test.limit, reason)
+                yield hit(parameter=test.parameter, limit=test.limit, not_evaluated=reason)
 
 
 def _statistics(rows: Rows, numel: Rows, scales: Rows) -> Rows:
@@ -105,12 +98,8 @@ def _statistics(rows: Rows, numel: Rows, scales: Rows) -> Rows:
         abs_mean = np.where(above + below, np.inf, abs_mean)
         sd = np.where(above + below, np.nan, sd)
     zeros = 100 * rows[:, columns.ZERO] / numel
-    table = np.array(
-        [
-            *(nan, above + below, numel - finite),
-            *(high, low, high - low, mean, abs_mean, sd, zeros, np.full(len(rows), np.nan)),
-        ]
-    )
+    counts, in_range = (nan, above + below, numel - finite), np.full(len(rows), np.nan)
+    table = np.array([*counts, high, low, high - low, mean, abs_mean, sd, zeros, in_range])
     table[len(_COUNTS) :, (nan > 0) | (numel == 0) | ~(scales > 0)] = np.nan
     return table
 

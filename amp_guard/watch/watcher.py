@@ -1,6 +1,7 @@
 """A run's watchpoints: scans when tensors are shown, verdicts when the numbers are back."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from torch import Tensor
 
@@ -20,13 +21,12 @@ class Watcher:
     """
 
     def __init__(self, watches: Iterable[Watch]) -> None:
-        watches = list(dict.fromkeys(watches))
-        self._by_target = {t: [watch for watch in watches if watch.target == t] for t in TARGETS}
+        self._watches = list(dict.fromkeys(watches))
+        changes = [watch for watch in self._watches if watch.condition in CHANGE_CONDITIONS]
         self._values: dict[str, ValueWatches] = {}
-        for target, group in self._by_target.items():
-            if group := [watch for watch in group if watch.condition not in CHANGE_CONDITIONS]:
+        for target in TARGETS:
+            if group := [w for w in self._watches if w.target == target and w not in changes]:
                 self._values[target] = ValueWatches(target, group)
-        changes = [watch for watch in watches if watch.condition in CHANGE_CONDITIONS]
         self._changes = ChangeWatches(changes) if changes else None
         self._parts: list[ValueWatches | ChangeWatches] = list(self._values.values())
         if self._changes:
@@ -34,14 +34,14 @@ class Watcher:
 
     def wants(self, target: str, step: int) -> bool:
         """Whether any watch on `target` is due at this step."""
-        return any(watch.due(step) for watch in self._by_target[target])
+        return any(watch.due(step) for watch in self._watches if watch.target == target)
 
     def expect(self, target: str, names: Iterable[str]) -> None:
         """Announce names that may be observed only later, so that a watch on them is not idle."""
         names = tuple(names)
         for part in self._parts:
-            if part.matcher.watches[0].target == target:
-                part.matcher.matches(names)
+            if part.target == target:
+                part.matches(names)
 
     def observe(
         self,
@@ -71,7 +71,7 @@ class Watcher:
 
     def pending(self) -> list[Scan]:
         """The scans that `evaluate` will read."""
-        return [scan for part in self._parts for scan in part.scans()]
+        return [sample.scan for part in self._parts for sample in part.samples()]
 
     def evaluate(self, *, overflowed: bool = False, gather: Gather | None = None) -> list[Hit]:
         """Judge, and forget, all that was observed since the last call.
@@ -79,26 +79,20 @@ class Watcher:
         `overflowed` says that a scaler is skipping this step, so that non-finite gradients are
         routine. `gather` is a collective that returns every rank's argument.
         """
-        hits: list[Hit] = []
+        samples = [sample for part in self._parts for sample in part.samples()]
         try:
-            if pending := self.pending():
-                if not all(scan.ready for scan in pending):
-                    read_back(pending)
-                if gather is not None:
-                    merge_shards([each for part in self._parts for each in part.samples()], gather)
-                hits = [hit for part in self._parts for hit in part.judge(overflowed)]
+            if not all(sample.scan.ready for sample in samples):
+                read_back([sample.scan for sample in samples])
+            if gather is not None:
+                merge_shards(samples, gather)
+            hits = [hit for part in self._parts for hit in part.judge(overflowed)]
         finally:
             for part in self._parts:
-                part.forget()
+                part.waiting.clear()
         for part in self._parts:
-            part.matcher.warn_of_idle_watches()
-        return _distinct(hits)
-
-
-def _distinct(hits: list[Hit]) -> list[Hit]:
-    """In step order. A module that runs many times in a step hits once, with its first hit."""
-    first: dict[tuple[object, ...], Hit] = {}
-    for hit in hits:
-        watch = hit.condition, hit.target, hit.action, hit.parameter, hit.limit
-        first.setdefault((hit.step, hit.name, hit.not_evaluated, *watch), hit)
-    return sorted(first.values(), key=lambda hit: hit.step)
+            part.warn_of_idle_watches()
+        # A module that runs many times in a step hits once, with its first hit.
+        first: dict[Hit, Hit] = {}
+        for hit in hits:
+            first.setdefault(replace(hit, value=None), hit)
+        return sorted(first.values(), key=lambda hit: hit.step)

@@ -1,8 +1,6 @@
-"""A verdict as a record, and a record as a sentence."""
+"""A hit as a sentence."""
 
 from amp_guard.vocabulary.records import Hit
-from amp_guard.vocabulary.watchpoints import Watch
-from amp_guard.watch.statistics import Verdict
 
 _SUBJECTS = {
     "loss": "the loss",
@@ -13,20 +11,6 @@ _SUBJECTS = {
 }
 _COUNTED = {"has_nan": "NaN", "has_inf": "inf", "overflow": "NaN or inf"}
 _RELATIONS = {"gt": ">", "lt": "<", "ge": ">="}
-
-
-def hit_of(watch: Watch, name: str, step: int, verdict: Verdict) -> Hit:
-    return Hit(
-        condition=watch.condition,
-        name=name,
-        step=step,
-        parameter=verdict.parameter,
-        value=verdict.value,
-        limit=verdict.limit,
-        target=watch.target,
-        action=watch.action,
-        not_evaluated=verdict.reason,
-    )
 
 
 def describe(hit: Hit) -> str:
