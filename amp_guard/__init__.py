@@ -7,44 +7,25 @@ from typing import TYPE_CHECKING, Any
 from amp_guard import vocabulary
 
 if TYPE_CHECKING:
-    from amp_guard._audit import audit
-    from amp_guard._check import check
-    from amp_guard._check_numerics import check_numerics
-    from amp_guard._keep_float32_callback import KeepFloat32
-    from amp_guard._lightning import NumericsGuard
-    from amp_guard._tensors import all_finite, has_inf, has_nan, tensor_stats
-    from amp_guard._transformers import NumericsGuardCallback
-    from amp_guard.diffing.result import diff
-    from amp_guard.evidence.dump import load_dump
-    from amp_guard.float32.keep import keep_float32
-    from amp_guard.vocabulary.errors import NumericsError
-    from amp_guard.vocabulary.notices import GuardWarning
-    from amp_guard.vocabulary.options import GuardConfig
-    from amp_guard.vocabulary.records import Incident
-    from amp_guard.vocabulary.stats import TensorStats
-    from amp_guard.vocabulary.watchpoints import Watch
-
-__all__ = [
-    "GuardConfig",
-    "GuardWarning",
-    "Incident",
-    "KeepFloat32",
-    "NumericsError",
-    "NumericsGuard",
-    "NumericsGuardCallback",
-    "TensorStats",
-    "Watch",
-    "all_finite",
-    "audit",
-    "check",
-    "check_numerics",
-    "diff",
-    "has_inf",
-    "has_nan",
-    "keep_float32",
-    "load_dump",
-    "tensor_stats",
-]
+    from amp_guard._audit import audit as audit
+    from amp_guard._check import check as check
+    from amp_guard._check_numerics import check_numerics as check_numerics
+    from amp_guard._keep_float32_callback import KeepFloat32 as KeepFloat32
+    from amp_guard._lightning import NumericsGuard as NumericsGuard
+    from amp_guard._tensors import all_finite as all_finite
+    from amp_guard._tensors import has_inf as has_inf
+    from amp_guard._tensors import has_nan as has_nan
+    from amp_guard._tensors import tensor_stats as tensor_stats
+    from amp_guard._transformers import NumericsGuardCallback as NumericsGuardCallback
+    from amp_guard.diffing.result import diff as diff
+    from amp_guard.evidence.dump import load_dump as load_dump
+    from amp_guard.float32.keep import keep_float32 as keep_float32
+    from amp_guard.vocabulary.errors import NumericsError as NumericsError
+    from amp_guard.vocabulary.notices import GuardWarning as GuardWarning
+    from amp_guard.vocabulary.options import GuardConfig as GuardConfig
+    from amp_guard.vocabulary.records import Incident as Incident
+    from amp_guard.vocabulary.stats import TensorStats as TensorStats
+    from amp_guard.vocabulary.watchpoints import Watch as Watch
 
 # Loaded on first use: each callback needs its trainer, and `amp-guard --help` needs not even torch.
 _HOMES = {
@@ -77,6 +58,7 @@ def _render_incident(incident: Any) -> str:
 vocabulary.render_incident = _render_incident
 
 if not TYPE_CHECKING:
+    __all__ = list(_HOMES)
     if "transformers" not in sys.modules and importlib.util.find_spec("transformers") is None:
         __all__.remove("NumericsGuardCallback")  # Or `from amp_guard import *` would fail.
 

@@ -7,7 +7,6 @@ import inspect
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from types import TracebackType
 from typing import Any, ParamSpec, TypeVar
 
 from torch import nn
@@ -109,12 +108,7 @@ class Guard(GuardData):
         self.open()
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self.close(error)
 
     def open(self, *, judges_leftovers: bool = True) -> None:

@@ -36,9 +36,9 @@ def tensor_stats(tensors: Any) -> Any:
     A DTensor is measured whole, so every rank of its mesh must make the call. Raises `TypeError`
     for what is not a tensor, and `ValueError` for a tensor whose values cannot be read.
     """
-    leaves: list[Tensor] = []
-    shape = _flatten(tensors, leaves)
-    return _rebuild(shape, [stats_of_row(row) for row in _measure(scan_stats, leaves)])
+    tensors = _map(lambda tensor: tensor, tensors)  # An iterator can be read only once.
+    rows = iter(_measure(scan_stats, _leaves(tensors)))
+    return _map(lambda tensor: stats_of_row(next(rows)), tensors)
 
 
 @uncompiled
@@ -65,8 +65,7 @@ def has_inf(tensors: Tensors) -> bool:
 
     For a DTensor, every rank of its mesh must make the call, and all get the same answer.
     """
-    leaves: list[Tensor] = []
-    _flatten(tensors, leaves)
+    leaves = _leaves(tensors)
     if not math.isnan(peak := _peak(leaves)):
         return peak == math.inf
     # In a peak, a NaN hides any infinity.
@@ -85,9 +84,7 @@ def _parts_apart(tensor: Tensor) -> Tensor:
 def _peak(tensors: Any) -> float:
     if (quick := quick_peak(tensors)) is not None:
         return quick
-    leaves: list[Tensor] = []
-    _flatten(tensors, leaves)
-    return float(np.max(_measure(scan_peaks, leaves), initial=0.0))
+    return float(np.max(_measure(scan_peaks, _leaves(tensors)), initial=0.0))
 
 
 def _measure(scan: Callable[[list[Tensor]], Scan], tensors: list[Tensor]) -> Rows:
@@ -101,21 +98,18 @@ def _measure(scan: Callable[[list[Tensor]], Scan], tensors: list[Tensor]) -> Row
     return rows
 
 
-def _flatten(value: Any, leaves: list[Tensor]) -> Any:
-    """Append the tensors to `leaves`, and return the same structure with their indices."""
+def _map(function: Callable[[Tensor], Any], value: Any) -> Any:
+    """Return the same structure, in dicts and lists, with the function's result for each tensor."""
     if isinstance(value, Tensor):
-        leaves.append(value)
-        return len(leaves) - 1
+        return function(value)
     if isinstance(value, Mapping):
-        return {key: _flatten(item, leaves) for key, item in value.items()}
+        return {key: _map(function, item) for key, item in value.items()}
     if isinstance(value, list | tuple | Iterator | ValuesView | torch.nn.ParameterList):
-        return [_flatten(item, leaves) for item in value]
+        return [_map(function, item) for item in value]
     raise TypeError(f"expected a tensor, or a list or dict of tensors, not {type(value).__name__}")
 
 
-def _rebuild(shape: Any, results: list[TensorStats]) -> Any:
-    if isinstance(shape, dict):
-        return {key: _rebuild(item, results) for key, item in shape.items()}
-    if isinstance(shape, list):
-        return [_rebuild(item, results) for item in shape]
-    return results[shape]
+def _leaves(value: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    _map(found.append, value)
+    return found

@@ -46,7 +46,8 @@ def assert_value(
                 shapes = f"shape {list(actual.shape)}, expected shape {list(expected.shape)}"
                 raise AssertionError(f"{label} has {shapes}") from None
             if (bad := ~_matches(actual, expected, rtol, atol)).any():
-                raise _failure(label, actual, bad, expected, rtol, atol)
+                tolerance = f" within rtol={rtol:g}, atol={atol:g}" if rtol or atol else ""
+                raise _failure(label, actual, bad, expected, tolerance)
 
 
 def assert_grad_value(
@@ -125,17 +126,11 @@ def _matches(actual: Tensor, expected: Tensor, rtol: float, atol: float) -> Tens
 
 
 def _failure(
-    name: str,
-    actual: Tensor,
-    bad: Tensor,
-    expected: Tensor | None,
-    rtol: float = 0,
-    atol: float = 0,
+    name: str, actual: Tensor, bad: Tensor, expected: Tensor | None, tolerance: str = ""
 ) -> AssertionError:
     index = tuple(map(int, np.unravel_index(int(bad.flatten().byte().argmax()), bad.shape)))
     where = f"{name}[{', '.join(map(str, index))}]" if index else name
     wanted = "a finite value" if expected is None else repr(expected[index].item())
-    tolerance = f" within rtol={rtol:g}, atol={atol:g}" if rtol or atol else ""
     return AssertionError(
         f"{where}: expected {wanted}{tolerance}, actual {actual[index].item()!r}. That is the "
         f"first bad index, {index}; {int(bad.sum()):,} of {bad.numel():,} elements are bad "

@@ -94,9 +94,7 @@ def rounding(root: Path, args: argparse.Namespace) -> str:
             args.failed = True
             print(pair[1], found, sep="\n", file=sys.stderr)
         for stage, points in found.series.items():
-            used.setdefault(stage, []).append(
-                max(p.distance / (p.allowed or 1e-300) for p in points)
-            )
+            used.setdefault(stage, []).append(max(each.share for each in points))
     rows = [
         [stage, f"{statistics.median(shares):.2f}", f"{max(shares):.2f}"]
         for stage, shares in used.items()

@@ -29,36 +29,31 @@ class _Match(NamedTuple):
 def align(a: RunRecord, b: RunRecord) -> tuple[int, int]:
     """Return the indices of the first step that both have. One of them is 0."""
     _match_names(a, b)
-    firsts = a[0], b[0]
-    best, place = _match(*firsts), (0, 0)
+    first_a, first_b = a[0], b[0]
+    matches = {(0, 0): (best := _match(first_a, first_b))}
     if not (best.equal == 1 and best.same_batch):
-        for index in range(1, len(a)):
-            if (found := _match(a[index], firsts[1]))[:4] > best[:4]:
-                best, place = found, (index, 0)
-        for index in range(1, len(b)):
-            if (found := _match(firsts[0], b[index]))[:4] > best[:4]:
-                best, place = found, (0, index)
-    for early, late in ((a, b), (b, a)) if best.equal < 1 else ():
-        if _share_equal(early[len(early) - 1].table("updated"), late[0].table("weights")) == 1:
+        matches |= {(index, 0): _match(a[index], first_b) for index in range(1, len(a))}
+        matches |= {(0, index): _match(first_a, b[index]) for index in range(1, len(b))}
+    place, best = max(matches.items(), key=lambda each: each[1][:4])
+    for early, late in (a, b), (b, a):
+        if best.equal < 1 and _share_equal(early[-1].updated, late[0].weights) == 1:
             raise DumpError(f"the records share no step: {late.label} begins where the other ends")
     if best.is_near or (best.same_batch and best.nearness > -0.5):
         return place
     # Weights that are far apart, as from another seed, are a difference if the steps are the same.
-    ahead = firsts[1].number - firsts[0].number
+    ahead = first_b.number - first_a.number
     place = max(ahead, 0), max(-ahead, 0)
     if place[0] < len(a) and place[1] < len(b):
-        first, second = a[place[0]], b[place[1]]
-        if (first.number, first.counts) == (second.number, second.counts) and bool(
-            first.table("state")
-        ) == bool(second.table("state")):
+        x, y = a[place[0]], b[place[1]]
+        if (x.number, x.counts, bool(x.state)) == (y.number, y.counts, bool(y.state)):
             return place
-    spans = (f"{r.label} has steps {r[0].number:,} to {r[len(r) - 1].number:,}" for r in (a, b))
+    spans = (f"{r.label} has steps {r[0].number:,} to {r[-1].number:,}" for r in (a, b))
     raise DumpError(f"the records share no step: {', '.join(spans)}, and no weights match")
 
 
 def _match_names(a: RunRecord, b: RunRecord) -> None:
     """See through a prefix, such as the attribute under which a LightningModule has its model."""
-    names = [list(record[0].table("weights")) for record in (a, b)]
+    names = [list(record[0].weights) for record in (a, b)]
     if set(names[0]) & set(names[1]):
         return
     for record, own, other in (a, names[0], names[1]), (b, names[1], names[0]):
@@ -75,13 +70,11 @@ def _share_equal(a: Table, b: Table) -> float:
 
 
 def _match(a: Step, b: Step) -> _Match:
-    trained = {
-        name: each for name, each in a.table("weights").items() if name in a.table("updated")
-    }
-    pairs = list(in_both(trained, b.table("weights")))
+    trained = {name: each for name, each in a.weights.items() if name in a.updated}
+    pairs = list(in_both(trained, b.weights))
     apart = median([distance(x, y) for _, x, y in pairs] or [math.inf])
-    moved = median([update_size(x, a.table("updated")[name]) for name, x, _ in pairs] or [0.0])
+    moved = median([update_size(x, a.updated[name]) for name, x, _ in pairs] or [0.0])
     same_batch = _share_equal(a.table("batch rows"), b.table("batch rows")) == 1
     is_near = apart <= max(moved / 2, _ROUNDING)
-    equal = _share_equal(trained, b.table("weights"))
+    equal = _share_equal(trained, b.weights)
     return _Match(equal, -apart, same_batch, a.number == b.number, is_near)

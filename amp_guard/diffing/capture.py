@@ -167,8 +167,7 @@ class StepCapture:
         dtypes = [p.dtype for p in self.parameters.values() if p.grad is not None]
         dtypes += [dtype for each in calls for _, dtype in each.recorded.modes.autocast]
         step.eps = max([self.product_eps(), *map(eps_of, dtypes), *(c.scans.eps for c in calls)])
-        for call in calls:
-            self.scans.extend(call.scans)
+        self.scans.parts += (part for call in calls for part in call.scans.parts)
         drawn = set().union(*(call.drawn for call in calls))
         step.generators = {n: (s, n in drawn) for c in calls[:1] for n, s in c.random.items()}
         self._calls, self._models, self.modules, self.parameters = [], [], {}, {}
@@ -189,16 +188,13 @@ class StepCapture:
     def finished(self) -> Step:
         """Call once the scans have been read."""
         step = self._step
-        step.tables = tables = self.scans.tables()
-        tables["gradients"] = {
-            n: s.divided(self._scale) for n, s in step.table("gradients").items()
-        }
-        for name, sketch in tables.pop("settings", {}).items():
+        step.tables = self.scans.tables(self._scale)
+        for name, sketch in step.tables.pop("settings", {}).items():
             number, _, key = name.partition(" ")
             step.groups[int(number)][0][key] = sketch.sums[0]
-        for name, sketch in list(step.table("state").items()):
+        for name, sketch in list(step.state.items()):
             if name.endswith(".step") and sketch.shape in ((), (1,)):
-                step.counts[name] = tables["state"].pop(name).sums[0]
+                step.counts[name] = step.state.pop(name).sums[0]
         return step
 
 

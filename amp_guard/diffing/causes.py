@@ -1,15 +1,12 @@
 """What must be exactly the same in two runs, and the likely causes that their records show."""
 
 import math
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 from amp_guard.diffing.folder import OF_A_RANK
 from amp_guard.diffing.steps import Sketch, Step
 from amp_guard.vocabulary.numbers import counted, figure
-
-Found = tuple[str, float, float, tuple[Any, Any] | None, str | None]
-"""A name, a distance, an allowance, both values, and a cause."""
 
 FIRST_WEIGHTS = "the runs start from other values: another seed or checkpoint, or an earlier step"
 WRITTEN = "something other than the optimizer has written it since the last step"
@@ -25,82 +22,101 @@ _SAME_SETTING = 1e-6
 """A rate that is held in a float32 tensor is rounded."""
 
 
+class Gap(NamedTuple):
+    """Something whose bits are not the same in both runs."""
+
+    stage: str
+    name: str
+    distance: float = math.inf
+    allowed: float = 0.0
+    values: tuple[Any, ...] | None = None
+    """In `a` and in `b`."""
+    cause: str | None = None
+    replayed: bool = False
+    """It is between the float32 replays."""
+    step: int = 0
+
+    @property
+    def differs(self) -> bool:
+        return self.distance > self.allowed
+
+    @property
+    def share(self) -> float:
+        """How much of its allowance it uses."""
+        return self.distance / (self.allowed or 1e-300)
+
+
 def values(a: Sketch, b: Sketch) -> tuple[str, str]:
     if a.shape != b.shape:
         return f"shape {list(a.shape)}", f"shape {list(b.shape)}"
     return f"norm {a.norm:.6g}", f"norm {b.norm:.6g}"
 
 
-def _exact(name: str, both: Iterable[Any], cause: str | None = None) -> Found:
-    a, b = both
-    return name, math.inf, 0.0, (a, b), cause
-
-
-def other_weights(a: Step, b: Step) -> Iterator[Found]:
+def other_weights(a: Step, b: Step) -> Iterator[Gap]:
     for name in a.ties | b.ties:
         if (ties := (a.ties.get(name), b.ties.get(name)))[0] != ties[1]:
-            said = (f"tied to {first}" if first else "not tied" for first in ties)
-            yield _exact(name, said, "a load or a resize has undone a tie: tie them again after it")
-    for name in a.table("gradients") | b.table("gradients"):
-        has = [name in step.table("weights") or name in step.ties for step in (a, b)]
+            said = tuple(f"tied to {first}" if first else "not tied" for first in ties)
+            cause = "a load or a resize has undone a tie: tie them again after it"
+            yield Gap("weights", name, values=said, cause=cause)
+    for name in a.gradients | b.gradients:
+        has = [name in step.weights or name in step.ties for step in (a, b)]
         if not all(has) and OF_A_RANK not in name:
-            yield _exact(name, ("a weight" if each else "absent" for each in has))
+            yield Gap("weights", name, values=tuple("a weight" if x else "absent" for x in has))
 
 
-def other_optimizers(a: Step, b: Step) -> Iterator[Found]:
+def other_optimizers(a: Step, b: Step) -> Iterator[Gap]:
     for mine, other, order in (a, b, 1), (b, a, -1):
         # Another optimizer may keep its state under other names, and a new one may hold zeros.
-        owners = {name.rpartition(".")[0] for name, s in other.table("state").items() if s.squares}
-        for name, sketch in mine.table("state").items():
+        owners = {name.rpartition(".")[0] for name, s in other.state.items() if s.squares}
+        for name, sketch in mine.state.items():
             owner = name.rpartition(".")[0]
-            if sketch.squares and owner in other.table("updated") and owner not in owners:
+            if sketch.squares and owner in other.updated and owner not in owners:
                 said = (f"norm {figure(sketch.norm)}", "none")[::order]
-                yield _exact(name, said, "the optimizer's state was not restored, or was reset")
-    for name, count in a.counts.items():
-        if count != b.counts.get(name, count):
-            yield _exact(
-                name, (count, b.counts[name]), "the optimizers have made other numbers of steps"
-            )
+                cause = "the optimizer's state was not restored, or was reset"
+                yield Gap("optimizer", name, values=said, cause=cause)
+    for name, both in _changed(a.counts, b.counts):
+        cause = "the optimizers have made other numbers of steps"
+        yield Gap("optimizer", name, values=both, cause=cause)
     others = {name: settings for settings, names in b.groups for name in names}
-    seen = set()
     for settings, names in a.groups:
+        seen = set()
         for name in filter(others.__contains__, names):
-            if (groups := (id(settings), id(others[name]))) not in seen:
-                seen.add(groups)
+            if id(others[name]) not in seen:
+                seen.add(id(others[name]))
                 yield from _other_settings(name, settings, others[name])
     if a.loss_scale and b.loss_scale and a.loss_scale != b.loss_scale:
         cause = "the GradScaler's state was not restored, or it has other settings"
-        yield _exact("loss scale", (a.loss_scale, b.loss_scale), cause)
+        yield Gap("optimizer", "loss scale", values=(a.loss_scale, b.loss_scale), cause=cause)
 
 
-def _other_settings(name: str, a: dict[str, Any], b: dict[str, Any]) -> Iterator[Found]:
-    for key, value in a.items():
-        other = b.get(key, value)
-        if value != value and other != other:
-            continue  # Both are NaN.
-        are_numbers = isinstance(value, float) and isinstance(other, float)
-        if value != other and not (
-            are_numbers and math.isclose(value, other, rel_tol=_SAME_SETTING)
-        ):
-            cause = "its parameter group has another setting, or it is in another group"
-            if key == "lr":
-                cause = "the schedule differs, was not restored, or is stepped at other times"
-            yield _exact(f"{name}.{key}", (value, other), cause)
+def _other_settings(name: str, a: dict[str, Any], b: dict[str, Any]) -> Iterator[Gap]:
+    for key, both in _changed(a, b):
+        is_number = all(isinstance(each, float) for each in both)
+        if is_number and (math.isclose(*both, rel_tol=_SAME_SETTING) or all(map(math.isnan, both))):
+            continue
+        cause = "its parameter group has another setting, or it is in another group"
+        if key == "lr":
+            cause = "the schedule differs, was not restored, or is stepped at other times"
+        yield Gap("optimizer", f"{name}.{key}", values=both, cause=cause)
 
 
-def other_modes(a: Step, b: Step) -> Iterator[Found]:
-    for name, mode in a.modes.items():
-        if mode != b.modes.get(name, mode):
-            cause = "one run has left it in eval mode, or has set it up in another way"
-            yield _exact(name, (mode, b.modes[name]), cause)
+def other_modes(a: Step, b: Step) -> list[Gap]:
+    cause = "one run has left it in eval mode, or has set it up in another way"
+    changed = _changed(a.modes, b.modes)
+    return [Gap("forward", name, values=both, cause=cause) for name, both in changed]
 
 
-def lacking_gradients(a: Step, b: Step) -> Iterator[Found]:
+def lacking_gradients(a: Step, b: Step) -> Iterator[Gap]:
     for mine, other, order in (a, b, 1), (b, a, -1):
-        for name, sketch in mine.table("gradients").items():
-            if sketch.squares and name.partition(OF_A_RANK)[0] not in other.table("gradients"):
+        for name, sketch in mine.gradients.items():
+            if sketch.squares and name.partition(OF_A_RANK)[0] not in other.gradients:
                 said = (f"norm {figure(sketch.norm)}", "none")[::order]
-                yield _exact(name, said, "in one run it is frozen, unused, or not in the optimizer")
+                cause = "in one run it is frozen, unused, or not in the optimizer"
+                yield Gap("gradients", name, values=said, cause=cause)
+
+
+def _changed(a: dict[str, Any], b: dict[str, Any]) -> list[tuple[str, tuple[Any, Any]]]:
+    return [(key, (value, b[key])) for key, value in a.items() if key in b and value != b[key]]
 
 
 def _are_split_apart(a: Step, b: Step) -> bool:
@@ -134,16 +150,12 @@ def of_gradients(a: Step, b: Step) -> str | None:
     if not (a.grad_norm and b.grad_norm) or math.isclose(*norms, rel_tol=0.02):
         return None
     if math.isclose(a.grad_norm, b.grad_norm, rel_tol=0.02):
-        return (
-            f"the norms were the same after backward, {figure(a.grad_norm)}: look at the clipping"
-        )
+        norm = figure(a.grad_norm)
+        return f"the norms were the same after backward, {norm}: look at the clipping"
     ratio = max(norms) / (min(norms) or math.inf)
-    for noun, counts in (
-        ("ranks", (a.ranks, b.ranks)),
-        ("micro-batches", (a.backwards, b.backwards)),
-    ):
-        if max(counts) > 1 and math.isclose(ratio, max(counts), rel_tol=0.05):
-            return (
-                f"one is {figure(ratio)} times the other, as many as the {noun}: a sum for a mean"
-            )
+    counts = {"ranks": max(a.ranks, b.ranks), "micro-batches": max(a.backwards, b.backwards)}
+    for noun, count in counts.items():
+        if count > 1 and math.isclose(ratio, count, rel_tol=0.05):
+            times = figure(ratio)
+            return f"one is {times} times the other, as many as the {noun}: a sum for a mean"
     return None

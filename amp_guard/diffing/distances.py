@@ -4,9 +4,8 @@ import math
 from collections.abc import Iterable, Iterator
 
 from amp_guard.diffing.folder import OF_A_RANK
-from amp_guard.diffing.steps import BATCH, HASHES, RAGGED, SHARD, WHOLE, Sketch, Step, Table
+from amp_guard.diffing.steps import BATCH, HASHES, RAGGED, SHARD, WHOLE, Pair, Sketch, Step, Table
 
-Pair = tuple[str, Sketch, Sketch]
 _EPS = {"float64": 2.0**-52, "float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}
 _LEAST = 1e-18
 """The distance of tensors that differ too little for their sums to show it."""
@@ -55,7 +54,7 @@ def pooled(pairs: Iterable[Pair]) -> float:
     return math.sqrt(gaps / squares) if squares else 0.0
 
 
-def with_floors(pairs: list[Pair]) -> Iterator[tuple[str, float, bool]]:
+def with_floors(pairs: list[Pair]) -> Iterator[tuple[Pair, float, bool]]:
     """Yield each distance against at least the tensors' mean size, and whether it is mere noise.
 
     A key's bias, or a bias before a batch norm, has a gradient of nothing but rounding.
@@ -64,7 +63,7 @@ def with_floors(pairs: list[Pair]) -> Iterator[tuple[str, float, bool]]:
     mean = sum(a.squares for a in finite) / max(sum(math.prod(a.shape) for a in finite), 1)
     for name, a, b in pairs:
         least = math.sqrt(mean * math.prod(a.shape))
-        yield name, distance(a, b, least), min(a.norm, b.norm) < 0.01 * least
+        yield (name, a, b), distance(a, b, least), min(a.norm, b.norm) < 0.01 * least
 
 
 def update_size(before: Sketch, after: Sketch) -> float:

@@ -74,11 +74,9 @@ class RunRecord:
         return self._length
 
     def __getitem__(self, index: int) -> Step:
-        if index >= self._length:
-            raise IndexError(index)
-        steps = []
+        name, steps = f"{range(self._length)[index]:06}.zip", []
         for rank in self._ranks:
-            file = rank / f"{index:06}.zip"
+            file = rank / name
             with reading(where := hide_credentials(str(file)), "is damaged"):
                 steps.append(from_bytes(file.fs.cat_file(file.path), where))
         step = steps[0] if len(steps) == 1 else _joined(steps)

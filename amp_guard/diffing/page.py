@@ -3,7 +3,8 @@
 import math
 from typing import NamedTuple
 
-from amp_guard.diffing.rules import STAGES, Point
+from amp_guard.diffing.causes import Gap
+from amp_guard.diffing.rules import STAGES
 from amp_guard.evidence.page import render_template
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 44, 470, 10, 150
@@ -16,10 +17,10 @@ class Dot(NamedTuple):
     x: float
     y: float
     allowed_y: float
-    point: Point
+    point: Gap
 
 
-def render(diff: object, series: dict[str, list[Point]], shared: range, parted: int | None) -> str:
+def render(diff: object, series: dict[str, list[Gap]], shared: range, parted: int | None) -> str:
     """`diff` goes to the template. `parted` is the step to mark, of those that both runs share."""
     steps = [point.step for points in series.values() for point in points]
     first, last = min([shared.start, *steps]), max([shared.stop - 1, *steps])
@@ -50,8 +51,8 @@ def _y_of(value: float) -> float:
     return round(_TOP + (_BOTTOM - _TOP) * (_HIGHEST - power) / (_HIGHEST - _LOWEST), 1)
 
 
-def _thinned(points: list[Point]) -> list[Point]:
+def _thinned(points: list[Gap]) -> list[Gap]:
     """Keep the worst of each stretch, so that none that is over its allowance is lost."""
     size = -(-len(points) // _MOST_POINTS) or 1
     stretches = (points[start : start + size] for start in range(0, len(points), size))
-    return [max(each, key=lambda p: p.distance / (p.allowed or 1e-300)) for each in stretches]
+    return [max(each, key=lambda gap: gap.share) for each in stretches]

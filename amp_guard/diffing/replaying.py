@@ -42,8 +42,7 @@ class Float32Replay:
         gradients = dict(zip(capture.parameters, values[len(losses) :], strict=True))
         self.scans.add("gradients", {name: g for name, g in gradients.items() if g is not None})
         self.losses = [measure.scan_value(each) for each in tensors_in(values[: len(losses)])]
-        for call in self._calls:
-            self.scans.extend(call)
+        self.scans.parts += (part for call in self._calls for part in call.parts)
         self._names, self._scale = {}, view.loss_scale or 1.0
 
     def _see_op(self, op: OpInvocation, module: nn.Module | None) -> None:
@@ -77,8 +76,6 @@ class Float32Replay:
 
     def finished(self, real: Step) -> Step:
         """Call once the scans have been read."""
-        step = Step(real.number, self._eps, backwards=real.backwards, tables=self.scans.tables())
-        step.loss = sum(each.value for each in self.losses) if self.losses else None
-        gradients = step.table("gradients").items()
-        step.tables["gradients"] = {name: each.divided(self._scale) for name, each in gradients}
-        return step
+        loss = sum(each.value for each in self.losses) if self.losses else None
+        tables = self.scans.tables(self._scale)
+        return Step(real.number, self._eps, backwards=real.backwards, loss=loss, tables=tables)

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from amp_guard.diffing.alignment import align
+from amp_guard.diffing.causes import Gap
 from amp_guard.diffing.folder import RunRecord
-from amp_guard.diffing.rules import Comparison, Gap, Point
+from amp_guard.diffing.rules import Comparison
 from amp_guard.evidence.location import Address
 from amp_guard.vocabulary.numbers import counted, figure, listed
 
@@ -28,7 +29,7 @@ class Diff:
     distance: float | None = None
     allowed: float | None = None
     """These two are relative, and the first is an estimate. A setting has neither."""
-    values: tuple[Any, Any] | None = None
+    values: tuple[Any, ...] | None = None
     cause: str | None = None
     """The likely one, if the records show it."""
     replayed: bool = False
@@ -40,7 +41,8 @@ class Diff:
     hidden: dict[str, tuple[float, float]] = field(default_factory=dict)
     """How large a fault could pass in a stage: on the first step, and at worst."""
     not_compared: list[str] = field(default_factory=list)
-    series: dict[str, list[Point]] = field(default_factory=dict, repr=False)
+    series: dict[str, list[Gap]] = field(default_factory=dict, repr=False)
+    """For each stage and step, the gap that uses the largest share of its allowance."""
 
     @property
     def headline(self) -> str:
@@ -60,10 +62,8 @@ class Diff:
             if self.distance is not None and self.allowed is not None:
                 is_floored = self.stage in ("gradients", "optimizer")
                 of = " of at least a typical one's size" if is_floored else ""
-                said = (
-                    f"about {_share(self.distance)}{of}; rounding explains {_share(self.allowed)}"
-                )
-                lines.append(("apart", said))
+                apart, allowed = _share(self.distance), _share(self.allowed)
+                lines.append(("apart", f"about {apart}{of}; rounding explains {allowed}"))
             lines += [("seen in", "the first step, run again in float32")] if self.replayed else []
             lines += [("likely", self.cause)] if self.cause else []
         first, second = self.starts
@@ -88,13 +88,12 @@ class Diff:
         """Write a page that plots each stage's distance, and works offline."""
         from amp_guard.diffing.page import render
 
-        page = render(
-            self, self.series, range(self.starts[0], self.starts[0] + self.steps), self.step
-        )
+        shared = range(self.starts[0], self.starts[0] + self.steps)
+        page = render(self, self.series, shared, self.step)
         Path(path).write_text(page, encoding="utf-8", errors="replace")
 
-    def place(self, verdict: str, step: int, gap: Gap) -> None:
-        self.verdict, self.step, self.stage, self.name = verdict, step, gap.stage, gap.name
+    def place(self, verdict: str, gap: Gap) -> None:
+        self.verdict, self.step, self.stage, self.name = verdict, gap.step, gap.stage, gap.name
         self.replayed = gap.replayed
         is_measured = math.isfinite(gap.distance) and 0 < gap.allowed < math.inf
         self.distance, self.allowed = (gap.distance, gap.allowed) if is_measured else (None, None)
@@ -126,16 +125,15 @@ def diff(a: Address, b: Address) -> Diff:
         if not index:
             found.starts = mine.number, other.number
         if found.verdict != "differs" and (gap := next((g for g in gaps if g.differs), None)):
-            found.place("differs", mine.number, gap)
+            found.place("differs", gap)
         elif found.verdict == "identical" and gaps:
-            found.place("rounding", mine.number, gaps[0])
+            found.place("rounding", gaps[0])
         sharpest = (not index and comparison.replayed) or comparison
         for stage, limit in comparison.limits.items():
             least, most = found.hidden.get(stage, (sharpest.limits.get(stage, limit), 0.0))
             found.hidden[stage] = least, max(most, limit)
-        worst = sorted(gaps, key=lambda gap: gap.distance / (gap.allowed or 1e-300))
+        worst = sorted(gaps, key=lambda gap: gap.share)
         for stage, gap in {gap.stage: gap for gap in worst}.items():
-            point = Point(mine.number, gap.name, gap.distance, gap.allowed)
-            found.series.setdefault(stage, []).append(point)
+            found.series.setdefault(stage, []).append(gap)
     found.not_compared = list(comparison.unseen)
     return found

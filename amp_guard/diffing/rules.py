@@ -7,20 +7,12 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 from operator import sub
-from typing import Any, NamedTuple
 
 from amp_guard.diffing import causes
-from amp_guard.diffing.distances import (
-    Pair,
-    distance,
-    dtype_eps,
-    in_both,
-    of_calls,
-    pooled,
-    with_floors,
-)
+from amp_guard.diffing.causes import Gap
+from amp_guard.diffing.distances import distance, dtype_eps, in_both, of_calls, pooled, with_floors
 from amp_guard.diffing.folder import OF_A_RANK
-from amp_guard.diffing.steps import Sketch, Step
+from amp_guard.diffing.steps import Pair, Sketch, Step
 
 STAGES = ("weights", "optimizer", "rng", "batch", "forward", "loss", "gradients", "update")
 _MARGIN, _LONG_SUM = 8, 2e-6
@@ -28,32 +20,6 @@ _THROUGH_A_MODEL = 50
 """The factor by which a model may magnify a distance, where its modules are not seen."""
 _ONE_FLIP = 0.05
 """What one ReLU that flips can do to a small model's gradient."""
-
-
-class Gap(NamedTuple):
-    """Something whose bits are not the same in both runs."""
-
-    stage: str
-    name: str
-    distance: float = math.inf
-    allowed: float = 0.0
-    values: tuple[Any, Any] | None = None
-    cause: str | None = None
-    replayed: bool = False
-    """It is between the float32 replays."""
-
-    @property
-    def differs(self) -> bool:
-        return self.distance > self.allowed
-
-
-class Point(NamedTuple):
-    """A stage's tensor that uses the largest share of its allowance on one step."""
-
-    step: int
-    name: str
-    distance: float
-    allowed: float
 
 
 class Comparison:
@@ -82,7 +48,7 @@ class Comparison:
         """Return the gaps in the order of the stages."""
         self._eps = max(a.eps, b.eps) + _LONG_SUM
         gaps = [*self._of_weights(a, b), *self._of_optimizer(a, b), *self._of_batch(a, b)]
-        gaps += (Gap("forward", *each) for each in causes.other_modes(a, b))
+        gaps += causes.other_modes(a, b)
         inputs = max((g.distance for g in gaps if g.stage == "batch" and not g.differs), default=0)
         self._outputs = max(self._outputs, inputs)
         if a.replay and b.replay and max(a.replay.eps, b.replay.eps) < max(a.eps, b.eps):
@@ -94,7 +60,8 @@ class Comparison:
             computed = [g._replace(allowed=math.inf) if g.name in modules else g for g in computed]
         gaps += _of_generators(a, b, gaps + computed)
         gaps += [*computed, *self._of_update(a, b)]
-        return sorted(gaps, key=lambda gap: STAGES.index(gap.stage))
+        gaps.sort(key=lambda gap: STAGES.index(gap.stage))
+        return [gap._replace(step=a.number) for gap in gaps]
 
     def _of_replays(self, a: Step, b: Step) -> list[Gap]:
         assert a.replay and b.replay
@@ -112,10 +79,10 @@ class Comparison:
         return [gap._replace(replayed=True) for gap in found]
 
     def _of_weights(self, a: Step, b: Step) -> Iterator[Gap]:
-        yield from (Gap("weights", *each) for each in causes.other_weights(a, b))
-        pairs = list(in_both(a.table("weights"), b.table("weights")))
-        self._note_unseen(a.table("weights").keys() ^ b.table("weights").keys())
-        trained = a.table("gradients").keys() - self._noise
+        yield from causes.other_weights(a, b)
+        pairs = list(in_both(a.weights, b.weights))
+        self._note_unseen(a.weights.keys() ^ b.weights.keys())
+        trained = a.gradients.keys() - self._noise
         self._weights = pooled(pair for pair in pairs if pair[0] in trained)
         # A deep batch-norm net magnifies far more, and has a gradient that shows it.
         size = math.sqrt(sum(x.squares for name, x, _ in pairs if name in trained))
@@ -136,12 +103,12 @@ class Comparison:
             yield Gap("weights", name, found, allowed, causes.values(x, y), cause)
 
     def _of_optimizer(self, a: Step, b: Step) -> Iterator[Gap]:
-        yield from (Gap("optimizer", *each) for each in causes.other_optimizers(a, b))
+        yield from causes.other_optimizers(a, b)
         kinds: dict[str, list[Pair]] = {}
-        for pair in in_both(a.table("state"), b.table("state")):
+        for pair in in_both(a.state, b.state):
             kinds.setdefault(pair[0].partition(OF_A_RANK)[0].rpartition(".")[2], []).append(pair)
         for pairs in kinds.values():
-            for (name, found, _), (_, x, y) in zip(with_floors(pairs), pairs, strict=True):
+            for (name, x, y), found, _ in with_floors(pairs):
                 allowed = _MARGIN * (dtype_eps(x, y) + _LONG_SUM + self._gradients)
                 if found:
                     yield Gap("optimizer", name, found, allowed, causes.values(x, y), causes.STATE)
@@ -167,8 +134,7 @@ class Comparison:
         return found
 
     def _of_arithmetic(self, a: Step, b: Step) -> list[Gap]:
-        pairs = list(in_both(a.table("gradients"), b.table("gradients")))
-        pairs = [] if a.skipped or b.skipped else pairs
+        pairs = [] if a.skipped or b.skipped else list(in_both(a.gradients, b.gradients))
         before, forward = self._outputs, self._of_forward(a, b)
         if (first := next((gap for gap in forward if gap.differs), None)) and pairs:
             # What does not reach the gradients, such as the output at a padded place, is no fault.
@@ -223,9 +189,9 @@ class Comparison:
             allowed += 6 * math.sqrt(self._outputs) + _ONE_FLIP + _MARGIN * self._reach
         self.limits["gradients"], gaps = allowed, list[Gap]()
         if not (a.skipped or b.skipped):
-            gaps += (Gap("gradients", *each) for each in causes.lacking_gradients(a, b))
+            gaps += causes.lacking_gradients(a, b)
         cause, self._noise = causes.of_gradients(a, b), set() if pairs else self._noise
-        for (name, found, is_noise), (_, x, y) in zip(with_floors(pairs), pairs, strict=True):
+        for (name, x, y), found, is_noise in with_floors(pairs):
             self._noise.update([name] if is_noise else [])
             if found:
                 gaps.append(Gap("gradients", name, found, allowed, causes.values(x, y), cause))
@@ -235,11 +201,11 @@ class Comparison:
     def _of_update(self, a: Step, b: Step) -> Iterator[Gap]:
         if a.skipped != b.skipped:
             said = tuple("skipped" if step.skipped else "made" for step in (a, b))
-            yield Gap("update", "the update", values=(said[0], said[1]), cause=causes.SKIP)
+            yield Gap("update", "the update", values=said, cause=causes.SKIP)
         gaps, is_exact = [], not (self._gradients or self._weights)
-        states = in_both(a.table("state"), b.table("state"))
+        states = in_both(a.state, b.state)
         eps = max((dtype_eps(x, y) for _, x, y in states), default=0.0) + _LONG_SUM
-        for name, x, y in in_both(a.table("updated"), b.table("updated")):
+        for name, x, y in in_both(a.updated, b.updated):
             before, self._last[name] = self._last.get(name), (x, y)
             if before is None or not distance(x, y) or not math.isfinite(x.squares + y.squares):
                 continue
@@ -249,11 +215,10 @@ class Comparison:
                 if not is_exact:
                     allowed += 2 * _ONE_FLIP + _MARGIN * math.sqrt(self._gradients)
                     allowed += math.inf if name in self._noise else 0.0
-                gaps.append(
-                    Gap("update", name, math.dist(*moves) / size, allowed, None, causes.UPDATE)
-                )
+                found = math.dist(*moves) / size
+                gaps.append(Gap("update", name, found, allowed, cause=causes.UPDATE))
         # Adam makes whole steps of noise, so once the gradients have parted, the median decides.
-        gaps.sort(key=lambda gap: -gap.distance / gap.allowed)
+        gaps.sort(key=lambda gap: -gap.share)
         yield from gaps if is_exact else gaps[len(gaps) // 2 :][:1]
 
     def _note_unseen(self, names: set[str]) -> None:

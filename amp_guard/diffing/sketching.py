@@ -35,9 +35,6 @@ class Scans:
     def __iter__(self) -> Iterator[Scan]:
         return (scan for _, _, scan in self.parts)
 
-    def extend(self, other: "Scans") -> None:
-        self.parts += other.parts
-
     def add(self, table: str, tensors: Mapping[str, Tensor]) -> None:
         by_offset: dict[int, list[tuple[_About, Tensor]]] = defaultdict(list)
         with measure.hidden():
@@ -49,26 +46,16 @@ class Scans:
                 scan = measure.scan_sketches([values for _, values in group], offset=offset)
                 self.parts.append((table, [about for about, _ in group], scan))
 
-    def add_rows(self, table: str, name: str, tensor: Tensor, offset: int) -> int:
-        """Add one call's tensor, after `offset` values of earlier calls. Return its size."""
-        with measure.hidden():
-            if (values := _dense(tensor)) is None:
-                return 0
-            about = name, dtype_name(tensor.dtype), tuple(values.shape) or (1,), BATCH
-            in_order = measure.scan_sketches([values], offset=own_rank() * _BETWEEN_RANKS + offset)
-            by_row = measure.scan_sketches([values], period=math.prod(values.shape[1:]))
-            self.parts += (table, [about], in_order), (f"{table} rows", [about], by_row)
-            return values.numel()
-
-    def tables(self) -> dict[str, Table]:
-        """Call once the scans have been read."""
+    def tables(self, loss_scale: float) -> dict[str, Table]:
+        """Call once the scans have been read. The gradients are divided by `loss_scale`."""
         tables: dict[str, Table] = {}
         for key, abouts, scan in self.parts:
             table = tables.setdefault(key, {})
             for (name, *about), row in zip(abouts, scan.rows.tolist(), strict=True):
                 sketch = sketch_of(row, *about)  # type: ignore[arg-type]
                 table[name] = table[name].joined(sketch) if name in table else sketch
-        return tables
+        gradients = tables.get("gradients", {}).items()
+        return tables | {"gradients": {name: each.divided(loss_scale) for name, each in gradients}}
 
 
 class CallScans(Scans):
@@ -102,7 +89,16 @@ class CallScans(Scans):
             self._add(table, name, tensor)
 
     def _add(self, table: str, name: str, tensor: Tensor) -> None:
-        self._sizes[table, name] += self.add_rows(table, name, tensor, self._sizes[table, name])
+        """Add the tensor after the values of the step's earlier calls, and also row by row."""
+        with measure.hidden():
+            if (values := _dense(tensor)) is None:
+                return
+            about = name, dtype_name(tensor.dtype), tuple(values.shape) or (1,), BATCH
+            offset = own_rank() * _BETWEEN_RANKS + self._sizes[table, name]
+            in_order = measure.scan_sketches([values], offset=offset)
+            by_row = measure.scan_sketches([values], period=math.prod(values.shape[1:]))
+            self.parts += (table, [about], in_order), (f"{table} rows", [about], by_row)
+            self._sizes[table, name] += values.numel()
 
 
 def eps_of(dtype: torch.dtype) -> float:

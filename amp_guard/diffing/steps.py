@@ -61,6 +61,11 @@ class Sketch(NamedTuple):
 
 
 Table = dict[str, Sketch]
+Pair = tuple[str, Sketch, Sketch]
+
+
+def _table(name: str) -> Any:
+    return property(lambda step: step.table(name))
 
 
 @dataclass
@@ -95,9 +100,12 @@ class Step:
     replay: "Step | None" = None
     """The first step, run again in float32."""
 
+    weights, state = _table("weights"), _table("state")
+    gradients, updated = _table("gradients"), _table("updated")
+
     def applied_norm(self) -> float:
         """Return that of the gradients as the update gets them. `grad_norm` is before clipping."""
-        return math.sqrt(sum(each.squares for each in self.table("gradients").values()))
+        return math.sqrt(sum(each.squares for each in self.gradients.values()))
 
     def table(self, name: str) -> Table:
         return self.tables.get(name, {})

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from amp_guard.evidence.dump_restore import StoredStep
-from amp_guard.evidence.dump_step import SavedUse
+from amp_guard.evidence.dump_step import SavedBatch, SavedUse
 from amp_guard.hooks import call_sites, compat
 from amp_guard.measure import hidden
 from amp_guard.trace.nested import map_tensors, tensors_in
@@ -38,14 +38,10 @@ class CallFeed(TorchFunctionMode):
         begin: Callable[[], None],
     ) -> None:
         super().__init__()
-        self._step, self._is_active, self._backwards, self._begin = (
-            step,
-            is_active,
-            backwards,
-            begin,
-        )
+        self._step, self._is_active = step, is_active
+        self._backwards, self._begin = backwards, begin
         self._pass = self._seen_backwards = 0
-        self.has_missed = False
+        self._has_missed = False
         """A pass has ended, and the loop had not used all of its tensors."""
         self._met: Counter[int] = Counter()
         """How often each use of this pass has been met, by its number."""
@@ -56,18 +52,18 @@ class CallFeed(TorchFunctionMode):
     @property
     def has_served_pass(self) -> bool:
         """Whether each use has been met, or its tensor has been handed out at another."""
-        given = [self._uses[number].tensor for number in self._met]
-        uses = enumerate(self._uses)
+        given = [self._batch.uses[number].tensor for number in self._met]
+        uses = enumerate(self._batch.uses)
         return all(n in self._met or (use.tensor and use.tensor in given) for n, use in uses)
 
     def has_served_all(self) -> bool:
         self._follow_backward()
-        return not self.has_missed and (self._pass > 0 or self.has_served_pass)
+        return not self._has_missed and (self._pass > 0 or self.has_served_pass)
 
     @property
-    def _uses(self) -> list[SavedUse]:
+    def _batch(self) -> SavedBatch:
         batches = self._step.saved.batches
-        return batches[self._pass % len(batches)].uses
+        return batches[self._pass % len(batches)]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", "").split(".")[0], kwargs or {}
@@ -80,11 +76,10 @@ class CallFeed(TorchFunctionMode):
         with compat.no_torch_function():
             self._follow_backward()
             tensors = tensors_in((args, kwargs))
-            chosen = {
-                n: self._given[id(t)][1] for n, t in enumerate(tensors) if id(t) in self._given
-            }
+            given = self._given
+            chosen = {n: given[id(t)][1] for n, t in enumerate(tensors) if id(t) in given}
             may_fit = not name or any(t.requires_grad for t in tensors)
-            if may_fit or any(use.name == name for use in self._uses):
+            if may_fit or any(use.name == name for use in self._batch.uses):
                 chosen |= self._match(name, tensors)
         if not chosen:
             return args, kwargs
@@ -96,13 +91,13 @@ class CallFeed(TorchFunctionMode):
             self._seen_backwards, self._given, self._values = backwards, {}, {}
             # Another optimizer's backward may come in the middle of the dump's pass.
             if self.has_served_pass or len(self._step.saved.optimizers) < 2:
-                self.has_missed |= not self.has_served_pass
+                self._has_missed |= not self.has_served_pass
                 self._pass, self._met = self._pass + 1, Counter()
 
     def _match(self, name: str, tensors: list[Tensor]) -> dict[int, Tensor]:
         site = call_sites.here()
         here, frame = SavedUse.at(site, name, torch.is_grad_enabled()), call_sites.user_frame(site)
-        uses = {n: u for n, u in enumerate(self._uses) if u.function == here.function}
+        uses = {n: u for n, u in enumerate(self._batch.uses) if u.function == here.function}
         if not uses or frame is None:
             return {}
         lines = set(map(str.strip, linecache.getlines(frame.file)))
@@ -123,12 +118,9 @@ class CallFeed(TorchFunctionMode):
 
     def _may_replace(self, number: int, here: SavedUse, tensor: Tensor | None) -> bool:
         """Return whether a call on a new line may take the place of one on an edited line."""
-        use = self._uses[number]
-        if (
-            self._met[number]
-            or use.with_grad != here.with_grad
-            or bool(use.name) != bool(here.name)
-        ):
+        use = self._batch.uses[number]
+        is_same_kind = use.with_grad == here.with_grad and bool(use.name) == bool(here.name)
+        if self._met[number] or not is_same_kind:
             return False
         if tensor is None or use.tensor is None or not use.name:
             return True
@@ -139,16 +131,13 @@ class CallFeed(TorchFunctionMode):
         if tensor is None or use.tensor is None:
             return tensor is None and use.tensor is None
         saved = self._saved(use)
-        return (saved.dim(), saved.is_floating_point()) == (
-            tensor.dim(),
-            tensor.is_floating_point(),
-        )
+        is_same_kind = saved.is_floating_point() == tensor.is_floating_point()
+        return is_same_kind and saved.dim() == tensor.dim()
 
     def _meet(self, number: int) -> None:
         self._begin()
-        if number == next(n for n, use in enumerate(self._uses) if use.place is None):
-            batches = self._step.saved.batches
-            self._step.set_random(batches[self._pass % len(batches)].random)
+        if number == next(n for n, use in enumerate(self._batch.uses) if use.place is None):
+            self._step.set_random(self._batch.random)
         self._met[number] += 1
 
     def _saved(self, use: SavedUse) -> Tensor:

@@ -41,13 +41,9 @@ class Debugger:
     def watch(self, tracer: Tracer) -> None:
         """The monitor sets the tracer up anew whenever the step's number changes."""
         if tracer.observer != self._see and not self.has_stopped:
-            self._observer, tracer.observer, tracer.queue.may_defer = (
-                tracer.observer,
-                self._see,
-                False,
-            )
+            self._observer, tracer.observer = tracer.observer, self._see
             tracer.intercept = self._before_op  # type: ignore[method-assign]
-            tracer.intercepts = True
+            tracer.intercepts, tracer.queue.may_defer = True, False
 
     def _before_op(self, call: OpInvocation) -> None:
         frame = inspect.currentframe()
@@ -64,10 +60,8 @@ class Debugger:
         blamed, code = self._blamed.frame, frame.f_code
         if blamed is None or self._blamed.op is None:
             return True
-        if (ntpath.basename(blamed.file), blamed.function) != (
-            ntpath.basename(code.co_filename),
-            code.co_qualname,
-        ):
+        is_same_file = ntpath.basename(blamed.file) == ntpath.basename(code.co_filename)
+        if not is_same_file or blamed.function != code.co_qualname:
             return False
         source = linecache.getline(code.co_filename, frame.f_lineno).strip()
         return frame.f_lineno == blamed.line or source == (blamed.source or "").strip()
