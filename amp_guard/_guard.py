@@ -115,7 +115,6 @@ class Guard(GuardData):
         if self.config.enabled and not _is_unobserved() and has_all_required():
             if self.config.from_dump and _current.rerun is None:
                 _current.rerun = Rerun(self, by_trainer=not judges_leftovers)
-                FILES.begin_run(self)
             if _current.rerun is None:
                 self.config.require_dump_for_debugger()
             _current.monitor = _current.monitor or Monitor(self, LISTENERS, REPAIRER)

@@ -50,9 +50,8 @@ class Journal:
             self.folder = next(running, None) or next(n for n in names if not n.exists())
             for part in (_ENTRIES, _MEMBERS):
                 (self.folder / part).mkdir(parents=True, exist_ok=True)
-            self._member = FileLock(
-                self.folder / _MEMBERS / os.urandom(8).hex(), thread_local=False
-            )
+            member = self.folder / _MEMBERS / os.urandom(8).hex()
+            self._member = FileLock(member, thread_local=False)
             self._member.acquire()
         command = [sys.executable, "-P", __file__, self._member.lock_file]
         self._watchdog = subprocess.Popen(
@@ -153,10 +152,8 @@ def _clear(path: str, kind: str, old: Path, folder: Path) -> None:
         with contextlib.suppress(OSError):
             os.rmdir(path)
         return
-    start = folder.parent.parent
-    relative = Path(path).relative_to(
-        start if Path(path).is_relative_to(start) else Path(path).anchor
-    )
+    file, start = Path(path), folder.parent.parent
+    relative = file.relative_to(start if file.is_relative_to(start) else file.anchor)
     names = (Path(f"{folder / _WRITTEN / relative}{'~' * n}") for n in itertools.count())
     target = next(name for name in names if not os.path.lexists(name))
     target.parent.mkdir(parents=True, exist_ok=True)

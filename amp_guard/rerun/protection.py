@@ -6,14 +6,13 @@ stays, and returns at once when no file is protected.
 """
 
 import contextlib
-import functools
 import gc
 import os
 import sys
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -42,8 +41,9 @@ class FileProtection:
     def __init__(self) -> None:
         self.base = Path()
         self._runs: set[int] = set()
-        self._waiting: dict[int, weakref.finalize[Any, Any]] = {}
-        self._models: dict[int, weakref.finalize[Any, Any]] = {}
+        self._waiting: set[int] = set()
+        self._models: set[int] = set()
+        """These three have the holders' ids."""
         self._wrappers: contextlib.ExitStack | None = None
         self._journal: Journal | None = None
         self._new: set[str] = set()
@@ -67,22 +67,24 @@ class FileProtection:
                 self._joined().keep(path, is_new=True)
             self._new.clear()
 
-    def end_run(self, owner: object, models: Iterable[object] = ()) -> None:
-        for model in models:
-            self._hold(self._models, model)
+    def end_run(self, owner: object) -> None:
         self._runs.discard(id(owner))
-        self._release(self._waiting, id(owner))
-
-    def _hold(self, holders: dict[int, Any], owner: object) -> None:
-        if id(owner) not in holders:
-            holders[id(owner)] = weakref.finalize(owner, self._release, holders, id(owner))
-            holders[id(owner)].atexit = False
+        self._waiting.discard(id(owner))
         self._update()
 
-    def _release(self, holders: dict[int, Any], key: int) -> None:
-        if (finalizer := holders.pop(key, None)) is not None:
-            finalizer.detach()
+    def note_restored(self, model: object) -> None:
+        """A model, or an optimizer's parameters, are getting the dump's weights."""
+        self._hold(self._models, model)
+
+    def _hold(self, holders: set[int], owner: object) -> None:
+        holders.add(id(owner))
+        weakref.finalize(owner, self._release, holders, id(owner)).atexit = False
         self._update()
+
+    def _release(self, holders: set[int], key: int) -> None:
+        if key in holders:
+            holders.discard(key)
+            self._update()
 
     def _update(self) -> None:
         """Turn the protection on or off, and put the files back if nothing defers that."""
@@ -105,9 +107,7 @@ class FileProtection:
 
     def _install(self) -> None:
         can_write = os.access(os.curdir, os.W_OK)
-        self.base = Path(
-            os.path.realpath(os.curdir if can_write else tempfile.gettempdir()), FOLDER
-        )
+        self.base = Path(os.curdir if can_write else tempfile.gettempdir()).resolve() / FOLDER
         for run in unfinished(self.base):
             logger.warning(
                 "amp_guard: a killed run has left files to put back: amp-guard restore %s", run
@@ -130,9 +130,10 @@ class FileProtection:
 
     def _note_update(self, original: Callable[..., None], optimizer: Optimizer) -> None:
         original(optimizer)
-        for holders in () if self._runs else (self._waiting, self._models):
-            for key in list(holders):
-                self._release(holders, key)
+        if not self._runs:
+            self._waiting.clear()
+            self._models.clear()
+            self._update()
 
     def _native_write(self, original: Callable[..., Any], /, *args: Any, **named: Any) -> Any:
         given = (each for each in (*args, *named.values()) if isinstance(each, str | os.PathLike))
@@ -220,7 +221,8 @@ class FileProtection:
             self._keep(path)
 
     def _note_temporary(self, path: Any) -> None:
-        if os.path.dirname(path := os.path.realpath(os.fsdecode(path))) == _temporary_folder():
+        system_folder = os.path.realpath(tempfile.gettempdir())
+        if os.path.dirname(path := os.path.realpath(os.fsdecode(path))) == system_folder:
             self._temporary.add(path)
 
 
@@ -261,11 +263,6 @@ def _tree(path: str) -> Iterator[str]:
 def _is_cache(path: str) -> bool:
     """Return whether it is compiled Python, or lies in a hidden folder of the user's home."""
     return "__pycache__" in Path(path).parts or path.startswith(os.path.expanduser("~/."))
-
-
-@functools.cache
-def _temporary_folder() -> str:
-    return os.path.realpath(tempfile.gettempdir())
 
 
 def _after_users_call(then: Callable[[], None]) -> None:

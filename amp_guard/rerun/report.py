@@ -9,13 +9,6 @@ from amp_guard.vocabulary.credentials import hide_credentials
 from amp_guard.vocabulary.notices import logger
 from amp_guard.vocabulary.numbers import figure
 
-_INSTEAD = {
-    parts.WEIGHTS: "the script's own are used",
-    parts.FROZEN: "the script's own are used",
-    parts.BUFFERS: "the script's own are used",
-    parts.OPTIMIZER: "the script's own is used",
-}
-
 
 class Report:
     """Owns the doubts: those differences under which a finite step does not show a mend."""
@@ -39,12 +32,13 @@ class Report:
         self.differ(f"running {self._subject} again. Its fault was: {incident.headline}")
         source = "your Dataset" if saved.has_loaded_batches else "how the loop cuts its batches"
         self.differ(f"the step gets the dump's batches, so a fix in {source} cannot show here")
-        no_weights = parts.WEIGHTS in saved.omitted
-        for part in [parts.WEIGHTS, parts.BUFFERS] if no_weights else _INSTEAD:
+        lacking = [parts.FROZEN, parts.BUFFERS, parts.OPTIMIZER]
+        for part in [parts.WEIGHTS, parts.BUFFERS] if parts.WEIGHTS in saved.omitted else lacking:
             if reason := saved.omitted.get(part):
                 # Frozen weights are as the script loads them, and no gradient needs Adam's state.
                 say = self.differ if part in (parts.FROZEN, parts.OPTIMIZER) else self.doubt
-                say(f"the dump holds no {part} from before the step, so {_INSTEAD[part]}: {reason}")
+                instead = f"the script's own {'is' if part == parts.OPTIMIZER else 'are'} used"
+                say(f"the dump holds no {part} from before the step, so {instead}: {reason}")
         for gap in saved.gaps:
             self.doubt(gap)
         if incident.harm in ("spike", "alert"):
@@ -70,20 +64,14 @@ class Report:
 
     def finite(self, loss: float | None) -> None:
         value = "" if loss is None else f", with a loss of {figure(loss)}"
-        if self._doubts:
-            reasons = "; ".join(self._doubts)
-            line = f"was finite here{value}. That does not show that it is mended, as {reasons}"
+        if reasons := "; ".join(self._doubts):
+            self.end(f"was finite here{value}. That does not show that it is mended, as {reasons}")
         else:
-            line = f"is now finite{value}"
-        self._end(line)
+            self.end(f"is now finite{value}")
 
     def overflowed(self, scale: float | None) -> None:
         at = "" if scale is None else f" at a loss scale of {figure(scale)}"
-        self._end(f"did no harm, but its gradients overflowed{at}, and the scaler skipped it")
+        self.end(f"did no harm, but its gradients overflowed{at}, and the scaler skipped it")
 
-    def failed(self, headline: str) -> None:
-        """For a script that has caught the error."""
-        self._end(f"failed: {headline}")
-
-    def _end(self, outcome: str) -> None:
+    def end(self, outcome: str) -> None:
         logger.warning("amp_guard: %s %s. The run stops here.", self._subject, outcome)

@@ -31,6 +31,7 @@ from amp_guard.rerun.trainers import stop_trainers_saving
 from amp_guard.vocabulary.errors import DumpError
 from amp_guard.vocabulary.notices import logger
 from amp_guard.vocabulary.options import GuardConfig
+from amp_guard.vocabulary.records import Incident
 
 _FINITE, _FAILED, _WRONG_CALL = 0, 1, 2
 _MOST_UPDATES_BEFORE = 100
@@ -58,8 +59,6 @@ class Rerun:
         except BaseException:
             FILES.end_run(guard)
             raise
-        self._restored: weakref.WeakSet[object] = weakref.WeakSet()
-        """The models that have been given the dump's weights."""
         self._updates_before = 0
         self._configs: dict[GuardData, GuardConfig] = {}
         """Each guard's own options."""
@@ -77,7 +76,8 @@ class Rerun:
         self._inside = False
         """A model or a DataLoader is running."""
         self._status: int | None = None
-        self._earlier_incident = guard.incidents[-1:]
+        self._earlier_incident = next(reversed(guard.incidents), None)
+        FILES.begin_run(guard)
 
     def _use(self, dump: source.Dump) -> None:
         self._dump, self._saved = dump, dump.stored_step.saved
@@ -156,7 +156,7 @@ class Rerun:
         if self._monitor.blocks:
             self._monitor.reconfigure()
         self._state, self._steps, self._calls = None, [], None
-        FILES.end_run(self.guard, self._restored)
+        FILES.end_run(self.guard)
 
     def _wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
         def in_this_run(original: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -225,9 +225,7 @@ class Rerun:
         # In a notebook, the optimizer of the run that failed may still be alive.
         own = [each for each, is_new in self._optimizers.items() if is_new] or self._optimizers
         with self._ending_on_error():
-            self._state = State(
-                self._dump.stored_step, self._report, given, own, self._restored.add
-            )
+            self._state = State(self._dump.stored_step, self._report, given, own)
         self._set_options()
         self._look()
 
@@ -267,15 +265,14 @@ class Rerun:
     def _is_trained(self, module: nn.Module) -> bool:
         """Not so a teacher, whose call without gradients belongs to the step."""
         own = set(map(id, module.parameters()))
-        return any(id(p) in own for each in self._optimizers for p in parameters_of([each]))
+        return any(id(p) in own for p in parameters_of(self._optimizers))
 
     def _prepare(self, module: nn.Module, trains: bool) -> None:
         state, saved, number = self._state, self._saved, self._backwards
         assert state is not None
+        trained = trains or (saved.evaluates and self._is_trained(module))
         with self._ending_on_error():
-            state.meet_model(
-                module, trained=trains or (saved.evaluates and self._is_trained(module))
-            )
+            state.meet_model(module, trained=trained)
         if not (trains or saved.evaluates) or number in self._passes:
             return
         if not self._passes:
@@ -353,24 +350,21 @@ class Rerun:
         if len(ended) > self._updates and not self._saved.evaluates:
             self._updates = len(ended)
             self._monitor.flush()
-            if self._has_had_all_batches and not self._state.waiting_optimizers:
+            if self._has_had_all_batches and not self._state.awaits_optimizer:
                 self._finish()
             self._state.undo_update()
 
     # The end
 
-    def _incident(self) -> Any:
-        latest = self.guard.incidents[-1:]
-        return (
-            latest[0]
-            if latest and latest[0] is not next(iter(self._earlier_incident), None)
-            else None
-        )
+    def _incident(self) -> Incident | None:
+        """Return the latest one, if it is of this run."""
+        latest = next(reversed(self.guard.incidents), None)
+        return None if latest is self._earlier_incident else latest
 
     def _stop_if_over(self) -> None:
         """The script has caught the error, and is going on."""
         if self._status is None and (incident := self._incident()) is not None:
-            self._report.failed(incident.headline)
+            self._report.end(f"failed: {incident.headline}")
             self._status = _FAILED
         if self._status is not None:
             self._stop(self._status)
@@ -385,7 +379,7 @@ class Rerun:
         if not self._saved.evaluates:
             if not self._has_had_all_batches:
                 self._report.doubt("the loop ended before it had used all of the dump's batches")
-            elif self._state.waiting_optimizers or not self._updates:
+            elif self._state.awaits_optimizer or not self._updates:
                 self._report.doubt("the loop went on without an update of each of its optimizers")
         skipped = [step for step in self._steps if step.skipped and not step.dropped]
         losses = [step.record().loss for step in self._steps[:-1] if step.losses]

@@ -1,9 +1,9 @@
 """Puts a dump's state into the script's models, optimizers and scalers as they turn up."""
 
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
-from torch import Tensor, nn
+from torch import nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
@@ -14,6 +14,7 @@ from amp_guard.hooks import model_tree
 from amp_guard.hooks.live_objects import live
 from amp_guard.hooks.optimizers import inner_optimizer, parameters_of
 from amp_guard.replay.recording import Recording, current_modes
+from amp_guard.rerun.protection import FILES
 from amp_guard.rerun.report import Report
 from amp_guard.vocabulary.errors import DumpError
 from amp_guard.vocabulary.names import dtype_name
@@ -23,14 +24,8 @@ class State:
     """Owns which of them have been given the dump's state since the step began."""
 
     def __init__(
-        self,
-        step: StoredStep,
-        report: Report,
-        given: nn.Module | None,
-        optimizers: Iterable[Optimizer],
-        note_restored: Callable[[object], None],
+        self, step: StoredStep, report: Report, given: nn.Module | None, own: Iterable[Optimizer]
     ) -> None:
-        self._note_restored = note_restored
         self._step, self._report, self._restorer = step, report, Restorer(step)
         self._met: dict[nn.Module, nn.Module] = {}
         """For each module that has been seen, the model that it is a part of."""
@@ -40,27 +35,25 @@ class State:
         if given is not None:
             self.meet_model(given, trained=True)
         # A loop may use a parameter with no call of a model, such as a learnt temperature.
-        optimizers = list(dict.fromkeys(map(inner_optimizer, optimizers)))
+        shapes = {o: list(map(shape_of, parameters_of([o]))) for o in map(inner_optimizer, own)}
         # Shards wait for their model, whose pairing checks that it is split in the same way.
         is_sharded = any(model.shards for model in step.saved.models)
         for number, saved in enumerate([] if is_sharded else step.saved.optimizers):
-            alike = [
-                o for o in optimizers if list(map(shape_of, parameters_of([o]))) == saved.shapes
-            ]
+            alike = [optimizer for optimizer in shapes if shapes[optimizer] == saved.shapes]
             if len(alike) == 1:
                 self._filled[alike[0]] = number
-                note_restored(alike[0])
+                FILES.note_restored(alike[0])
                 self._restorer.put_parameters(alike[0], saved)
-        early: list[nn.Module | Optimizer] = [*self._filled, *self._restorer.models]
-        self._early = {id(p) for each in early for p in _parameters(each)}
+        early = [p for model in self._restorer.models for p in model.parameters()]
+        self._early = set(map(id, early + parameters_of(self._filled)))
         """The parameters that were put back before the loop had its batch."""
         for scaler in live(GradScaler):
             step.set_scale(scaler)
 
     @property
-    def waiting_optimizers(self) -> int:
-        """How many of the dump's have yet to step."""
-        return max(len(self._step.saved.optimizers) - len(self._stepped), 0)
+    def awaits_optimizer(self) -> bool:
+        """Whether one of the dump's has yet to step."""
+        return len(self._stepped) < len(self._step.saved.optimizers)
 
     def meet_model(self, module: nn.Module, *, trained: bool) -> None:
         """Raises `DumpError` if it is being trained in place of one of the dump's."""
@@ -79,7 +72,7 @@ class State:
             if trained and any(each.trained and number not in paired for number, each in saved):
                 raise
             return self._report.doubt(f"the {type(model).__name__} is not one of the dump's models")
-        self._note_restored(model)
+        FILES.note_restored(model)
         restorer.put_model(model)
 
     def compare_call(self, module: nn.Module) -> None:
@@ -90,9 +83,8 @@ class State:
             self._report.differ(f"the model is in {here} mode here, and was in {there} mode")
         autocast = next((dtype_name(dtype) for _, dtype in current_modes().autocast), None)
         if autocast != saved.autocast:
-            self._report.differ(
-                f"autocast is {autocast or 'off'} here, and was {saved.autocast or 'off'}"
-            )
+            here, there = autocast or "off", saved.autocast or "off"
+            self._report.differ(f"autocast is {here} here, and was {there}")
 
     def check_early_use(self, recording: Recording) -> None:
         """The loop may have used a parameter before the call that showed its model."""
@@ -113,9 +105,8 @@ class State:
             return self._report.differ(f"the {name} is not as in the dump, and keeps its own state")
         restorer.put_optimizer(optimizer, settings=False)
         saved = self._step.saved.optimizers[restorer.optimizers[optimizer]]
-        if optimizer not in self._filled and any(
-            n.startswith("optimizer") for n in saved.parameters
-        ):
+        has_bare = any(name.startswith("optimizer") for name in saved.parameters)
+        if has_bare and optimizer not in self._filled:
             self._report.doubt("parameters that belong to no model could not be put back in time")
 
     def undo_update(self) -> None:
@@ -124,7 +115,3 @@ class State:
             self._restorer.put_parameters(optimizer, self._step.saved.optimizers[number])
         for model in self._restorer.models:
             self._restorer.put_model(model)
-
-
-def _parameters(owner: nn.Module | Optimizer) -> Iterable[Tensor]:
-    return owner.parameters() if isinstance(owner, nn.Module) else parameters_of([owner])
