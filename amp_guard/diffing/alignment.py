@@ -73,7 +73,8 @@ def _match(a: Step, b: Step) -> _Match:
     trained = {name: each for name, each in a.weights.items() if name in a.updated}
     pairs = list(in_both(trained, b.weights))
     apart = median([distance(x, y) for _, x, y in pairs] or [math.inf])
-    moved = median([update_size(x, a.updated[name]) for name, x, _ in pairs] or [0.0])
+    updates = in_both({name: x for name, x, _ in pairs}, a.updated)
+    moved = median([update_size(before, after) for _, before, after in updates] or [0.0])
     same_batch = _share_equal(a.table("batch rows"), b.table("batch rows")) == 1
     is_near = apart <= max(moved / 2, _ROUNDING)
     equal = _share_equal(trained, b.weights)

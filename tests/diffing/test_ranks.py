@@ -74,6 +74,11 @@ def test_a_fault_of_the_ranks_is_placed(runs, name, stage):
     assert place(amp_guard.diff(runs / "alone", runs / name))[:3] == ("differs", 0, stage)
 
 
+def test_ranks_that_have_drifted_apart_can_be_aligned(runs):
+    found = amp_guard.diff(runs / "same rows", runs / "not reduced")
+    assert (found.starts, *place(found)[:3]) == ((0, 0), "differs", 0, "batch")
+
+
 def test_a_missing_rank_is_named(runs):
     shutil.copytree(runs / "ddp" / "rank-0-of-2", "half/rank-0-of-2")
     with pytest.raises(ValueError, match="lacks the record of rank 1 of 2"):
