@@ -8,6 +8,7 @@ from typing import Any
 
 from amp_guard import _loggers
 from amp_guard._callback import GuardCallback
+from amp_guard._guard import Guard
 from amp_guard._lightning_base import Callback
 from amp_guard._saves_on_exception import check_saves_on_exception
 from amp_guard.diagnose.position import Position
@@ -55,7 +56,7 @@ class NumericsGuard(GuardCallback, Callback):
         self._open_guard(pl_module, self._step(trainer), partial(self._send, trainer))
         self._move_to(trainer, None)
         if self._means is None and self.config.enabled and self.config.can_drop:
-            self._means = _EpochMeans(metrics_in(pl_module))
+            self._means = _EpochMeans(self._guard, metrics_in(pl_module))
 
     on_train_start = on_validation_start = on_test_start = on_predict_start = _open
 
@@ -80,31 +81,23 @@ class NumericsGuard(GuardCallback, Callback):
             batch_idx = 0 if batch is None else batch_idx + 1
         self._move_to(trainer, batch_idx, dataloader_idx if is_one_of_several else None)
         if self._means is not None and not trainer.predicting:
-            self._guard.unchecked(
-                self._means.begin_batch, trainer, self._drops(trainer), self._guard.run.step
-            )
+            self._guard.unchecked(self._means.begin_batch, trainer)
 
     on_train_batch_start = on_validation_batch_start = _batch_start
     on_test_batch_start = on_predict_batch_start = _batch_start
 
-    def _drops(self, trainer: Any) -> int:
-        return self._guard.run.dropped_steps if trainer.training else self._guard.dropped_batches
-
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *batch: Any, **named: Any) -> None:
         if self._means is not None:
-            self._guard.unchecked(self._means.end_batch, trainer, self._drops(trainer))
+            self._guard.unchecked(self._means.end_batch, trainer)
         if self._metrics_are_due(max(trainer.global_step, self._guard.run.step)):
-            metrics = self._logged_metrics()
-            for logger in trainer.loggers:
-                with _loggers.sending(logger):
-                    logger.log_metrics(metrics, step=_logged_step(trainer))
+            self._log(trainer)
 
     def _check_outputs(
         self, trainer: Any, pl_module: Any, outputs: Any, *batch: Any, **named: Any
     ) -> None:
         self._guard.check_outputs(outputs)
         if self._means is not None and not trainer.predicting:
-            self._guard.unchecked(self._means.end_batch, trainer, self._drops(trainer))
+            self._guard.unchecked(self._means.end_batch, trainer)
 
     on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _check_outputs
 
@@ -119,15 +112,19 @@ class NumericsGuard(GuardCallback, Callback):
             self._guard.move_to(Position(self._step(trainer), "train", trainer.current_epoch, None))
 
     def _send(self, trainer: Any, incident: Incident) -> None:
-        if not trainer.is_global_zero:
-            return
+        if trainer.is_global_zero:
+            self._log(trainer, incident)
+
+    def _log(self, trainer: Any, incident: Incident | None = None) -> None:
+        # As `self.log` does, count batches and not optimizers' steps.
+        step = getattr(trainer.fit_loop.epoch_loop, "_batches_that_stepped", trainer.global_step)
         metrics = self._logged_metrics()
         for logger in trainer.loggers:
             with _loggers.sending(logger):
-                logger.log_metrics(metrics, step=_logged_step(trainer))
-                if _loggers.is_news(incident):
+                logger.log_metrics(metrics, step=step)
+                if incident is not None:
                     _send_message(logger, incident)
-                logger.save()
+                    logger.save()
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._close(None)
@@ -145,12 +142,9 @@ class NumericsGuard(GuardCallback, Callback):
         self._close_guard(error)
 
 
-def _logged_step(trainer: Any) -> int:
-    """Return the step at which `self.log` logs, which counts batches and not optimizers' steps."""
-    return getattr(trainer.fit_loop.epoch_loop, "_batches_that_stepped", trainer.global_step)
-
-
 def _send_message(logger: Any, incident: Incident) -> None:
+    if not _loggers.is_news(incident):
+        return
     if is_a(logger, "TensorBoardLogger"):
         _loggers.to_tensorboard(logger.experiment, incident)
     elif is_a(logger, "WandbLogger"):
@@ -166,24 +160,24 @@ class _EpochMeans:
     Validation runs inside a training epoch, so each has its own entry, under `trainer.training`.
     """
 
-    def __init__(self, metrics: list[Any]) -> None:
-        self._metrics = metrics
+    def __init__(self, guard: Guard, metrics: list[Any]) -> None:
+        self._guard, self._metrics = guard, metrics
         self._before: dict[bool, tuple[LoggedValues, int, int]] = {}
         """With the step and the count of drops at that time."""
         self._dropped: dict[bool, LoggedValues] = {}
         """Hooks that run after ours may yet log values of the step that was dropped."""
 
-    def begin_batch(self, trainer: Any, drops: int, step: int) -> None:
-        training = trainer.training
+    def begin_batch(self, trainer: Any) -> None:
+        training, step, drops = trainer.training, self._guard.run.step, self._drops(trainer)
         if dropped := self._dropped.pop(training, None):
             dropped.restore()
         before = self._before.get(training)
         if not (training and before and before[1] == step):  # else it is accumulating
             self._before[training] = LoggedValues(trainer, self._metrics), step, drops
 
-    def end_batch(self, trainer: Any, drops: int) -> None:
+    def end_batch(self, trainer: Any) -> None:
         before = self._before.get(trainer.training)
-        if before is not None and drops > before[2]:
+        if before is not None and self._drops(trainer) > before[2]:
             self._dropped[trainer.training] = self._before.pop(trainer.training)[0]
             before[0].restore()
 
@@ -191,3 +185,6 @@ class _EpochMeans:
         self._before.pop(trainer.training, None)
         if dropped := self._dropped.pop(trainer.training, None):
             dropped.restore()
+
+    def _drops(self, trainer: Any) -> int:
+        return self._guard.run.dropped_steps if trainer.training else self._guard.dropped_batches
