@@ -39,12 +39,12 @@ class LostWrites:
         is_new = id(weight) not in self._seen and len(self._seen) < _MOST_WEIGHTS
         if weight.dtype not in NARROW or not is_new or view.recording.writing is None:
             return
-        self._seen.add(id(weight))
         name, args, kwargs = view.recording.writing
         tensors = tensors_in((args, kwargs))
-        if not (_can_redo(name, tensors) and args and args[0].shape == weight.shape):
-            return
-        if _is_update_or_average(view, weight, tensors[1:]):
+        can_redo = _can_redo(name, tensors) and args and args[0].shape == weight.shape
+        if can_redo or view.recording.has_training:  # Initialising or loading it does not count.
+            self._seen.add(id(weight))
+        if not can_redo or _is_update_or_average(view, weight, tensors[1:]):
             return
         with measure.hidden():
             sample = _redone(name, args, kwargs)

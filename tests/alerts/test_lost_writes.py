@@ -75,3 +75,9 @@ def test_a_write_that_is_kept_gets_no_alert(name):
 def test_a_lost_write_is_named_where_numbers_come_back_late(name):
     with measure.defer_on_cpu():
         assert causes(LOST[name], torch.bfloat16) == [("lost_updates", ["weight"])]
+
+
+def test_a_lost_write_is_named_in_a_model_that_is_made_under_the_guard():
+    with amp_guard.check(max_dumps=0) as guard:
+        train(LOST["merge"], torch.bfloat16, contextlib.nullcontext())
+    assert [alert.cause for alert in guard.alerts] == ["lost_updates"]
