@@ -1,7 +1,5 @@
 """`amp_guard.audit` and its result."""
 
-from __future__ import annotations
-
 import json
 import os
 from collections.abc import Callable, Iterable
@@ -10,10 +8,12 @@ from typing import Any
 
 import torch
 
-from amp_guard.auditing import page, text
-from amp_guard.auditing.procedure import run_audit
+from amp_guard.auditing import arguments, page, text
+from amp_guard.auditing.procedure import ModelAudit
 from amp_guard.auditing.records import AuditRecord
+from amp_guard.auditing.subject import Subject
 from amp_guard.evidence.dump_json import encode
+from amp_guard.hooks.patches import unobserved
 from amp_guard.vocabulary import parsing
 
 FORMAT = 1
@@ -74,4 +74,11 @@ def audit(
     With `optimizer`, its next step is rehearsed on copies, to find updates that are too small to
     move a weight. A module is kept in float32 if `margin` times its peak would overflow.
     """
-    return Audit(**vars(run_audit(model, loss_fn, dtype, batches, optimizer, margin)))
+    dtype = arguments.narrow_dtype(dtype)
+    margin = parsing.number("margin", margin, least=1)
+    arguments.check_model(model)
+    if optimizer is not None:
+        arguments.check_optimizer(optimizer, model)
+    with unobserved():
+        subject = Subject(model, arguments.steps_of(loss_fn, batches), dtype)
+        return Audit(**vars(ModelAudit(subject, optimizer, margin).run()))

@@ -1,7 +1,5 @@
 """Checks what `audit` was handed, and says how to put it right."""
 
-from __future__ import annotations
-
 import inspect
 import itertools
 import operator

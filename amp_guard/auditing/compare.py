@@ -1,14 +1,9 @@
 """Sets a run under autocast against the float32 one, and keeps only the differences."""
 
-from __future__ import annotations
-
 import bisect
 import math
 from collections import defaultdict
 from dataclasses import dataclass, field
-
-import numpy as np
-from torch import Tensor
 
 from amp_guard.auditing import sampling
 from amp_guard.auditing.formats import MASK
@@ -69,12 +64,11 @@ def compare(subject: Subject, exact: Pass, low: Pass) -> PrecisionComparison:
     result = PrecisionComparison(
         _stretches(exact, low), low.loss, exact.loss or 0.0, _output_size(exact), low.failure
     )
-    if low.sketches:
-        for name, module in subject.modules.items():
-            error = _gradient_error(exact, low, list(module.parameters(recurse=False)))
-            if error is not None:
-                result.gradient_errors[name] = error
-        result.gradient_error = _gradient_error(exact, low, subject.weights)
+    for name, module in subject.modules.items():
+        error = sampling.joint_error(low.sketches, exact.sketches, module.parameters(recurse=False))
+        if error is not None:
+            result.gradient_errors[name] = error
+    result.gradient_error = sampling.joint_error(low.sketches, exact.sketches, subject.weights)
     result.gradient_peak = max((op.peak for op in low.backward_ops), default=0.0)
     if op := next((op for op in low.backward_ops if not op.scan.finite), None):
         index = bisect.bisect_right([border.next_node for border in low.borders], op.node or 0)
@@ -87,15 +81,6 @@ def narrow_modules(runs: list[PrecisionComparison]) -> set[str]:
     return {s.owner.name for run in runs for s in run.stretches if s.owner and s.narrow}
 
 
-def _gradient_error(exact: Pass, low: Pass, weights: list[Tensor]) -> float | None:
-    """Of the weights together: alone, a bias before a norm has only noise for a gradient."""
-    shared = [weight for weight in weights if weight in exact.sketches and weight in low.sketches]
-    if not shared:
-        return None
-    ran, true = ([side.sketches[weight] for weight in shared] for side in (low, exact))
-    return sampling.relative_error(np.concatenate(ran), np.concatenate(true))
-
-
 def _stretches(exact: Pass, low: Pass) -> list[Stretch]:
     twins = {(border.call, border.leaving): border for border in exact.borders}
     true_peaks: dict[ModuleCall | None, float] = defaultdict(float)
@@ -103,7 +88,7 @@ def _stretches(exact: Pass, low: Pass) -> list[Stretch]:
         peaks = [op.peak for op in border.ops]
         true_peaks[border.owner] = max([true_peaks[border.owner], *peaks])
         if not border.leaving:
-            inputs = [shot.measured.stats.stats(0).max or 0.0 for shot in border.tensors]
+            inputs = [shot.stats.max or 0.0 for shot in border.tensors]
             true_peaks[border.call] = max(inputs, default=0.0)
 
     stretches = []
@@ -138,7 +123,7 @@ def _compare_tensors(stretch: Stretch, exact: list[Snapshot], low: list[Snapshot
     for true, ran in zip(exact, low, strict=False):
         if true.shape != ran.shape:
             continue
-        before, after = true.measured.stats.stats(0), ran.measured.stats.stats(0)
+        before, after = true.stats, ran.stats
         if after.num_nan > before.num_nan or (after.num_pos_inf and not before.num_pos_inf):
             stretch.spoilt = True
         masked = before.num_neg_inf or (before.min or 0.0) <= MASK

@@ -5,8 +5,6 @@ error counts only if the loss or the gradients suffer. A value that is too large
 its module is seen to absorb the overflow.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
@@ -62,19 +60,16 @@ class FaultFinder:
         """Modules whose results do not suffer from an overflow inside, as when a tanh follows."""
         self._jumps: set[tuple[ModuleCall | None, bool]] = set()
 
-    def evident(self, run: PrecisionComparison, keep: Collection[str]) -> list[PrecisionFault]:
-        """The faults that show without a look at the gradients."""
-        return self._forward(run, keep, harmed=False)
-
     def all(
         self, run: PrecisionComparison, keep: Collection[str], scale: float
     ) -> list[PrecisionFault]:
         harmed = (run.gradient_error or 0.0) > _HARM or self._worst_gradient(run) > _MODULE_HARM
-        return self._forward(run, keep, harmed) or list(self._backward(run, scale, harmed))
+        return self.forward(run, keep, harmed) or list(self._backward(run, scale, harmed))
 
-    def _forward(
-        self, run: PrecisionComparison, keep: Collection[str], harmed: bool
+    def forward(
+        self, run: PrecisionComparison, keep: Collection[str], harmed: bool = False
     ) -> list[PrecisionFault]:
+        """Return the faults of the forward pass. `harmed` says that the gradients are far off."""
         loss_off = self._loss_is_off(run)
         overflows = {s.owner: s.op for s in reversed(run.stretches) if s.overflowed}
         faults = []
@@ -113,8 +108,7 @@ class FaultFinder:
 
     def _too_large(self, call: ModuleCall | None, op: str, peak: float) -> PrecisionFault:
         name, limit = self._format.name, self._format.max
-        what = "a cast" if op == "to_copy" else op
-        reaches = f"{what} reaches {figure(peak)}"
+        reaches = f"{_spoken(op)} reaches {figure(peak)}"
         if peak > limit:
             return PrecisionFault(
                 "overflow", call, f"{reaches}; {name} ends at {figure(limit)}", peak
@@ -156,9 +150,8 @@ class FaultFinder:
         at = f"at a loss scale of {figure(scale)}"
         if run.backward_fault and harmed:
             call, op = run.backward_fault
-            what = "a cast" if op == "to_copy" else op
             yield PrecisionFault(
-                "gradient_overflow", call, f"in backward, {what} is not finite {at}"
+                "gradient_overflow", call, f"in backward, {_spoken(op)} is not finite {at}"
             )
         elif run.gradient_error == math.inf:
             yield PrecisionFault("gradient_overflow", None, f"the gradients are not finite {at}")
@@ -177,3 +170,7 @@ class FaultFinder:
         """The worst error that underflow is expected to give these modules' gradients."""
         tallies = [tally for name in names for tally in self._reference.gradients_of(name)]
         return max((self._format.underflow_error(t.histogram, scale) for t in tallies), default=0.0)
+
+
+def _spoken(op: str) -> str:
+    return "a cast" if op == "to_copy" else op

@@ -1,7 +1,6 @@
 """What a floating-point format does to values, worked out from their exponent histogram."""
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -17,22 +16,13 @@ EXPONENTS = np.arange(MIN_EXPONENT, MAX_EXPONENT + 1)
 MASK = -1e8
 
 
-@dataclass(frozen=True)
 class Format:
-    name: str
-    max: float
-    eps: float
-    smallest_normal: float
-
-    @classmethod
-    def of(cls, dtype: torch.dtype) -> "Format":
+    def __init__(self, dtype: torch.dtype) -> None:
         info = torch.finfo(dtype)
-        return cls(dtype_name(dtype), info.max, info.eps, info.smallest_normal)
-
-    @property
-    def smallest(self) -> float:
+        self.name, self.max, self.eps = dtype_name(dtype), info.max, info.eps
+        self.smallest_normal = info.smallest_normal
+        self.smallest = info.smallest_normal * info.eps
         """The smallest subnormal, which is also the gap between subnormals."""
-        return self.smallest_normal * self.eps
 
     def shares(self, histogram: Histogram) -> tuple[float, float]:
         """The shares of the non-zero values that round to zero, and that become subnormal."""
@@ -51,6 +41,5 @@ class Format:
 
 
 FORMATS = {
-    dtype_name(dtype): Format.of(dtype)
-    for dtype in (*NARROW, torch.float8_e4m3fn, torch.float8_e5m2)
+    dtype_name(dtype): Format(dtype) for dtype in (*NARROW, torch.float8_e4m3fn, torch.float8_e5m2)
 }

@@ -1,8 +1,5 @@
 """Watches the ops inside modules, where a value can overflow and never reach an output."""
 
-from __future__ import annotations
-
-import functools
 import math
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -11,22 +8,18 @@ from typing import Any
 import torch
 
 from amp_guard.auditing.by_op.draws import SameDraws
-from amp_guard.auditing.by_op.shadows import widen
 from amp_guard.auditing.formats import MASK
-from amp_guard.float32.widening import NARROW
+from amp_guard.float32.widening import NARROW, widen
 from amp_guard.hooks import compat, tf32
 from amp_guard.measure import Scan, scan_stats
-from amp_guard.trace.nested import map_tensors, tensors_in
-from amp_guard.vocabulary.names import bare_op, op_key
+from amp_guard.trace.nested import tensors_in
+from amp_guard.trace.ops import Role, describe
+from amp_guard.vocabulary.names import bare_op
 
 # Autocast narrows these whatever they are given.
 _PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "addbmm", "convolution"}
-_SAME_DTYPES = {*_PRODUCTS, "convolution_backward"}
-# These give garbage, or a constant that was chosen to be extreme.
-_UNMEASURED = {
-    *("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "unsafe_view"),
-    *("full", "full_like", "new_full", "fill", "scalar_tensor", "masked_fill", "where"),
-}
+# These give a constant that was chosen to be extreme.
+_FILLS = {"full", "full_like", "new_full", "fill", "scalar_tensor", "masked_fill", "where"}
 
 
 @dataclass(slots=True)
@@ -54,49 +47,37 @@ class OpResult:
 
     @property
     def overflowed(self) -> bool:
-        stats = self.scan.stats(0)
-        return bool(stats.num_inf if self.node is not None else stats.num_pos_inf)
-
-
-@functools.cache
-def _describe(op: Any) -> tuple[str, bool]:
-    """Return the op's name, and whether to measure it."""
-    if compat.schema(op) is None:
-        return str(op), False
-    name = bare_op(op_key(str(op)))
-    return name, op.namespace == "aten" and not op.is_view and name not in _UNMEASURED
+        return bool(self.scan.stats(0).num_pos_inf)
 
 
 class OpWatcher(SameDraws):
     """Measures ops, and keeps random draws equal to float32's.
 
-    `everything` is for the float32 run: it measures all of forward, and turns TF32 off. Without, it
+    In the float32 run, the `reference`, it measures all of forward and turns TF32 off. Otherwise it
     measures what is narrow in forward and backward, and the products, so that they can be paired
     with those of float32. With a `roof`, narrow values above it overflow.
     """
 
-    def __init__(self, *, everything: bool, roof: float | None) -> None:
+    def __init__(self, *, reference: bool, roof: float | None = None) -> None:
         super().__init__()
         self.results: list[OpResult] = []
         self.in_backward = False
-        self._everything, self._roof = everything, roof
+        self.is_reference, self._roof = reference, roof
 
     def take(self) -> list[OpResult]:
         results, self.results = self.results, []
         return results
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, measured = _describe(op)
-        if (
-            self._everything
-            and name in _SAME_DTYPES
-            and len({t.dtype for t in tensors_in(args)}) > 1
-        ):
+        info = describe(op)
+        name = bare_op(info.name)
+        is_product = name in _PRODUCTS or name == "convolution_backward"
+        if self.is_reference and is_product and len({t.dtype for t in tensors_in(args)}) > 1:
             # The loop has cast its batch down, and leaves it to autocast to cast the weights.
-            args = map_tensors(widen, args)
-        with tf32.disabled() if self._everything else nullcontext():
+            args = widen(args)
+        with tf32.disabled() if self.is_reference else nullcontext():
             result = super().__torch_dispatch__(op, types, args, kwargs)
-        if measured:
+        if info.role is Role.COMPUTES and info.arguments and not (info.is_custom or name in _FILLS):
             self._measure(name, result)
         return result
 
@@ -104,13 +85,13 @@ class OpWatcher(SameDraws):
         node = None
         if self.in_backward:
             # With grad mode on, a checkpoint is redoing its forward, which no loss scale affects.
-            if self._everything or torch.is_grad_enabled():
+            if self.is_reference or torch.is_grad_enabled():
                 return
             node = compat.sequence_nr(compat.current_node()) or 0
         for tensor in tensors_in(result):
             narrow = tensor.dtype in NARROW
             if narrow and self._roof is not None:
                 tensor.masked_fill_(tensor > self._roof, math.inf)
-            paired = node is None and (self._everything or name in _PRODUCTS)
+            paired = node is None and (self.is_reference or name in _PRODUCTS)
             if narrow or (paired and tensor.is_floating_point()):
                 self.results.append(OpResult(name, narrow, scan_stats([tensor]), node))

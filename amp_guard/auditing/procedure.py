@@ -1,18 +1,14 @@
 """An audit from start to finish."""
 
-from __future__ import annotations
-
 import math
-from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from amp_guard.auditing import arguments, summary
-from amp_guard.auditing.by_op import OpAudit
+from amp_guard.auditing import summary
+from amp_guard.auditing.by_op.procedure import OpAudit
 from amp_guard.auditing.compare import PrecisionComparison, compare, narrow_modules
 from amp_guard.auditing.faults import PrecisionFault
 from amp_guard.auditing.records import AuditRecord, Finding
@@ -24,8 +20,6 @@ from amp_guard.auditing.updates import lost_updates
 from amp_guard.experiments import ReplayError
 from amp_guard.float32.widening import NARROW
 from amp_guard.hooks.model_tree import unwrap
-from amp_guard.hooks.patches import unobserved
-from amp_guard.vocabulary import parsing
 from amp_guard.vocabulary.names import dtype_name
 
 # Relative errors against float32 that are worth a word.
@@ -36,25 +30,9 @@ _NOISY_GRADIENTS = 0.1
 _BATCHES_BY_OP = 2
 
 
-def run_audit(
-    model: nn.Module,
-    loss_fn: Callable[..., Tensor],
-    dtype: torch.dtype | str,
-    batches: Iterable[Any] | None,
-    optimizer: torch.optim.Optimizer | None,
-    margin: float,
-) -> AuditRecord:
-    dtype = arguments.narrow_dtype(dtype)
-    margin = parsing.number("margin", margin, least=1)
-    arguments.check_model(model)
-    if optimizer is not None:
-        arguments.check_optimizer(optimizer, model)
-    with unobserved():
-        subject = Subject(model, arguments.steps_of(loss_fn, batches), dtype)
-        return _Audit(subject, optimizer, margin).run()
+class ModelAudit:
+    """One call of `amp_guard.audit`. Making it runs the batches in float32."""
 
-
-class _Audit:
     def __init__(
         self, subject: Subject, optimizer: torch.optim.Optimizer | None, margin: float
     ) -> None:
@@ -109,7 +87,7 @@ class _Audit:
             border.owner
             for record in self.reference.passes
             for border in record.borders
-            if any(shot.measured.stats.stats(0).num_nan for shot in border.tensors)
+            if any(shot.stats.num_nan for shot in border.tensors)
         )
         owner = next(owners, None)
         what = "the gradients are" if math.isfinite(self.reference.loss) else "the loss is"
@@ -134,16 +112,15 @@ class _Audit:
         self.notes.append("Some values differ between two float32 runs, and have no error given.")
 
     def _check_ops(self, best: PrecisionTrial) -> None:
-        subject, found = self.subject, []
+        subject = self.subject
         names = {module: name for name, module in subject.modules.items()}
         for batch in range(min(len(subject.steps), _BATCHES_BY_OP)):
             audit = OpAudit(partial(subject.run_inside, batch, best.scale), names)
             # A forward pass that raises under autocast is among the findings already.
             with suppress(ReplayError):
-                found += audit.run()
+                self.findings = summary.with_ops(self.findings, [each for each, _ in audit.run()])
             notes = (f"The ops were checked in part: {gap}." for gap in audit.gaps)
             self.notes += [note for note in notes if note not in self.notes]
-        self.findings = summary.with_ops(self.findings, found)
 
     def _check_unscaled(self, best: PrecisionTrial) -> None:
         """If the histograms say that a loss scale is needed, measure what happens without one."""

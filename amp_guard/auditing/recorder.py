@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,8 +17,9 @@ from amp_guard.auditing import sampling
 from amp_guard.auditing.ops import OpResult, OpWatcher
 from amp_guard.float32.widening import NARROW
 from amp_guard.hooks import compat
-from amp_guard.measure import Scan, hidden, read_back, scan_exponents, scan_stats
+from amp_guard.measure import hidden, read_back, scan_exponents, scan_stats
 from amp_guard.trace.nested import tensors_in
+from amp_guard.vocabulary.stats import TensorStats
 
 
 @dataclass(frozen=True)
@@ -36,25 +38,27 @@ class ModuleCall:
             call = call.caller
 
 
-@dataclass(slots=True)
 class Measured:
-    stats: Scan
-    exponents: Scan | None
+    """The scans of one tensor."""
 
-    @classmethod
-    def of(cls, tensor: Tensor, histogram: bool = True) -> Measured:
-        return cls(scan_stats([tensor]), scan_exponents([tensor]) if histogram else None)
+    def __init__(self, tensor: Tensor, histogram: bool = True) -> None:
+        self.scans = [scan_stats([tensor])]
+        if histogram:
+            self.scans.append(scan_exponents([tensor]))
+
+    @property
+    def stats(self) -> TensorStats:
+        return self.scans[0].stats(0)
 
 
-@dataclass(slots=True)
-class Snapshot:
+class Snapshot(Measured):
     """What is kept of a tensor that went into or came out of a module."""
 
-    shape: tuple[int, ...]
-    narrow: bool
-    measured: Measured
-    sample: Any  # a tensor until the pass is finished, then an array
-    gradients: list[Measured] = field(default_factory=list)
+    def __init__(self, tensor: Tensor, histogram: bool) -> None:
+        super().__init__(tensor, histogram)
+        self.shape, self.narrow = tensor.shape, tensor.dtype in NARROW
+        with hidden():
+            self.sample: Any = sampling.sample(tensor)  # an array once the pass is finished
 
 
 @dataclass(slots=True)
@@ -80,10 +84,11 @@ class Pass:
     """One batch's forward and backward."""
 
     borders: list[Border] = field(default_factory=list)
-    outputs: list[tuple[str, Snapshot]] = field(default_factory=list)
     backward_ops: list[OpResult] = field(default_factory=list)
-    sketches: dict[Tensor, sampling.Values] = field(default_factory=dict)
+    sketches: sampling.Sketches = field(default_factory=dict)
     """Of each weight's unscaled gradient."""
+    gradients: list[tuple[str, Measured]] = field(default_factory=list)
+    """Of the named modules' outputs."""
     weight_gradients: dict[Tensor, Measured] = field(default_factory=dict)
     loss: float | None = None
     failure: tuple[ModuleCall | None, str] | None = None
@@ -91,100 +96,82 @@ class Pass:
 
 
 class ModuleRecorder:
-    """Module hooks that fill a `Pass`. Only the float32 `reference` gets histograms."""
+    """Module hooks that fill a `Pass`. Only the float32 run gets histograms."""
 
-    def __init__(self, ops: OpWatcher, *, reference: bool) -> None:
+    def __init__(self, ops: OpWatcher, devices: list[str]) -> None:
         self.record = Pass()
         self.running: ModuleCall | None = None
-        self._ops = ops
-        self._reference = reference
+        self.ops, self._devices = ops, devices
         self._calls: Counter[str] = Counter()
-        self._snapshots: list[Snapshot] = []
         self._seen: dict[int, tuple[weakref.ref[Tensor], int, Snapshot]] = {}
         self._hooks = ExitStack()
 
     def attach(self, modules: dict[str, nn.Module]) -> ExitStack:
         for name, module in modules.items():
             if not isinstance(module, torch.jit.ScriptModule):
-                self._attach(name, module)
+                enter, leave = partial(self._enter, name), partial(self._leave, name)
+                hook = module.register_forward_pre_hook(enter, prepend=True, with_kwargs=True)
+                self._hooks.enter_context(hook)
+                self._hooks.enter_context(module.register_forward_hook(leave))
         return self._hooks
 
-    def _attach(self, name: str, module: nn.Module) -> None:
-        def enter(_: nn.Module, args: Any, kwargs: Any) -> None:
-            if not self._ops.in_backward:
-                self.running = ModuleCall(name, self._calls[name], self.running)
-                self._calls[name] += 1
-                self.cross(self.running, False, (args, kwargs))
+    def _enter(self, name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
+        if self.ops.in_backward:
+            return
+        must_be_wide = self.ops.is_reference and self.running is None
+        if must_be_wide and any(map(torch.is_autocast_enabled, self._devices)):
+            raise ValueError(
+                "loss_fn turns autocast on itself, so there is no float32 run to compare with. "
+                "Leave that to the audit."
+            )
+        self.running = ModuleCall(name, self._calls[name], self.running)
+        self._calls[name] += 1
+        self.cross(self.running, False, (args, kwargs))
 
-        def leave(_: nn.Module, args: Any, output: Any) -> None:
-            if self._ops.in_backward:
-                # A reentrant checkpoint's outputs only get gradients when it is redone.
-                if self._reference:
-                    self._watch_gradients(name, output)
-            elif self.running is not None:
-                # Not simply the innermost call: a module may have caught its child's exception.
-                call = next((c for c in self.running.chain() if c.name == name), self.running)
-                self.running = call.caller
-                self.record.outputs += [(name, shot) for shot in self.cross(call, True, output)]
+    def _leave(self, name: str, module: nn.Module, args: Any, output: Any) -> None:
+        if self.running is not None and not self.ops.in_backward:
+            # Not simply the innermost call: a module may have caught its child's exception.
+            call = next((c for c in self.running.chain() if c.name == name), self.running)
+            self.running = call.caller
+            self.cross(call, True, output)
+        # In backward too: a reentrant checkpoint's outputs only get gradients when it is redone.
+        for tensor in _readable(output):
+            if self.ops.is_reference and tensor.requires_grad:
+                self._hooks.enter_context(tensor.register_hook(partial(self._note_gradient, name)))
 
-        hooks = self._hooks
-        hooks.enter_context(module.register_forward_pre_hook(enter, prepend=True, with_kwargs=True))
-        hooks.enter_context(module.register_forward_hook(leave))
+    def _note_gradient(self, name: str, gradient: Tensor | None) -> None:
+        if gradient is not None:
+            self.record.gradients.append((name, Measured(gradient)))
 
-    def cross(self, call: ModuleCall | None, leaving: bool, value: Any) -> list[Snapshot]:
+    def cross(self, call: ModuleCall | None, leaving: bool, value: Any) -> None:
         snapshots = [self._snapshot(tensor) for tensor in _readable(value)]
-        border = Border(call, leaving, snapshots, self._ops.take(), compat.next_sequence_nr())
+        border = Border(call, leaving, snapshots, self.ops.take(), compat.next_sequence_nr())
         self.record.borders.append(border)
-        return snapshots
 
     def _snapshot(self, tensor: Tensor) -> Snapshot:
         # One module's output is the next one's input, and often its parent's output too.
         known = self._seen.get(id(tensor))
         if known and known[0]() is tensor and known[1] == compat.version(tensor):
             return known[2]
-        with hidden():
-            sample = sampling.sample(tensor)
-        measured = Measured.of(tensor, self._reference)
-        snapshot = Snapshot(tuple(tensor.shape), tensor.dtype in NARROW, measured, sample)
+        snapshot = Snapshot(tensor, self.ops.is_reference)
         self._seen[id(tensor)] = (weakref.ref(tensor), compat.version(tensor), snapshot)
-        self._snapshots.append(snapshot)
-        if self._reference:
-            self._on_gradient(tensor, snapshot)
         return snapshot
-
-    def _watch_gradients(self, name: str, output: Any) -> None:
-        for tensor in _readable(output):
-            nothing = torch.empty(0, dtype=torch.float32)
-            snapshot = Snapshot((), False, Measured.of(tensor, False), nothing)
-            self._snapshots.append(snapshot)
-            self.record.outputs.append((name, snapshot))
-            self._on_gradient(tensor, snapshot)
-
-    def _on_gradient(self, tensor: Tensor, snapshot: Snapshot) -> None:
-        def measure(gradient: Tensor | None) -> None:
-            if gradient is not None:
-                snapshot.gradients.append(Measured.of(gradient))
-
-        if tensor.requires_grad:
-            self._hooks.enter_context(tensor.register_hook(measure))
 
     def finish(self, gradients: dict[Tensor, Tensor], scale: float) -> Pass:
         """Bring the numbers to the host, all at once."""
         record = self.record
-        record.backward_ops = [op for op in self._ops.take() if op.node is not None]
+        record.backward_ops = [op for op in self.ops.take() if op.node is not None]
+        record.sketches = {w: each / scale for w, each in sampling.sketches(gradients).items()}
+        snapshots = list({shot for border in record.borders for shot in border.tensors})
         with hidden():
-            sketches = [sampling.sketch(gradient) / scale for gradient in gradients.values()]
-            record.sketches = dict(zip(gradients, sampling.to_host(sketches), strict=True))
-            samples = sampling.to_host([snapshot.sample for snapshot in self._snapshots])
-        for snapshot, sample in zip(self._snapshots, samples, strict=True):
+            samples = sampling.to_host([snapshot.sample for snapshot in snapshots])
+        for snapshot, sample in zip(snapshots, samples, strict=True):
             snapshot.sample = sample
-        if self._reference:
-            record.weight_gradients = {w: Measured.of(grad) for w, grad in gradients.items()}
-        measured = [m for shot in self._snapshots for m in (shot.measured, *shot.gradients)]
-        measured += record.weight_gradients.values()
-        scans = [scan for m in measured for scan in (m.stats, m.exponents) if scan is not None]
-        scans += [op.scan for border in record.borders for op in border.ops]
-        read_back([*scans, *(op.scan for op in record.backward_ops)])
+        if self.ops.is_reference:
+            record.weight_gradients = {w: Measured(each) for w, each in gradients.items()}
+        measured = *snapshots, *record.weight_gradients.values(), *(m for _, m in record.gradients)
+        ops = *record.backward_ops, *(op for border in record.borders for op in border.ops)
+        read_back([*(scan for each in measured for scan in each.scans), *(op.scan for op in ops)])
         return record
 
 

@@ -1,7 +1,5 @@
 """The float32 run, which every other run is measured against."""
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Collection
@@ -10,8 +8,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from amp_guard.auditing import sampling
-from amp_guard.auditing.formats import EXPONENTS, MASK, Histogram
+from amp_guard.auditing.formats import EXPONENTS, FORMATS, MASK, Histogram
 from amp_guard.auditing.recorder import Measured, ModuleCall, Pass, Snapshot
+from amp_guard.auditing.records import Fit, Spread
 from amp_guard.auditing.subject import Subject
 from amp_guard.measure import EXPONENT_BINS, EXPONENT_ZEROS
 
@@ -28,9 +27,7 @@ class Tally:
     peak: float = 0.0
 
     def add(self, measured: Measured, *, masks: bool = False) -> None:
-        if measured.exponents is None:
-            return
-        row, stats = measured.exponents.rows[0], measured.stats.stats(0)
+        row, stats = measured.scans[1].rows[0], measured.stats
         histogram, peak = row[:EXPONENT_BINS].copy(), stats.peak or 0.0
         if masks and (stats.min or 0.0) <= MASK and (stats.max or 0.0) < -MASK / 2:
             histogram[math.floor(math.log2(-MASK)) <= EXPONENTS] = 0
@@ -39,6 +36,15 @@ class Tally:
         self.histogram += histogram
         self.zeros += int(row[EXPONENT_ZEROS])
         self.peak = max(self.peak, peak)
+
+    def spread(self) -> Spread:
+        fits = {
+            name: Fit(each.max / self.peak if self.peak else None, *each.shares(self.histogram))
+            for name, each in FORMATS.items()
+        }
+        counts = [int(count) for count in np.trim_zeros(self.histogram)]
+        first = int(EXPONENTS[self.histogram > 0][0]) if counts else 0
+        return Spread(self.peak, self.zeros, first, counts, fits)
 
 
 class Reference:
@@ -53,10 +59,10 @@ class Reference:
             for border in record.borders:
                 if border.leaving and border.call is not None:
                     self.calls[border.call.name].append(border.call)
-            for name, snapshot in record.outputs:
-                self.activations[name].add(snapshot.measured, masks=True)
-                for gradient in snapshot.gradients:
-                    self.gradients[name].add(gradient)
+                    for snapshot in border.tensors:
+                        self.activations[border.call.name].add(snapshot, masks=True)
+            for name, gradient in record.gradients:
+                self.gradients[name].add(gradient)
             for name, module in subject.modules.items():
                 for weight in module.parameters(recurse=False):
                     if weight in record.weight_gradients:

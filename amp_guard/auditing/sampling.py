@@ -5,7 +5,7 @@ Keeping whole activations would cost more memory than the step itself.
 
 import functools
 import math
-from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,8 +14,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from amp_guard.auditing.formats import MASK
+from amp_guard.measure import hidden
+from amp_guard.vocabulary.numbers import figure
 
 Values = NDArray[Any]
+Sketches = dict[Tensor, Values]
+"""For each weight, a sketch of its gradient."""
 
 _SAMPLE = 8192
 _SKETCH = 1024
@@ -52,16 +56,19 @@ def sketch(gradient: Tensor) -> Tensor:
 
 
 def to_host(vectors: list[Tensor]) -> list[Values]:
-    """With one transfer for each device."""
-    by_device = defaultdict(list)
-    for index, vector in enumerate(vectors):
-        by_device[vector.device].append(index)
-    arrays: dict[int, Values] = {}
-    for indices in by_device.values():
-        parts = [vectors[index] for index in indices]
-        moved = torch.cat(parts).cpu().split([len(part) for part in parts])
-        arrays.update(zip(indices, (part.numpy() for part in moved), strict=True))
-    return [arrays[index] for index in range(len(vectors))]
+    """Return them as arrays, with one transfer for each device."""
+    moved: dict[Tensor, Tensor] = {}
+    for device in {vector.device for vector in vectors}:
+        parts = [vector for vector in vectors if vector.device == device]
+        moved.update(zip(parts, torch.cat(parts).cpu().split(list(map(len, parts))), strict=True))
+    return [moved[vector].numpy() for vector in vectors]
+
+
+def sketches(gradients: Mapping[Tensor, Tensor | None]) -> Sketches:
+    """Sketch the weights' gradients, and leave out the absent ones. A sketch stays as it is."""
+    with hidden():
+        found = {weight: sketch(each) for weight, each in gradients.items() if each is not None}
+        return dict(zip(found, to_host(list(found.values())), strict=True))
 
 
 def without_masks(values: Values, exact: Values) -> tuple[Values, Values]:
@@ -81,3 +88,14 @@ def relative_error(values: Values, exact: Values) -> float | None:
         return math.inf
     size = norm(exact)
     return norm(values.astype(np.float64) - exact) / size if size else None
+
+
+def joint_error(found: Sketches, exact: Sketches, weights: Iterable[Tensor]) -> float | None:
+    """Return the error of these gradients together. Alone, that of a bias may be all noise."""
+    if not (shared := [weight for weight in weights if weight in found and weight in exact]):
+        return None
+    return relative_error(*(np.concatenate([side[w] for w in shared]) for side in (found, exact)))
+
+
+def percent(error: float) -> str:
+    return f"{figure(round(100 * error))}%"

@@ -1,7 +1,5 @@
 """Finds a small set of modules to keep in float32: grow it until it cures, then pare it down."""
 
-from __future__ import annotations
-
 from amp_guard.auditing.faults import PrecisionFault
 from amp_guard.auditing.trials import PrecisionTrial, Trials
 from amp_guard.experiments import Float32Search, Names

@@ -1,23 +1,20 @@
 """`audit_steps`: audits a recorded step and its gradients, and says why where it cannot."""
 
-from __future__ import annotations
-
-import math
 from collections.abc import Iterable
-from contextlib import AbstractContextManager
-from typing import Any
 
 from torch import Tensor
 
-from amp_guard.auditing.by_op import OpAudit, OpFinding, Outcome
-from amp_guard.auditing.gradients import Capture, Finding, GradientAudit, find_drift, find_unowned
+from amp_guard.auditing.by_op.procedure import OpAudit
+from amp_guard.auditing.gradients.capture import Capture
+from amp_guard.auditing.gradients.findings import Finding
+from amp_guard.auditing.gradients.ownership import find_unowned
+from amp_guard.auditing.gradients.procedure import GradientAudit, is_compiled
+from amp_guard.auditing.gradients.replicas import find_drift
+from amp_guard.auditing.step_replay import StepReplay
 from amp_guard.core.listener import NEVER, Listener
 from amp_guard.core.view import StepView, UpdateView
-from amp_guard.diagnose.diagnosis import Diagnosis, StepPhase
 from amp_guard.experiments import ReplayError, Variant
-from amp_guard.hooks import model_tree
-from amp_guard.replay.recording import GradientOf
-from amp_guard.trace.nested import tensors_in
+from amp_guard.hooks.model_tree import unwrap
 from amp_guard.vocabulary.notices import logger, warn_once
 from amp_guard.vocabulary.numbers import counted, figure
 from amp_guard.vocabulary.options import GuardConfig
@@ -55,7 +52,7 @@ class StepAudit(Listener):
         self._capture.before_backward(view.trainable(), reduces=view.is_joined())
 
     def after_backward(self, view: StepView) -> None:
-        self._capture.after_backward(view.trainable())
+        self._capture.after_backward()
 
     def before_exit(self, view: StepView) -> None:
         self._take_capture()
@@ -106,68 +103,33 @@ def _out_of_reach(wanted: int, step: int, config: GuardConfig) -> str | None:
 
 
 def _audit(view: StepView, parameters: list[Tensor], capture: Capture) -> None:
-    number, index, runner = view.number, view.names(), view.runner()
-    if runner.obstacle is not None:
-        return _not_audited(number, runner.obstacle)
+    number, index, replay = view.number, view.names(), StepReplay(view)
+    if replay.runner.obstacle is not None:
+        return _not_audited(number, replay.runner.obstacle)
     if not (view.losses or view.recording.models):
         reason = min(view.recording.gaps, default="no forward pass of it was recorded")
         return _not_audited(number, reason)
-    names = {m: name for m, name in index.modules.items() if model_tree.unwrap(m) is m}
-    losses = [check.wanted for check in view.losses]
-
-    def rerun(inside: AbstractContextManager[Any], backward: bool) -> Outcome:
-        wanted = [*losses, *map(GradientOf, parameters if backward else ())]
-        values = runner.run(Variant(backward=backward), wanted, inside=inside)
-        return Outcome.of(tensors_in(values[: len(losses)]), tensors_in(values[len(losses) :]))
-
-    audit = OpAudit(rerun, names, lambda module: index.variable(index.model_of(module)))
+    ops = OpAudit(
+        lambda watchers, backward: replay.run(Variant(backward=backward), parameters, watchers),
+        {module: name for module, name in index.modules.items() if unwrap(module) is module},
+        lambda module: index.variable(index.model_of(module)),
+    )
     try:
-        findings = audit.run()
+        findings = ops.run()
     except ReplayError as error:
         return _not_audited(number, f"it could not be run again ({error})")
-    other_loss = _other_loss(view, audit.loss)
-    gradients, wrong = GradientAudit(view, runner, capture), []
-    try:
-        wrong = gradients.run() if view.backwards else []
-    except ReplayError as error:
-        gradients.gaps.append(f"its backward pass could not be run again ({error})")
-    for gap in (*sorted(view.recording.gaps), *audit.gaps, *other_loss, *gradients.gaps):
+    notes = []
+    if is_compiled(view):
+        notes.append("compiled code was audited in eager mode; a fused kernel may round less")
+    if (real := replay.real_loss_unlike(ops.loss)) is not None:
+        notes.append(f"run again, its loss was {figure(ops.loss)}, not {figure(real)}")
+        ops.gaps.append(notes[-1])
+    gradients = GradientAudit(view, replay, capture)
+    wrong = gradients.run() if view.backwards else []
+    for gap in (*sorted(view.recording.gaps), *ops.gaps, *gradients.gaps):
         warn_once(f"the audit of step {number:,} is not whole: {gap}.", key=f"audit: {gap}")
     count = counted(len(findings) + len(wrong), "finding")
     logger.info("amp_guard: step %d was audited: %s", number, count)
-    for finding in findings:
-        view.alert(_diagnosis(finding, [*_if_compiled(view), *other_loss]), finding.site)
+    for diagnosis, site in findings:
+        view.alert(diagnosis.replace(notes=notes), site)
     _tell(view, wrong)
-
-
-def _diagnosis(finding: OpFinding, notes: list[str]) -> Diagnosis:
-    return Diagnosis(
-        finding.kind,
-        StepPhase(finding.phase),
-        title=finding.title + (f" in {finding.module}" if finding.module else ""),
-        op=finding.op,
-        module=finding.module,
-        found_by="replay",
-        harmed_names=[finding.state] if finding.state else [],
-        event=finding.event,
-        explanation=finding.evidence,
-        advice=finding.advice,
-        notes=notes,
-    )
-
-
-def _if_compiled(view: StepView) -> list[str]:
-    compiled = any(call.is_compiled_function for call in view.recording.calls)
-    if compiled or any(map(model_tree.is_compiled, view.roots())):
-        return ["compiled code was audited in eager mode; a fused kernel may round less"]
-    return []
-
-
-def _other_loss(view: StepView, loss: float) -> list[str]:
-    """Then the step that was audited may not be the one that ran."""
-    losses = view.losses
-    if losses and all(check.scan.ready for check in losses):
-        real = sum(check.scan.value for check in losses)
-        if not math.isclose(real, loss, rel_tol=0.02, abs_tol=1e-6):
-            return [f"run again, its loss was {figure(loss)}, not {figure(real)}"]
-    return []

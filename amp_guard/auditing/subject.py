@@ -1,25 +1,24 @@
 """The model under audit: runs it without leaving a trace."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
+from amp_guard.auditing import sampling
 from amp_guard.auditing.arguments import Step, run_step
-from amp_guard.auditing.by_op import Outcome
 from amp_guard.auditing.by_op.draws import SameDraws
-from amp_guard.auditing.by_op.shadows import widen
 from amp_guard.auditing.formats import Format
 from amp_guard.auditing.ops import OpWatcher
 from amp_guard.auditing.recorder import ModuleRecorder, Pass
+from amp_guard.auditing.runs import Outcome, Watcher, entered, leaves_below
 from amp_guard.experiments import ReplayError
 from amp_guard.float32.keep import keep_float32
-from amp_guard.float32.widening import NARROW
+from amp_guard.float32.widening import NARROW, widen
 from amp_guard.hooks.model_tree import buffer_table, names_of, parameter_table, unwrap
 from amp_guard.state import RandomState, isolated
 from amp_guard.trace.nested import map_tensors
@@ -32,7 +31,7 @@ class Subject:
     """Every run of a batch starts from the same weights, buffers and random state."""
 
     def __init__(self, model: nn.Module, steps: list[Step], dtype: torch.dtype) -> None:
-        self.model, self.dtype, self.format = model, dtype, Format.of(dtype)
+        self.model, self.dtype, self.format = model, dtype, Format(dtype)
         self.modules = {name: m for m, name in names_of(model).items() if unwrap(m) is m}
         self.weights: list[Tensor] = list(model.parameters())
         self.narrow_weights = [weight for weight in self.weights if weight.dtype in NARROW]
@@ -46,65 +45,98 @@ class Subject:
         return sum(weight.numel() for weight in inside)
 
     def run_float32(self, batch: int, read_gradients: GradientReader | None = None) -> Pass:
+        recorder = ModuleRecorder(OpWatcher(reference=True), self.devices)
         with self._isolated(batch):
             stand_ins = self._widen_weights()
-            record = self._run(batch, None, stand_ins, read_gradients)
+            self._record(batch, recorder, 1.0)
+            gradients = self._gradients(stand_ins)
+            if read_gradients is not None:
+                read_gradients(gradients)
             if len(self._starts) == batch + 1:
                 self._starts.append(RandomState.capture())
-        return record
+            return recorder.finish(gradients, 1.0)
 
-    def run_autocast(self, batch: int, keep: Iterable[str], scale: float) -> Pass:
+    def run_autocast(
+        self, batch: int, keep: Iterable[str], scale: float, roof: float | None = None
+    ) -> Pass:
+        """With a `roof` it runs forward only, as if the narrow dtype ended there."""
+        recorder = ModuleRecorder(OpWatcher(reference=False, roof=roof), self.devices)
         with self._isolated(batch), keep_float32(self.model, keep):
-            return self._run(batch, scale, {})
-
-    def run_squeezed(self, batch: int, keep: Iterable[str], roof: float) -> Pass:
-        """Forward only, as if the narrow dtype ended at `roof`."""
-        with self._isolated(batch), keep_float32(self.model, keep):
-            return self._run(batch, 1.0, {}, roof=roof)
+            try:
+                self._record(batch, recorder, scale if roof is None else None)
+            except (torch.OutOfMemoryError, MemoryError):
+                raise
+            except Exception as error:
+                # What only raises in low precision is a finding: a constant that does not fit, say.
+                where = "backward raises" if recorder.ops.in_backward else "raises"
+                text = f"{where} under autocast: {type(error).__name__}: {first_line(error)}"
+                recorder.record.failure = (recorder.running, text)
+            return recorder.finish(self._gradients({}), scale)
 
     def run_inside(
-        self, batch: int, scale: float, inside: AbstractContextManager[Any], backward: bool
+        self, batch: int, scale: float, watchers: list[Watcher], backward: bool
     ) -> Outcome:
-        """Under autocast with nothing kept, for an `OpAudit`."""
-        own = set(self.weights)
+        """Run under autocast with nothing kept, for an `OpAudit`."""
         with self._isolated(batch):
             try:
-                with SameDraws(), inside:
-                    with self._autocast(True):
-                        loss = run_step(self.steps[batch], own)
+                with SameDraws(), entered(watchers):
+                    loss = self._forward(batch, autocast=True)
                     if backward and loss.requires_grad:
-                        self._isolation.add(_other_leaves(loss, own))
-                        (loss.float() * scale).backward()
+                        self._scaled(loss, scale).backward()
             except Exception as error:
-                raise ReplayError(
-                    f"it raised {type(error).__name__}: {first_line(error)}"
-                ) from None
-            return Outcome.of([loss], [w.grad for w in self.weights if w.grad is not None])
+                kind = type(error).__name__
+                raise ReplayError(f"it raised {kind}: {first_line(error)}") from None
+            return Outcome(loss.item(), sampling.sketches(self._gradients({})))
+
+    def _record(self, batch: int, recorder: ModuleRecorder, scale: float | None) -> None:
+        """With no `scale` there is no backward."""
+        with recorder.attach(self.modules), recorder.ops as ops:
+            loss = self._forward(batch, autocast=not ops.is_reference)
+            recorder.cross(None, True, loss)
+            recorder.record.loss = loss.item()
+            if scale and loss.requires_grad and math.isfinite(recorder.record.loss):
+                scaled = self._scaled(loss, scale)
+                ops.in_backward = True
+                scaled.backward()
+
+    def _forward(self, batch: int, *, autocast: bool) -> Tensor:
+        with self._autocast(autocast):
+            return run_step(self.steps[batch], list(self.model.parameters()))
+
+    def _scaled(self, loss: Tensor, scale: float) -> Tensor:
+        # Backward also reaches inputs and a criterion's weights, which `isolated` does not know.
+        self._isolation.add(set(leaves_below(loss.grad_fn)).difference(self.model.parameters()))
+        return loss.float() * scale
+
+    def _gradients(self, stand_ins: dict[Tensor, Tensor]) -> dict[Tensor, Tensor]:
+        found = ((weight, stand_ins.get(weight, weight).grad) for weight in self.weights)
+        return {weight: gradient for weight, gradient in found if gradient is not None}
 
     @contextmanager
     def _isolated(self, batch: int) -> Iterator[None]:
-        with ExitStack() as stack:
-            stack.enter_context(torch.inference_mode(False))
-            stack.enter_context(torch.enable_grad())
-            self._isolation = stack.enter_context(isolated([self.model]))
-            stack.enter_context(self._autocast(False))
-            for module in self.model.modules():
-                if isinstance(module, nn.parallel.DistributedDataParallel):
-                    # Ranks make different numbers of runs, so none may wait for another.
-                    stack.enter_context(module.no_sync())
-                    module.require_forward_param_sync = False
+        replicas = [m for m in self.model.modules() if isinstance(m, DistributedDataParallel)]
+        with (
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            isolated([self.model]) as self._isolation,
+            self._autocast(False),
+            # Ranks make different numbers of runs, so none may wait for another.
+            entered(replica.no_sync() for replica in replicas),
+        ):
+            for replica in replicas:
+                replica.require_forward_param_sync = False
             self._starts[batch].restore()
             yield
 
     @contextmanager
     def _autocast(self, enabled: bool) -> Iterator[None]:
-        with ExitStack() as stack:
-            for device in self.devices:
-                stack.enter_context(torch.autocast(device, self.dtype, enabled=enabled))
+        with entered(torch.autocast(device, self.dtype, enabled) for device in self.devices):
             # Inside a caller's own autocast block, cached casts would outlive the run.
             torch.clear_autocast_cache()
-            stack.callback(torch.clear_autocast_cache)
-            yield
+            try:
+                yield
+            finally:
+                torch.clear_autocast_cache()
 
     def _widen_weights(self) -> dict[Tensor, Tensor]:
         """Put float32 copies in the place of narrow weights, until `isolated` undoes it."""
@@ -116,72 +148,8 @@ class Subject:
             parameter_table(module).update(
                 {k: wide[w] for k, w in parameter_table(module).items() if w in wide}
             )
-            buffer_table(module).update(map_tensors(widen, dict(buffer_table(module))))
+            buffer_table(module).update(widen(dict(buffer_table(module))))
             module.register_forward_pre_hook(
-                lambda _, args, kwargs: map_tensors(widen, (args, kwargs)), with_kwargs=True
+                lambda _, *given: map_tensors(widen, given), with_kwargs=True
             )
         return wide
-
-    def _run(
-        self,
-        batch: int,
-        scale: float | None,
-        stand_ins: dict[Tensor, Tensor],
-        read_gradients: GradientReader | None = None,
-        roof: float | None = None,
-    ) -> Pass:
-        """A `scale` of None is the float32 run."""
-        ops = OpWatcher(everything=scale is None, roof=roof)
-        recorder = ModuleRecorder(ops, reference=scale is None)
-        own = {*self.weights, *stand_ins.values()}
-        with recorder.attach(self.modules):
-            if scale is None:
-                self._refuse_autocast(recorder)
-            try:
-                with ops:
-                    with self._autocast(scale is not None):
-                        loss = run_step(self.steps[batch], own)
-                    recorder.cross(None, True, loss)
-                    recorder.record.loss = loss.item()
-                    if loss.requires_grad and math.isfinite(recorder.record.loss) and roof is None:
-                        self._isolation.add(_other_leaves(loss, own))
-                        scaled = loss.float() * (scale or 1.0)
-                        ops.in_backward = True
-                        scaled.backward()
-            except Exception as error:
-                # What only raises in low precision is a finding: a constant that does not fit, say.
-                if scale is None or isinstance(error, torch.OutOfMemoryError | MemoryError):
-                    raise
-                where = "backward raises" if ops.in_backward else "raises"
-                text = f"{where} under autocast: {type(error).__name__}: {first_line(error)}"
-                recorder.record.failure = (recorder.running, text)
-        found = ((weight, stand_ins.get(weight, weight).grad) for weight in self.weights)
-        gradients = {weight: gradient for weight, gradient in found if gradient is not None}
-        if read_gradients is not None:
-            read_gradients(gradients)
-        return recorder.finish(gradients, scale or 1.0)
-
-    def _refuse_autocast(self, recorder: ModuleRecorder) -> None:
-        def check(module: nn.Module, args: Any) -> None:
-            outermost = recorder.running is not None and recorder.running.caller is None
-            if outermost and any(torch.is_autocast_enabled(device) for device in self.devices):
-                raise ValueError(
-                    "loss_fn turns autocast on itself, so there is no float32 run to compare with. "
-                    "Leave that to the audit."
-                )
-
-        for module in self.modules.values():
-            if not isinstance(module, torch.jit.ScriptModule):
-                module.register_forward_pre_hook(check)
-
-
-def _other_leaves(loss: Tensor, weights: set[Tensor]) -> list[Tensor]:
-    """Backward also reaches inputs and a criterion's weights, which `isolated` does not know."""
-    nodes: list[Any] = [loss.grad_fn] if loss.grad_fn else []
-    seen = {None, *nodes}
-    for node in nodes:
-        fresh = {parent for parent, _ in node.next_functions} - seen
-        seen |= fresh
-        nodes += fresh
-    leaves = [node.variable for node in nodes if isinstance(getattr(node, "variable", 0), Tensor)]
-    return [leaf for leaf in leaves if leaf not in weights]

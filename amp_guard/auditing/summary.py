@@ -1,19 +1,17 @@
 """Turns the runs into the records' rows."""
 
-from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 
-import numpy as np
 from torch import Tensor
 
-from amp_guard.auditing.by_op import Kind, OpFinding
+from amp_guard.auditing.by_op.suspects import Kind
 from amp_guard.auditing.compare import PrecisionComparison, narrow_modules
 from amp_guard.auditing.faults import PrecisionFault, jumped
-from amp_guard.auditing.formats import EXPONENTS, FORMATS
-from amp_guard.auditing.records import Finding, Fit, ModuleAudit, Spread
+from amp_guard.auditing.records import Finding, ModuleAudit, Spread
 from amp_guard.auditing.reference import Reference, Tally
 from amp_guard.auditing.subject import Subject
+from amp_guard.diagnose.diagnosis import Diagnosis
 
 
 def findings_of(faults: list[PrecisionFault]) -> list[Finding]:
@@ -27,22 +25,20 @@ def findings_of(faults: list[PrecisionFault]) -> list[Finding]:
     return [Finding(fault.kind, name, fault.message) for name, fault in chosen.items()]
 
 
-def with_ops(findings: list[Finding], by_op: list[OpFinding]) -> list[Finding]:
+def with_ops(findings: list[Finding], by_op: list[Diagnosis]) -> list[Finding]:
     """An overflow that is among `findings` gains its op and line. The other kinds are added."""
     findings = list(findings)
     for each in by_op:
-        frame, message = each.frame, "; ".join([each.event, *each.evidence])
-        file, line = (frame.file, frame.line) if frame else (None, None)
-        if (each.op, file, line) in [(old.op, old.file, old.line) for old in findings]:
+        place = each.op, each.file, each.line
+        if place in [(old.op, old.file, old.line) for old in findings]:
             continue
-        same = (
-            n for n, f in enumerate(findings) if (f.kind, f.module) == ("overflow", each.module)
-        )
-        if each.kind is Kind.OVERFLOW and (index := next(same, None)) is not None:
-            findings[index] = replace(findings[index], op=each.op, file=file, line=line)
+        known = [(old.kind, old.module) for old in findings]
+        if each.cause is Kind.OVERFLOW and ("overflow", each.module) in known:
+            index = known.index(("overflow", each.module))
+            findings[index] = replace(findings[index], op=each.op, file=each.file, line=each.line)
         else:
-            place = each.op, file, line
-            findings.append(Finding(str(each.kind), each.module, message, *place, (*each.advice,)))
+            message = "; ".join([each.event, *each.explanation])
+            findings.append(Finding(str(each.cause), each.module, message, *place, (*each.advice,)))
     return findings
 
 
@@ -104,11 +100,11 @@ def module_rows(
 
 
 def _largest(items: Iterable[tuple[str, float | None]]) -> dict[str, float]:
-    largest: dict[str, float] = defaultdict(float)
+    largest: dict[str, float] = {}
     for name, value in items:
         if value is not None:
-            largest[name] = max(largest[name], value)
-    return dict(largest)
+            largest[name] = max(largest.get(name, 0.0), value)
+    return largest
 
 
 def _output_errors(runs: list[PrecisionComparison]) -> dict[str, float]:
@@ -118,13 +114,4 @@ def _output_errors(runs: list[PrecisionComparison]) -> dict[str, float]:
 
 
 def _spread(tally: Tally | None) -> Spread | None:
-    if tally is None:
-        return None
-    used = np.flatnonzero(tally.histogram)
-    counts = tally.histogram[used[0] : used[-1] + 1] if len(used) else used
-    fits = {
-        name: Fit(format.max / tally.peak if tally.peak else None, *format.shares(tally.histogram))
-        for name, format in FORMATS.items()
-    }
-    first = int(EXPONENTS[used[0]]) if len(used) else 0
-    return Spread(tally.peak, tally.zeros, first, [int(count) for count in counts], fits)
+    return None if tally is None else tally.spread()

@@ -1,7 +1,5 @@
 """Tries one set of float32 modules: finds the loss scale that suits it, and judges the run."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -17,7 +15,7 @@ from amp_guard.auditing.subject import Subject
 _USUAL_SCALE = 2.0**16  # where GradScaler starts
 _LARGEST_POWER = round(math.log2(UNBOUNDED_SCALE))
 _ROOM = 8  # for gradients to grow, or to shrink, as training goes on
-_TOLERATED_UNDERFLOW = 0.005
+_TOLERATED = 0.005  # the relative error that underflow may add
 _SCALES_TRIED = 6
 
 
@@ -46,13 +44,15 @@ class Trials:
             self._done[keep] = self._try(keep)
         return self._done[keep]
 
-    def run(self, keep: Collection[str], scale: float) -> list[PrecisionComparison]:
+    def run(
+        self, keep: Collection[str], scale: float, roof: float | None = None
+    ) -> list[PrecisionComparison]:
         self.count += 1
         runs = []
         for batch, exact in enumerate(self.reference.passes):
-            low = self.subject.run_autocast(batch, keep, scale)
+            low = self.subject.run_autocast(batch, keep, scale, roof)
             runs.append(compare(self.subject, exact, low))
-            if low.loss is None or not math.isfinite(low.loss):
+            if roof is None and (low.loss is None or not math.isfinite(low.loss)):
                 break
         return runs
 
@@ -99,28 +99,22 @@ class Trials:
     ) -> list[PrecisionFault]:
         """Where a large value has done no harm yet, make it overflow and see whether it would."""
         judge = self.judge
-        faults = [fault for run in runs for fault in judge.evident(run, keep)]
+        faults = [fault for run in runs for fault in judge.forward(run, keep)]
         large = {fault.call.name for fault in faults if fault.call and fault.peak}
         if large.isdisjoint(fine := unharmed(runs)):
             return faults
-        self.count += 1
-        squeezed = [
-            compare(self.subject, exact, self.subject.run_squeezed(batch, keep, judge.roof))
-            for batch, exact in enumerate(self.reference.passes)
-        ]
+        squeezed = self.run(keep, 1.0, judge.roof)
         overflowed = {
             s.owner.name for run in squeezed for s in run.stretches if s.owner and s.overflowed
         }
         judge.absorbing |= overflowed & fine & unharmed(squeezed)
-        return [fault for run in runs for fault in judge.evident(run, keep)]
+        return [fault for run in runs for fault in judge.forward(run, keep)]
 
     def _lowest(self, names: Collection[str]) -> float:
         """The smallest scale at which underflow costs these modules' gradients next to nothing."""
         power = 0
         for name in names:
-            while power < _LARGEST_POWER:
-                if self.judge.underflow([name], 2.0**power) <= _TOLERATED_UNDERFLOW:
-                    break
+            while power < _LARGEST_POWER and self.judge.underflow([name], 2.0**power) > _TOLERATED:
                 power += 1
         return 2.0**power
 

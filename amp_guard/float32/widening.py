@@ -9,8 +9,25 @@ import torch
 from torch import Tensor, nn
 
 from amp_guard.hooks.model_tree import buffer_table, parameter_table
+from amp_guard.trace.nested import map_tensors
 
 NARROW = (torch.float16, torch.bfloat16)
+
+
+def widen(value: Any) -> Any:
+    """Return `value` with float32 in the place of each narrow tensor and dtype in it."""
+    return map_tensors(_widen, value, (Tensor, torch.dtype))
+
+
+def _widen(value: Tensor | torch.dtype) -> Tensor | torch.dtype:
+    if isinstance(value, Tensor):
+        return value.float() if value.dtype in NARROW else value
+    return torch.float32 if value in NARROW else value
+
+
+def wide_copy(tensor: Tensor) -> Tensor:
+    """Return a detached copy, in float32 if the tensor is narrow."""
+    return tensor.detach().to(widen(tensor.dtype), copy=True)
 
 
 class Widening:

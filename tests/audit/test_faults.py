@@ -230,6 +230,7 @@ def test_a_fault_inside_a_checkpoint(reentrant):
     result = cure(stack(Checkpointed(Attention(500.0), reentrant)))
     assert result.keep_float32 == ["1.inner"]
     assert result.modules["1.inner.qkv"].gradients.peak > 0
+    assert result.modules["1"].gradients == result.modules["1.inner"].gradients
 
 
 def test_a_fault_in_one_batch_of_several():

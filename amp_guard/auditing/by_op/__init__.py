@@ -2,11 +2,5 @@
 
 `shadow_mode` runs each op of a forward pass a second time, on the float32 values that `shadows`
 keeps. `rules`, `states`, `tables` and `float8` say which differences are faults. `procedure`
-tries fixes with `widened`, and `wording` writes the findings.
+tries fixes with `widened`, and `suspects` puts the findings into words.
 """
-
-from amp_guard.auditing.by_op.procedure import OpAudit, Outcome
-from amp_guard.auditing.by_op.suspects import Kind
-from amp_guard.auditing.by_op.wording import OpFinding
-
-__all__ = ["Kind", "OpAudit", "OpFinding", "Outcome"]

@@ -1,14 +1,12 @@
 """Makes a run's random numbers the same in every dtype, and whichever kernel torch picks."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from amp_guard.auditing.by_op.shadows import is_plain, widen
-from amp_guard.float32.widening import NARROW
+from amp_guard.auditing.by_op.shadows import is_plain
+from amp_guard.float32.widening import NARROW, widen
 from amp_guard.hooks import compat, tf32
 from amp_guard.trace import equivalents
 from amp_guard.trace.nested import map_tensors, tensors_in
@@ -33,7 +31,7 @@ class SameDraws(compat.TorchDispatchMode):
             return op(*args, **kwargs)
         if (rate := dropout_rate(info, args, kwargs)) is None:
             # The range of `random_` depends on its dtype.
-            draws = torch.Tag.nondeterministic_seeded in op.tags and info.name != "random_"
+            draws = info.draws and info.name != "random_"
             return _draw(op, info, args, kwargs) if draws else op(*args, **kwargs)
         if not rate:
             return op(*args, **kwargs)
@@ -67,7 +65,7 @@ def _draw(op: Any, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
     dtype = kwargs.get("dtype") or next((t.dtype for t in tensors_in(args)), None)
     if dtype not in NARROW or "out" in kwargs:
         return op(*args, **kwargs)
-    wide = map_tensors(widen, args)
+    wide = widen(args)
     result = op(*wide, **({**kwargs, "dtype": torch.float32} if "dtype" in kwargs else kwargs))
     for position in info.written:
         args[position].copy_(wide[position])
@@ -96,4 +94,4 @@ def _attention_backward(op: Any, info: OpInfo, args: Any, kwargs: dict[str, Any]
 
 def _in_float32(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     with tf32.disabled():
-        return equivalents.run(op, map_tensors(widen, args), kwargs)
+        return equivalents.run(op, widen(args), kwargs)

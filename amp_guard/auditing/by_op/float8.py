@@ -1,7 +1,5 @@
 """Casts to float8 that cut values off, or flush them to zero, and so make no inf or NaN."""
 
-from __future__ import annotations
-
 import math
 import weakref
 from typing import Any, NamedTuple
@@ -9,11 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from amp_guard.auditing.by_op.places import Places
+from amp_guard.auditing.by_op.places import Blame, Places
 from amp_guard.auditing.by_op.shadows import is_plain
-from amp_guard.auditing.by_op.suspects import Blame, Kind, Suspect
+from amp_guard.auditing.by_op.suspects import Kind, Suspect
 from amp_guard.auditing.by_op.watching import Finish, WatchingMode
-from amp_guard.auditing.by_op.wording import spoken
+from amp_guard.diagnose.diagnosis import StepPhase
 from amp_guard.hooks import compat
 from amp_guard.trace.ops import OpInfo
 from amp_guard.vocabulary.names import bare_op, dtype_name
@@ -72,13 +70,14 @@ class Float8Casts(WatchingMode):
         return finish
 
     def _suspect(self, found: _Loss, op: str, dtype: torch.dtype) -> Suspect:
-        (place, site), info = self._places.here(), torch.finfo(dtype)
+        blame, info = Blame(*self._places.here(), op, dtype), torch.finfo(dtype)
         share, name = f"{figure(float(f'{100 * found.share:.2g}'))}%", dtype_name(dtype)
         if found.kind is Kind.FLOAT8:
-            event = f"cuts off {share} of the values"
+            event = f"{blame} cuts off {share} of the values"
             reach = f"they reach {figure(found.peak)}, and {name} ends at {figure(info.max)}"
         else:
-            event, least = f"flushes {share} of the values to zero", figure(info.tiny * info.eps)
+            event = f"{blame} flushes {share} of the values to zero"
+            least = figure(info.tiny * info.eps)
             reach = f"they reach {figure(found.peak)}, and the smallest step of {name} is {least}"
         evidence = [reach, f"the result is {found.error:.0%} off, with no inf or NaN"]
         advice = [
@@ -86,9 +85,8 @@ class Float8Casts(WatchingMode):
             f" (tried on this tensor, which is then {found.scaled_error:.1%} off):",
             f"  scale = x.detach().abs().max() / {info.max:g}",
         ]
-        blame, event = Blame(place, site, op, dtype), f"{spoken(op, dtype)} {event}"
-        phase = "forward" if compat.current_node() is None else "backward"
-        return Suspect(found.kind, blame, place, event, evidence, advice=advice, phase=phase)
+        phase = StepPhase.FORWARD if compat.current_node() is None else StepPhase.BACKWARD
+        return Suspect(found.kind, blame, blame.place, event, evidence, advice=advice, phase=phase)
 
 
 def _silent_loss(tensor: Tensor, dtype: torch.dtype) -> _Loss | None:

@@ -1,9 +1,9 @@
 """Where an op ran, in a form that is the same in every run of a step."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from os.path import basename
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +13,7 @@ from amp_guard.hooks import call_sites, compat
 from amp_guard.hooks.call_sites import Site
 from amp_guard.hooks.model_tree import buffer_table, parameter_table
 from amp_guard.measure import hidden
+from amp_guard.vocabulary.names import bare_op, dtype_name
 from amp_guard.vocabulary.records import Frame
 
 
@@ -20,6 +21,28 @@ class Place(NamedTuple):
     frame: Frame | None
     """The user's expression. A cast that autocast adds has that of the op which it serves."""
     module: nn.Module | None
+
+    @property
+    def line(self) -> str:
+        return "" if self.frame is None else f"{basename(self.frame.file)}:{self.frame.line}"
+
+    def of(self, what: str) -> str:
+        """Return `what`, with this line in brackets."""
+        return f"{what} ({self.line})" if self.frame else what
+
+
+@dataclass(eq=False)
+class Blame:
+    """One call of an op, and the dtype at fault. It prints as the subject of a sentence."""
+
+    place: Place
+    site: Site
+    op: str
+    dtype: torch.dtype
+
+    def __str__(self) -> str:
+        is_cast = bare_op(self.op) in ("to_copy", "to", "copy")
+        return f"{'the cast to' if is_cast else f'{self.op} in'} {dtype_name(self.dtype)}"
 
 
 class Member(NamedTuple):

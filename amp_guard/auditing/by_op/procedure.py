@@ -1,17 +1,14 @@
 """One shadowed forward pass finds the suspects. Further runs prove them, and try their fixes."""
 
-from __future__ import annotations
-
-import dataclasses
 import functools
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import NoReturn
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from amp_guard.auditing import sampling
 from amp_guard.auditing.by_op import states
@@ -19,15 +16,22 @@ from amp_guard.auditing.by_op.draws import SameDraws
 from amp_guard.auditing.by_op.float8 import Float8Casts
 from amp_guard.auditing.by_op.places import Place, Places
 from amp_guard.auditing.by_op.shadow_mode import MOST_OPS, ShadowMode
-from amp_guard.auditing.by_op.suspects import Suspect
+from amp_guard.auditing.by_op.suspects import (
+    Names,
+    Suspect,
+    advise_computing,
+    advise_keeping,
+    advise_storing,
+)
 from amp_guard.auditing.by_op.watching import WatchingMode
 from amp_guard.auditing.by_op.widened import Widened
-from amp_guard.auditing.by_op.wording import Fix, OpFinding, finding_of, line_of
+from amp_guard.auditing.runs import Outcome, Watcher, entered
+from amp_guard.diagnose.diagnosis import Diagnosis
 from amp_guard.experiments import ReplayError
 from amp_guard.float32.keep import keep_float32
-from amp_guard.measure import hidden
+from amp_guard.hooks.call_sites import Site
 from amp_guard.vocabulary.errors import OptionError
-from amp_guard.vocabulary.numbers import counted, figure
+from amp_guard.vocabulary.numbers import counted
 
 MOST_RUNS = 16
 _ROUNDS = 3
@@ -37,38 +41,31 @@ _SLIGHT_HARM = 0.03
 _ABOVE_ROUNDING = 4
 
 
-class Outcome(NamedTuple):
-    loss: float
-    gradients: sampling.Values | None
-    """A sketch of them all; None with no backward, or no gradient."""
-
-    @classmethod
-    def of(cls, losses: list[Tensor], gradients: list[Tensor]) -> Outcome:
-        with hidden():
-            sketches = sampling.to_host([sampling.sketch(each) for each in gradients])
-            return cls(sum(map(float, losses)), np.concatenate(sketches) if sketches else None)
-
-
-Rerun = Callable[[AbstractContextManager[Any], bool], Outcome]
-"""Runs the step inside the context manager, with backward or without, and leaves no trace."""
-
-
 class OpAudit:
+    """One audit of one step's ops.
+
+    Args:
+        rerun: Runs the step inside the watchers, with backward or without, and leaves no trace.
+        names: The modules to follow.
+        variable_of: Gives what the user calls the model that a module is in.
+    """
+
     def __init__(
         self,
-        rerun: Rerun,
-        names: Mapping[nn.Module, str],
+        rerun: Callable[[list[Watcher], bool], Outcome],
+        names: Names,
         variable_of: Callable[[nn.Module], str] = lambda module: "model",
     ) -> None:
         self._rerun, self._places, self._variable_of = rerun, Places(names), variable_of
-        self.runs = 0
+        self._names = names
+        self._runs = 0
         self.loss = math.nan
         """Of the first run."""
         self.gaps: list[str] = []
         """What was not checked."""
         self._keeps_graph = False
 
-    def run(self) -> list[OpFinding]:
+    def run(self) -> list[tuple[Diagnosis, Site]]:
         """Raises `ReplayError` if the step cannot be run at all."""
         try:
             mode, self.loss = self._shadow()
@@ -83,17 +80,19 @@ class OpAudit:
         for suspect in *self._stuck_states(mode), *self._float8_casts(mode):
             mode.suspects.setdefault(suspect.key, suspect)
         suspects = list(mode.suspects.values())
-        found = [(each, self._fix(each)) for each in suspects if not each.needs_proof]
+        found = [self._with_fix(each) for each in suspects if not each.needs_proof]
         doubtful = [each for each in suspects if each.needs_proof]
         # The last is nearest to the loss, and its fix covers the ops before it.
         for suspect in reversed(doubtful):
-            covered = {place.frame for _, fix in found for place in fix.places}
+            covered = {place.frame for each in found for place in each.to_widen}
             if suspect.blame.place.frame not in covered and (proof := self._prove(suspect)):
                 cured = [each for each in doubtful if each.shows_at in suspect.to_widen]
                 worst = max([suspect, *cured], key=lambda each: each.growth)
-                evidence = [*worst.evidence, proof[0]]
-                found.append((dataclasses.replace(worst, evidence=evidence), proof[1]))
-        return [finding_of(*each, self._places.names, self._variable_of) for each in found]
+                evidence, advice = [*worst.evidence, proof[0]], proof[1]
+                found.append(
+                    replace(worst, evidence=evidence, advice=advice, to_widen=suspect.to_widen)
+                )
+        return [(each.diagnosis(self._names), each.blame.site) for each in found]
 
     def _stuck_states(self, mode: ShadowMode) -> list[Suspect]:
         if not (stuck := states.stuck(mode.changes)):
@@ -114,24 +113,16 @@ class OpAudit:
             self.gaps.append(f"not all casts to float8 were checked: {error}")
         return casts.suspects
 
-    def _run(self, *changes: AbstractContextManager[Any], backward: bool) -> Outcome:
-        @contextmanager
-        def inside() -> Iterator[None]:
-            with ExitStack() as stack:
-                # These runs are compared with one another. The others keep the step's own draws.
-                if backward:
-                    stack.enter_context(SameDraws())
-                for change in self._places.following_modules(), *changes:
-                    stack.enter_context(change)
-                yield
-
-        if self.runs >= MOST_RUNS:
+    def _run(self, *changes: Watcher, backward: bool) -> Outcome:
+        if self._runs >= MOST_RUNS:
             raise ReplayError(f"the audit had used its {MOST_RUNS} runs")
-        self.runs += 1
-        return self._rerun(inside(), backward)
+        self._runs += 1
+        # These runs are compared with one another. The others keep the step's own draws.
+        draws = [SameDraws()] if backward else []
+        return self._rerun([*draws, self._places.following_modules(), *changes], backward)
 
     def _shadow(
-        self, *changes: AbstractContextManager[Any], nudged: Collection[states.State] = ()
+        self, *changes: Watcher, nudged: Collection[states.State] = ()
     ) -> tuple[ShadowMode, float]:
         mode = ShadowMode(self._places, nudged)
         lean = [] if self._keeps_graph else [_nothing_kept()]
@@ -139,7 +130,7 @@ class OpAudit:
         _raise_own_failure(mode)
         return mode, outcome.loss
 
-    def _remains(self, suspect: Suspect, change: AbstractContextManager[Any]) -> list[Suspect]:
+    def _remains(self, suspect: Suspect, change: Watcher) -> list[Suspect]:
         """What is left of the fault after `change`."""
         mode = self._shadow(change)[0]
         stuck = self._stuck_states(mode) if suspect.is_state else []
@@ -150,36 +141,41 @@ class OpAudit:
             and (each.key == suspect.key or each.shows_at.frame == suspect.shows_at.frame)
         ]
 
-    def _fix(self, suspect: Suspect) -> Fix:
-        places = dict(suspect.to_widen)
-        if not places:
-            return Fix([])
-        # The fixes that take one line come first. `keep_float32` would round a buffer again.
-        modules = [] if suspect.is_state else self._modules_of(places)
-        with suppress(ReplayError, OptionError):
-            if suspect.member:
-                if not self._remains(suspect, self._places.in_float32(suspect.member)):
-                    return Fix(list(places), tried=True, stores_wide=True)
-            elif modules and not self._remains(suspect, _kept(modules)):
-                return Fix(list(places), tried=True, keep=modules)
-        for _ in range(_ROUNDS):
-            widened = Widened(self._places, places)
+    def _with_fix(self, suspect: Suspect) -> Suspect:
+        """Return it with advice, and with all the places that the advice covers."""
+        if advice := suspect.advice or self._one_line_fix(suspect):
+            return replace(suspect, advice=advice)
+        for _ in range(_ROUNDS if suspect.to_widen else 0):
+            widened = Widened(self._places, suspect.to_widen)
             try:
                 remains = self._remains(suspect, widened)
             except ReplayError:
                 break
             if not remains:
-                return Fix(list(places), tried=True, casts_back=widened.casts_back)
+                advice = advise_computing(suspect, self._names, True, widened.casts_back)
+                return replace(suspect, advice=advice)
             # A later cast, which had nothing to do before, may round the values now.
             more = {place: None for each in remains for place in each.to_widen}
-            if more.keys() <= places.keys():
+            if more.keys() <= suspect.to_widen.keys():
                 break
-            places = places | more
-        return Fix(list(places))
+            suspect = replace(suspect, to_widen=suspect.to_widen | more)
+        return replace(suspect, advice=advise_computing(suspect, self._names))
 
-    def _modules_of(self, places: Mapping[Place, None]) -> list[nn.Module]:
-        """None unless each place is in a module, other than the whole model."""
-        names, modules = self._places.names, dict.fromkeys(place.module for place in places)
+    def _one_line_fix(self, suspect: Suspect) -> list[str]:
+        with suppress(ReplayError, OptionError):
+            if (member := suspect.member) and suspect.to_widen:
+                if not self._remains(suspect, self._places.in_float32(member)):
+                    return advise_storing(member, self._variable_of(member.module))
+            # `keep_float32` would round a state again.
+            elif not suspect.is_state and (modules := self._modules_of(suspect.to_widen)):
+                kept = entered(keep_float32(module, "") for module in modules)
+                if not self._remains(suspect, kept):
+                    return advise_keeping(modules, self._variable_of(modules[0]), self._names)
+        return []
+
+    def _modules_of(self, places: Collection[Place]) -> list[nn.Module]:
+        """Return none unless each place is in a module, other than the whole model."""
+        names, modules = self._names, dict.fromkeys(place.module for place in places)
         inner = [module for module in modules if module is not None and names[module]]
         if len(inner) < len(modules):
             return []
@@ -190,25 +186,26 @@ class OpAudit:
     def _as_it_ran(self) -> Outcome:
         return self._run(backward=True)
 
-    def _prove(self, suspect: Suspect) -> tuple[str, Fix] | None:
-        """The evidence of its harm, and its fix."""
+    def _prove(self, suspect: Suspect) -> tuple[str, list[str]] | None:
+        """Return the evidence of its harm, and the advice."""
         places = suspect.to_widen
         widened = Widened(self._places, places)
         try:
-            if self._as_it_ran.gradients is None:
+            if not self._as_it_ran.gradients:
                 return None
             fixed = self._run(widened, backward=True)
             evidence = self._harm(suspect, fixed) or self._harm_to_come(suspect, fixed)
         except ReplayError as error:
-            self.gaps.append(f"a cancellation{line_of(suspect.shows_at)} was not tested: {error}")
+            self.gaps.append(f"{suspect.shows_at.of('a cancellation')} was not tested: {error}")
             return None
         if evidence is None:
             return None
         try:
             again = self._shadow(Widened(self._places, places))[0].suspects
         except ReplayError:
-            return evidence, Fix(list(places))
-        return evidence, Fix(list(places), suspect.key not in again, casts_back=widened.casts_back)
+            return evidence, advise_computing(suspect, self._names)
+        is_gone = suspect.key not in again
+        return evidence, advise_computing(suspect, self._names, is_gone, widened.casts_back)
 
     def _harm(self, suspect: Suspect, fixed: Outcome) -> str | None:
         """Float32 must change the step much more than the rounding of the model's outputs does."""
@@ -222,7 +219,7 @@ class OpAudit:
             return None
         return (
             f"with this in float32 the loss is {fixed.loss:.4g}, not {self._as_it_ran.loss:.4g}; "
-            f"the step's gradients are {figure(round(100 * gradients))}% off what they are then"
+            f"the step's gradients are {sampling.percent(gradients)} off what they are then"
         )
 
     def _harm_to_come(self, suspect: Suspect, fixed: Outcome) -> str | None:
@@ -249,22 +246,14 @@ def _raise_own_failure(mode: WatchingMode) -> None:
 
 def _apart(outcome: Outcome, exact: Outcome) -> tuple[float, float]:
     """The relative errors of the loss and of the gradients."""
-    if outcome.gradients is None or exact.gradients is None:
+    if not (outcome.gradients and exact.gradients):
         raise ReplayError("a run of the step gave no gradients")
-    if outcome.gradients.shape != exact.gradients.shape:
+    if outcome.gradients.keys() != exact.gradients.keys():
         raise ReplayError("two runs of the step reached different weights")
-    gradients = sampling.relative_error(outcome.gradients, exact.gradients) or 0.0
+    gradients = sampling.joint_error(outcome.gradients, exact.gradients, exact.gradients) or 0.0
     if not math.isfinite(gradients):
         raise ReplayError("the gradients are not finite")
     return abs(outcome.loss / exact.loss - 1) if exact.loss else 0.0, gradients
-
-
-@contextmanager
-def _kept(modules: list[nn.Module]) -> Iterator[None]:
-    with ExitStack() as stack:
-        for module in modules:
-            stack.enter_context(keep_float32(module, ""))
-        yield
 
 
 @contextmanager

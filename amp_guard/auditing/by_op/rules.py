@@ -4,8 +4,6 @@ A large error is not enough. Healthy models have them: a softmax of large logits
 the residual of a good fit.
 """
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Callable
@@ -18,10 +16,9 @@ from torch import Tensor
 from amp_guard.auditing import sampling
 from amp_guard.auditing.by_op import tables
 from amp_guard.auditing.by_op.places import Place
-from amp_guard.auditing.by_op.shadows import Collapse, History, Operand, Rounding, is_crowded, widen
-from amp_guard.auditing.by_op.suspects import Blame, Kind, Suspect
-from amp_guard.auditing.by_op.wording import line_of, spoken
-from amp_guard.float32.widening import NARROW
+from amp_guard.auditing.by_op.shadows import Collapse, History, Operand, Rounding, is_crowded
+from amp_guard.auditing.by_op.suspects import Kind, Suspect, places_of
+from amp_guard.float32.widening import NARROW, widen
 from amp_guard.vocabulary.names import bare_op, dtype_name
 from amp_guard.vocabulary.numbers import figure
 
@@ -153,9 +150,7 @@ def wrong_integers(name: str, place: Place, inputs: list[Operand], share: float)
     if not histories:
         # Too many bins for the dtype, as in `(t * 1000).long()`.
         histories, peak = [inputs[0].history], inputs[0].gap.exact.max(initial=0)
-        if not any(
-            peak > 2 * tables.last_whole_number(r.dtype) for r in histories[0].path.values()
-        ):
+        if not any(peak > 2 * tables.last_whole_number(r.dtype) for r in histories[0].roundings):
             return None
     # A value that lies at a threshold may fall to either side after any rounding.
     is_whole = any(each.collapse and each.collapse.whole for each in histories)
@@ -165,7 +160,7 @@ def wrong_integers(name: str, place: Place, inputs: list[Operand], share: float)
     history = History.joined(histories)
     history.collapse = histories[0].collapse
     what = "the integers made from them" if name in TO_INTEGERS else f"the results of {name}"
-    effect = f"{100 * share:.2g}% of {what}{line_of(place)} differ from float32's"
+    effect = f"{100 * share:.2g}% of {place.of(what)} differ from float32's"
     return _of_positions(history, place, effect)
 
 
@@ -180,10 +175,9 @@ def _one(op: ShadowedOp) -> Suspect | None:
         lost = exact[(values == 1) & (abs(exact - 1) > _NEAR_ONE)]
         is_alone = all(other.gap.error < _LARGE for other in op.inputs if other.shadow is not None)
         if len(lost) and is_alone and op.output.gap.error > _JUMP * error:
-            path = _in_order(each.history)
-            event = f"{spoken(path[-1].op, path[-1].dtype)} rounds {lost.min():.7g} to 1"
-            places = dict.fromkeys(rounding.place for rounding in _in_order(op.output.history))
-            return Suspect(Kind.ONE, Blame.of(path[-1]), op.place, event, [_effect(op)], places)
+            last = each.history.roundings[-1]
+            event, places = f"{last} rounds {lost.min():.7g} to 1", op.output.history.path
+            return Suspect(Kind.ONE, last, op.place, event, [_effect(op)], dict.fromkeys(places))
     return None
 
 
@@ -208,10 +202,10 @@ def _lost_factor(op: ShadowedOp) -> Suspect | None:
         if not len(factors) or np.ptp(factors) > _NEAR_ONE or not 1 - factors[0] > 10 * _NEAR_ONE:
             continue
         if not op.is_learnt or own.passes * (1 - factors[0]) >= _LARGE / 2:
-            event = f"{spoken(own.op, own.dtype)} multiplies by 1, and not by {factors[0]:.6g}"
+            event = f"{own} multiplies by 1, and not by {factors[0]:.6g}"
             said = "its result has the very values of its input, so nothing decays"
-            places = dict.fromkeys(rounding.place for rounding in _in_order(op.output.history))
-            return Suspect(Kind.ONE, Blame.of(own), op.place, event, [said], places)
+            places = dict.fromkeys(op.output.history.path)
+            return Suspect(Kind.ONE, own, op.place, event, [said], places)
     return None
 
 
@@ -241,7 +235,7 @@ def _late_positions(op: ShadowedOp) -> Suspect | None:
 
 
 def _of_positions(history: History, shows_at: Place, effect: str) -> Suspect:
-    path = _in_order(history)
+    path = history.roundings
     if (collapse := history.collapse) is not None:
         # Where autocast made the cast, the op that it served is the one in the user's code.
         first = history.path.get(collapse.rounding.place, collapse.rounding)
@@ -256,9 +250,8 @@ def _of_positions(history: History, shows_at: Place, effect: str) -> Suspect:
         first = next(each for each in rest if _JUMP * each.error >= max(r.error for r in rest))
         event, evidence = "rounds values too coarsely for their size", []
     kind = Kind.STALL if first.op.startswith("cumsum") else Kind.POSITIONS
-    event = f"{spoken(first.op, first.dtype)} {event}"
-    places = dict.fromkeys([first.place, *(each.place for each in path)])
-    return Suspect(kind, Blame.of(first), shows_at, event, [*evidence, effect], places)
+    places = places_of([first, *path])
+    return Suspect(kind, first, shows_at, f"{first} {event}", [*evidence, effect], places)
 
 
 def _stalled_sum(op: ShadowedOp) -> Suspect | None:
@@ -269,12 +262,13 @@ def _stalled_sum(op: ShadowedOp) -> Suspect | None:
     evidence = f"the sum reaches {reached}, and {true} in float32: it is {gap.error:.0%} off"
     if op.name in _SUMS:
         itself = Operand(op.output.real, op.redo(), History()).gap
-        return _stall(op, own, None, evidence) if itself.error >= _LARGE else None
+        return _stall(op, own, evidence) if itself.error >= _LARGE else None
     totals = (each for each in op.inputs if op.place in each.history.path)
     total = next((each for each in totals if each.real.shape == op.output.real.shape), None)
     if total is None or own.passes < _MANY_ADDITIONS or (lost := _share_lost(op, total)) < 0.25:
         return None
-    return _stall(op, own, lost, f"after {own.passes:,} additions {evidence}")
+    evidence = f"after {own.passes:,} additions {evidence}"
+    return _stall(op, own, evidence, f"rounds away {lost:.0%} of what it adds")
 
 
 def _share_lost(op: ShadowedOp, total: Operand) -> float:
@@ -285,16 +279,11 @@ def _share_lost(op: ShadowedOp, total: Operand) -> float:
     return share if math.isfinite(share) else 0.0
 
 
-def _stall(op: ShadowedOp, own: Rounding, lost: float | None, evidence: str) -> Suspect:
-    history = op.output.history
-    event = (
-        "rounds its running total" if lost is None else f"rounds away {lost:.0%} of what it adds"
-    )
-    places = dict.fromkeys(each.place for each in _in_order(history) if not each.before_product)
-    event = f"{spoken(own.op, own.dtype)} {event}"
-    return Suspect(
-        Kind.STALL, Blame.of(own), op.place, event, [evidence], places, member=history.member
-    )
+def _stall(
+    op: ShadowedOp, own: Rounding, evidence: str, how: str = "rounds its running total"
+) -> Suspect:
+    places, member = places_of(op.output.history.since_product), op.output.history.member
+    return Suspect(Kind.STALL, own, op.place, f"{own} {how}", [evidence], places, member=member)
 
 
 def _inner_difference(op: ShadowedOp) -> ShadowedOp | None:
@@ -317,7 +306,7 @@ def _cancellation(op: ShadowedOp) -> Suspect | None:
     history, error = op.output.history, op.output.gap.error
     if error < _LARGE or op.name not in _CANCELS:
         return None
-    path = [each for each in _in_order(history) if not each.before_product]
+    path = history.since_product
     given = max((each.gap.error for each in op.inputs if each.shadow is not None), default=0.0)
     if not (given and (path or history.collapse)) or error < _JUMP * given:
         return None
@@ -338,7 +327,7 @@ def _cancellation(op: ShadowedOp) -> Suspect | None:
     if op.name in _ADDS and len(histories) > 1:
         suspect.of_squares = all(each.has_squares for each in histories)
         if running := _shared_running_sum(histories):
-            return _stall(op, running, None, effect)
+            return _stall(op, running, effect)
     suspect.needs_proof = True
     return suspect
 
@@ -350,19 +339,17 @@ def _of_cancellation(op: ShadowedOp, path: list[Rounding], effect: str) -> Suspe
     is_one_op = bare_op(source.op) in ("sum", "to_copy") and not op.output.history.has_squares
     # The subtraction stands for a formula that cancels, unless one op before it is all the cause.
     if op.rounding and op.name not in _MAGNIFIES and not is_one_op:
-        blamed, event = op.rounding, "cancels rounded values"
+        blamed, event = op.rounding, f"{op.rounding} cancels rounded values"
     else:
-        blamed, event = source, "rounds values that then cancel"
-    event = f"{spoken(blamed.op, blamed.dtype)} {event}"
-    places = dict.fromkeys(each.place for each in path)
-    suspect = Suspect(Kind.CANCELLATION, Blame.of(blamed), op.place, event, [effect], places)
-    suspect.long_sum = (source.place, source.dtype) if source.op == "sum" else None
+        blamed, event = source, f"{source} rounds values that then cancel"
+    suspect = Suspect(Kind.CANCELLATION, blamed, op.place, event, [effect], places_of(path))
+    suspect.long_sum = source if source.op == "sum" else None
     return suspect
 
 
 def _shared_running_sum(histories: list[History]) -> Rounding | None:
     """The narrow `cumsum` that all these values come straight from."""
-    first, *rest = (_in_order(each)[-1] if each.path else None for each in histories)
+    first, *rest = (each.roundings[-1] if each.path else None for each in histories)
     return first if first and first.op == "cumsum" and all(r is first for r in rest) else None
 
 
@@ -391,17 +378,11 @@ def _hidden_overflow(op: ShadowedOp) -> Suspect | None:
         return None
     first, peak = history.overflow
     limit = f"{dtype_name(first.dtype)} ends at {figure(torch.finfo(first.dtype).max)}"
-    event = f"{spoken(first.op, first.dtype)} overflows"
     evidence = [f"in float32 it reaches {figure(peak)}; {limit}", f"{_effect(op)}, but finite"]
-    later = (each.place for each in _in_order(history) if each.number >= first.number)
-    places = dict.fromkeys([first.place, *later])
-    return Suspect(Kind.OVERFLOW, Blame.of(first), op.place, event, evidence, places)
+    places = places_of([first, *(r for r in history.roundings if r.number >= first.number)])
+    return Suspect(Kind.OVERFLOW, first, op.place, f"{first} overflows", evidence, places)
 
 
 def _effect(op: ShadowedOp) -> str:
-    error = figure(round(100 * op.output.gap.error))
-    return f"the result of {op.label or op.name}{line_of(op.place)} is {error}% off float32's"
-
-
-def _in_order(history: History) -> list[Rounding]:
-    return sorted(history.path.values(), key=lambda each: each.number)
+    error = sampling.percent(op.output.gap.error)
+    return f"the result of {op.place.of(op.label or op.name)} is {error} off float32's"

@@ -5,12 +5,10 @@ model out of the shadows, and spares running its costly ops twice. The exception
 values share a large offset.
 """
 
-from __future__ import annotations
-
-import dataclasses
 import functools
 import re
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -19,11 +17,11 @@ from torch import Tensor, nn
 from amp_guard.auditing.by_op import rules, tables
 from amp_guard.auditing.by_op.draws import dropout_rate, without_dropout
 from amp_guard.auditing.by_op.places import Member, Places
-from amp_guard.auditing.by_op.shadows import History, Operand, Rounding, Shadows, is_plain, widen
+from amp_guard.auditing.by_op.shadows import History, Operand, Rounding, Shadows, is_plain
 from amp_guard.auditing.by_op.states import Change, State, States
 from amp_guard.auditing.by_op.suspects import Suspect
 from amp_guard.auditing.by_op.watching import Finish, WatchingMode
-from amp_guard.float32.widening import NARROW
+from amp_guard.float32.widening import NARROW, wide_copy, widen
 from amp_guard.hooks import compat, tf32
 from amp_guard.trace import equivalents
 from amp_guard.trace.nested import map_tensors, tensors_in
@@ -102,8 +100,9 @@ class ShadowMode(WatchingMode):
 
         def finish(result: Any) -> None:
             outputs = OpInvocation(info, args, kwargs, result).outputs()
-            if info.role is Role.MAY_COPY and _shares_memory(result, given):
-                return
+            keys = map(compat.storage_key, given)
+            if info.role is Role.MAY_COPY and compat.storage_key(result) in keys:
+                return  # It is a view.
             if not outputs or not all(map(is_plain, outputs)):
                 return
             self.met_float8 |= outputs[0].is_floating_point() and outputs[0].itemsize == 1
@@ -121,7 +120,9 @@ class ShadowMode(WatchingMode):
         tensors = [*outputs, *(each.real for each in inputs)]
         if info.is_custom or info.per_item or not info.arguments or not first.numel():
             return False
-        if _draws(call) or any(t.is_floating_point() and t.itemsize == 1 for t in tensors):
+        # Running it twice would move a generator. Attention is run again without its dropout.
+        draws = info.draws and "dropout_p" not in info.arguments
+        if draws or any(t.is_floating_point() and t.itemsize == 1 for t in tensors):
             return False
         has_positions = any(each.history.collapse for each in inputs)
         if not (first.is_floating_point() or name == "polar"):
@@ -195,14 +196,14 @@ class ShadowMode(WatchingMode):
         history = History.joined(each.history for each in call.inputs)
         output, rounding = Operand(real, wide, history), None
         if real.dtype in NARROW:
-            passes = history.path[place].passes + 1 if place in history.path else 1
+            passes = history.path.pop(place).passes + 1 if place in history.path else 1
             error, distance = output.gap[2:]
             rounding = history.path[place] = Rounding(
                 place, site, call.info.name, real.dtype, error, distance, self.followed, passes
             )
         if _is_product(call.name):
             own = {place: rounding} if rounding and rules.has_offset(real) else {}
-            earlier = {k: v._replace(before_product=True) for k, v in history.path.items()}
+            earlier = {k: replace(v, before_product=True) for k, v in history.path.items()}
             history.path = earlier | own
         if call.inputs and call.inputs[0].real.shape == real.shape:
             first = call.inputs[0]
@@ -266,26 +267,15 @@ def _is_short(call: _Call) -> bool:
     return call.args[left].shape[-1] <= _SHORT_SUM or bool(left and call.inputs[0].history.collapse)
 
 
-def _draws(call: _Call) -> bool:
-    """Running it twice would move a generator."""
-    if "dropout_p" in call.info.arguments:
-        return False  # attention is run again without its dropout
-    return torch.Tag.nondeterministic_seeded in call.op.tags
-
-
-def _shares_memory(result: Tensor, given: list[Tensor]) -> bool:
-    return compat.storage_key(result) in map(compat.storage_key, given)
-
-
 def _copied(operand: Operand) -> Operand:
     shadow = None if operand.shadow is None else operand.shadow.clone()
-    return dataclasses.replace(operand, real=operand.real.clone(), shadow=shadow)
+    return replace(operand, real=operand.real.clone(), shadow=shadow)
 
 
 def _run_wide(call: _Call, convert: Callable[[Tensor], Tensor]) -> list[Tensor]:
     def wide(name: str, value: Any) -> Any:
         if isinstance(value, torch.dtype):
-            return torch.float32 if value in NARROW else value
+            return widen(value)
         if name == "half_to_float":
             return False
         return map_tensors(lambda t: convert(t) if t.is_floating_point() else t, value)
@@ -303,4 +293,4 @@ def _run_wide(call: _Call, convert: Callable[[Tensor], Tensor]) -> list[Tensor]:
 
 def _redo(call: _Call) -> Tensor:
     before = iter(call.inputs)
-    return _run_wide(call, lambda _: widen(next(before).real).clone())[0]
+    return _run_wide(call, lambda _: wide_copy(next(before).real))[0]

@@ -17,10 +17,9 @@ import torch
 from torch import Tensor
 
 from amp_guard.auditing import sampling
-from amp_guard.auditing.by_op.places import Member, Place
-from amp_guard.float32.widening import NARROW
+from amp_guard.auditing.by_op.places import Blame, Member, Place
+from amp_guard.float32.widening import widen
 from amp_guard.hooks import compat
-from amp_guard.hooks.call_sites import Site
 
 MOST_BYTES = 2**30
 """Of all the shadows that are alive at once. Small ones are made beyond it."""
@@ -53,13 +52,10 @@ class Gap(NamedTuple):
         return cls(values, true, apart / size if size else 0.0, apart / math.sqrt(len(true) or 1))
 
 
-class Rounding(NamedTuple):
+@dataclass(eq=False)
+class Rounding(Blame):
     """An op with a narrow result. The figures are the result's, with all that it inherited."""
 
-    place: Place
-    site: Site
-    op: str
-    dtype: torch.dtype
     error: float
     distance: float
     number: int
@@ -82,13 +78,10 @@ class Collapse(NamedTuple):
     """How many different values there were before and after, among those looked at."""
 
 
-class Arrival(NamedTuple):
+@dataclass(eq=False)
+class Arrival(Blame):
     """Large values that were narrow before the step began, with the first op that read them."""
 
-    place: Place
-    site: Site
-    op: str
-    dtype: torch.dtype
     peak: float
     member: Member | None
 
@@ -96,7 +89,7 @@ class Arrival(NamedTuple):
 @dataclass
 class History:
     path: dict[Place, Rounding] = field(default_factory=dict)
-    """The last roundings that the value went through."""
+    """The last roundings that the value went through, in order."""
     collapse: Collapse | None = None
     overflow: tuple[Rounding, float] | None = None
     """The rounding that made its inf, and the largest value there in float32."""
@@ -115,10 +108,17 @@ class History:
             joined.arrival = joined.arrival or history.arrival
             joined.has_squares |= history.has_squares
             joined.overflow = joined.overflow or history.overflow
-        if len(joined.path) > _LONGEST_PATH:
-            last = sorted(joined.path.values(), key=lambda each: each.number)[-_LONGEST_PATH:]
-            joined.path = {each.place: each for each in last}
+        last = sorted(joined.path.values(), key=lambda each: each.number)[-_LONGEST_PATH:]
+        joined.path = {each.place: each for each in last}
         return joined
+
+    @property
+    def roundings(self) -> list[Rounding]:
+        return list(self.path.values())
+
+    @property
+    def since_product(self) -> list[Rounding]:
+        return [each for each in self.path.values() if not each.before_product]
 
 
 @dataclass
@@ -179,11 +179,7 @@ class Shadows:
 
     def put(self, tensor: Tensor, exact: Tensor, history: History) -> None:
         """For a new tensor. Nothing else may hold `exact`."""
-        same = (exact.stride(), exact.storage_offset()) == (
-            tensor.stride(),
-            tensor.storage_offset(),
-        )
-        if not same or _length(exact) != _length(tensor):
+        if _layout(exact) != _layout(tensor):
             values = exact.new_zeros(_length(tensor))
             like(values, tensor).copy_(exact)
             exact = values
@@ -191,8 +187,7 @@ class Shadows:
 
     def mark(self, tensor: Tensor, history: History) -> None:
         """For a tensor from outside the run, which it stays."""
-        storage = tensor.untyped_storage()
-        self._entries[storage] = _Entry(None, tensor.dtype, storage.nbytes(), history, True)
+        self._keep(tensor, None, history, is_outside=True)
 
     def set_history(self, tensor: Tensor, history: History) -> None:
         storage = tensor.untyped_storage()
@@ -205,9 +200,11 @@ class Shadows:
     def clear(self) -> None:
         self._entries.clear()
 
-    def _keep(self, tensor: Tensor, values: Tensor | None, history: History) -> None:
+    def _keep(
+        self, tensor: Tensor, values: Tensor | None, history: History, is_outside: bool = False
+    ) -> None:
         storage = tensor.untyped_storage()
-        self._entries[storage] = _Entry(values, tensor.dtype, storage.nbytes(), history)
+        self._entries[storage] = _Entry(values, tensor.dtype, storage.nbytes(), history, is_outside)
         if values is not None:
             self.held_bytes += values.nbytes
             weakref.finalize(values.untyped_storage(), self._release, values.nbytes)
@@ -224,10 +221,6 @@ def is_plain(tensor: Tensor) -> bool:
     return compat.storage_key(tensor) is not None and compat.has_memory(tensor)
 
 
-def widen(tensor: Tensor) -> Tensor:
-    return tensor.float() if tensor.dtype in NARROW else tensor
-
-
 def is_crowded(values: sampling.Values, distance: float) -> bool:
     """Whether they share an offset so large that errors of `distance` blur their differences."""
     return len(values) > 1 and distance > _CROWDED * float(values.std(dtype=np.float64)) > 0
@@ -240,3 +233,7 @@ def like(values: Tensor, tensor: Tensor) -> Tensor:
 
 def _length(tensor: Tensor) -> int:
     return tensor.untyped_storage().nbytes() // tensor.itemsize
+
+
+def _layout(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.stride(), tensor.storage_offset(), _length(tensor)

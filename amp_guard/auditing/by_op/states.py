@@ -5,8 +5,6 @@ may rest. So a second run starts each shadow a little higher. How much of that i
 shows where float32 would take the state, if the steps went on like this one.
 """
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
@@ -15,8 +13,7 @@ from torch import Tensor
 
 from amp_guard.auditing.by_op.places import Member, Places
 from amp_guard.auditing.by_op.shadows import Operand, Shadows, is_plain
-from amp_guard.auditing.by_op.suspects import Blame, Kind, Suspect
-from amp_guard.auditing.by_op.wording import spoken
+from amp_guard.auditing.by_op.suspects import Kind, Suspect, places_of
 from amp_guard.float32.widening import NARROW
 from amp_guard.hooks import compat
 from amp_guard.vocabulary.names import bare_op
@@ -121,18 +118,15 @@ def judge(state: State, change: Change, nudged: Change | None) -> Suspect | None
     due = change.exact - change.before
     moves = due != 0
     before, due = change.before[moves], due[moves]
-    if nudged is None or not (size := float(before.norm())):
+    path = change.operand.history.since_product
+    if nudged is None or not path or not (size := float(before.norm())):
         return None
     left = (nudged.exact - change.exact)[moves].double()
     decay = 1 - float(left @ before.double() / before.double().square().sum()) / _NUDGE
     noise = _noise(left - before * _NUDGE * (1 - decay), due, change.operand.real.dtype)
-    roundings = (each for each in change.operand.history.path.values() if not each.before_product)
-    path = sorted(roundings, key=lambda each: each.number)
     name = f"`{state.member.name}`" if state.member else "the sum"
     evidence = f"{name} holds up to {figure(float(before.abs().max()))}"
     evidence += f", and should move by at most {figure(float(due.abs().max()))} in this step"
-    if not path:
-        return None
     if abs(decay) < max(_SLOWEST_DECAY, noise / _NUDGE / size):
         # Noise, or an epsilon that is added to the batch, may be lost freely.
         is_epsilon = state.member is None and due.numel() > 1 and due.abs().max() < 0.5
@@ -148,8 +142,7 @@ def judge(state: State, change: Change, nudged: Change | None) -> Suspect | None
     last = path[-1].distance
     alike = [each for each in path if last / 2 <= each.distance <= 2 * last]
     blamed = [path[-1], *(each for each in alike if bare_op(each.op) not in _STORES)][-1]
-    event = f"{spoken(blamed.op, blamed.dtype)} rounds away {min(change.lost, 1):.0%} of the change"
-    places = dict.fromkeys(each.place for each in path)
-    suspect = Suspect(Kind.STALL, Blame.of(blamed), blamed.place, event, [evidence, *more], places)
+    event = f"{blamed} rounds away {min(change.lost, 1):.0%} of the change"
+    suspect = Suspect(Kind.STALL, blamed, blamed.place, event, [evidence, *more], places_of(path))
     suspect.member, suspect.is_state = state.member, True
     return suspect

@@ -4,17 +4,15 @@ A table that was filled from them has rows that repeat exactly where a narrow dt
 row's number from the next. Timesteps that arrive in a narrow dtype make angles too large for it.
 """
 
-from __future__ import annotations
-
+import itertools
 import math
 
 import torch
 from torch import Tensor
 
-from amp_guard.auditing.by_op.places import Member, Place, Places
+from amp_guard.auditing.by_op.places import Blame, Member, Place, Places
 from amp_guard.auditing.by_op.shadows import Arrival
-from amp_guard.auditing.by_op.suspects import Blame, Kind, Suspect
-from amp_guard.auditing.by_op.wording import line_of
+from amp_guard.auditing.by_op.suspects import Kind, Suspect
 from amp_guard.float32.widening import NARROW
 from amp_guard.vocabulary.names import dtype_name
 from amp_guard.vocabulary.numbers import figure
@@ -46,43 +44,37 @@ def judge_angles(angles: Tensor, source: Arrival, wave: str, place: Place) -> Su
     what = f"`{source.member.name}`" if source.member else "these values"
     evidence = [
         f"they reach {figure(source.peak)}, where the values of {name} are {figure(spacing)} apart",
-        f"they become angles of up to {figure(peak)} for {wave}{line_of(place)}",
+        f"they become angles of up to {figure(peak)} for {place.of(wave)}",
         "their cast was not recorded, so its line is not known",
     ]
     advice = [f"keep {what} in float32 or as integers, from where they are made (not tried)"]
     event = f"{source.op} reads positions that are in {name} already"
-    blame = Blame(source.place, source.site, source.op, source.dtype)
-    return Suspect(
-        Kind.POSITIONS, blame, place, event, evidence, advice=advice, member=source.member
-    )
+    return Suspect(Kind.POSITIONS, source, place, event, evidence, {}, advice, source.member)
 
 
 def judge(table: Tensor, member: Member | None, op: str, places: Places) -> Suspect | None:
     """`table` is as much of a tensor from before the step as `op` has read."""
     table = torch.view_as_real(table.resolve_conj()) if table.is_complex() else table
+    for dim, dtype in itertools.product(range(table.dim()), NARROW):
+        size, exact = table.shape[dim], last_whole_number(dtype)
+        if size >= exact + 2 * _LEAST_REPEATS and _repeats_like(table.movedim(dim, 0), dtype):
+            break
+    else:
+        return None
+    distinct = len(torch.arange(size, device="cpu").to(dtype).unique())
+    evidence = [
+        f"its rows repeat from row {exact:,} on, exactly where positions fall together in "
+        f"{dtype_name(dtype)}, which has {distinct:,} values for these {size:,} positions",
+        "the table was filled before this step, so the line that did it is not known",
+    ]
     what = f"`{member.name}`" if member else "a table"
-    for dim, size in enumerate(table.shape):
-        for dtype in NARROW:
-            exact = last_whole_number(dtype)
-            if size >= exact + 2 * _LEAST_REPEATS and _repeats_like(table.movedim(dim, 0), dtype):
-                break
-        else:
-            continue
-        (place, site), name = places.here(), dtype_name(dtype)
-        distinct = len(torch.arange(size, device="cpu").to(dtype).unique())
-        evidence = [
-            f"its rows repeat from row {exact:,} on, exactly where positions fall together in "
-            f"{name}, which has {distinct:,} values for these {size:,} positions",
-            "the table was filled before this step, so the line that did it is not known",
-        ]
-        advice = [
-            f"fill {what if member else 'it'} from float32 positions, with autocast off, and cast "
-            "nothing but its sines and cosines (not tried)"
-        ]
-        event = f"{op} reads {what}, in which neighbouring positions are equal"
-        blame = Blame(place, site, op, dtype)
-        return Suspect(Kind.POSITIONS, blame, place, event, evidence, advice=advice, member=member)
-    return None
+    advice = [
+        f"fill {what if member else 'it'} from float32 positions, with autocast off, and cast "
+        "nothing but its sines and cosines (not tried)"
+    ]
+    event = f"{op} reads {what}, in which neighbouring positions are equal"
+    blame = Blame(*places.here(), op, dtype)
+    return Suspect(Kind.POSITIONS, blame, blame.place, event, evidence, {}, advice, member)
 
 
 def _repeats_like(table: Tensor, dtype: torch.dtype) -> bool:

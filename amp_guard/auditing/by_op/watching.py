@@ -1,7 +1,5 @@
 """The base of the modes that look at each op of a run, and leave its result as it is."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Tries a fix with no change to the source: chosen expressions run in float32."""
 
-from __future__ import annotations
-
 import itertools
 import re
 from collections.abc import Collection
@@ -12,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from amp_guard.auditing.by_op.places import Place, Places
-from amp_guard.auditing.by_op.shadows import like, widen
-from amp_guard.float32.widening import NARROW
+from amp_guard.auditing.by_op.places import Blame, Place, Places
+from amp_guard.auditing.by_op.shadows import like
+from amp_guard.float32.widening import NARROW, widen
 from amp_guard.hooks import compat
 from amp_guard.measure import hidden
 from amp_guard.replay.recording import current_modes
@@ -30,7 +28,7 @@ class Widened(TorchFunctionMode):
     """At the `chosen` places autocast is off, and narrow tensors and dtypes become float32.
 
     With `dither`, what the model hands to those places moves by as much as its rounding did.
-    With `dither_at`, a place and a dtype, that place's results move as rounding to it would.
+    With `dither_at`, that op's results move as its rounding would move them.
     """
 
     def __init__(
@@ -38,7 +36,7 @@ class Widened(TorchFunctionMode):
         places: Places,
         chosen: Collection[Place],
         dither: bool = False,
-        dither_at: tuple[Place, torch.dtype] | None = None,
+        dither_at: Blame | None = None,
     ) -> None:
         super().__init__()
         self._places, self._chosen, self._dither = places, chosen, dither
@@ -58,8 +56,8 @@ class Widened(TorchFunctionMode):
         if place in self._chosen:
             func = Tensor.float if name in _NARROWING else func
             result = self._run_wide(func, writes, args, kwargs)
-            if self._dither_at and place == self._dither_at[0] and isinstance(result, Tensor):
-                return _dithered(result, self._dither_at[1], next(self._draws))
+            if self._dither_at and place == self._dither_at.place and isinstance(result, Tensor):
+                return _dithered(result, self._dither_at.dtype, next(self._draws))
             return result
         try:
             return func(*args, **kwargs)
@@ -76,20 +74,18 @@ class Widened(TorchFunctionMode):
 
     def _run_wide(self, func: Any, writes: bool, args: Any, kwargs: dict[str, Any]) -> Any:
         def wide(value: Any) -> Any:
-            if isinstance(value, torch.dtype):
-                return torch.float32 if value in NARROW else value
-            return map_tensors(self._widen, value)
+            return widen(map_tensors(self._dithered_input, value) if self._dither else value)
 
-        args = [self._writable(args[0]), *map(wide, args[1:])] if writes else list(map(wide, args))
+        args = [self._writable(args[0]), *wide(args[1:])] if writes else wide(args)
         with ExitStack() as stack:
             for device, _ in current_modes().autocast:
                 torch.set_autocast_enabled(device, False)
                 stack.callback(torch.set_autocast_enabled, device, True)
-            return func(*args, **{key: wide(value) for key, value in kwargs.items()})
+            return func(*args, **wide(kwargs))
 
-    def _widen(self, tensor: Tensor) -> Tensor:
-        if not (self._dither and tensor.dtype in NARROW and tensor.requires_grad):
-            return widen(tensor)
+    def _dithered_input(self, tensor: Tensor) -> Tensor:
+        if not (tensor.dtype in NARROW and tensor.requires_grad):
+            return tensor
         # A tensor that is used twice moves the same way twice.
         return _dithered(tensor, tensor.dtype, self._seeds.setdefault(id(tensor), len(self._seeds)))
 

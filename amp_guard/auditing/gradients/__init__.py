@@ -4,11 +4,3 @@
 watchers of `custom_nodes`, `op_watcher`, `saved_tensors` and `checkpoints`, and compares.
 `ownership` and `replicas` need no replay.
 """
-
-from amp_guard.auditing.gradients.capture import Capture
-from amp_guard.auditing.gradients.findings import Finding
-from amp_guard.auditing.gradients.ownership import find_unowned
-from amp_guard.auditing.gradients.procedure import GradientAudit
-from amp_guard.auditing.gradients.replicas import find_drift
-
-__all__ = ["Capture", "Finding", "GradientAudit", "find_drift", "find_unowned"]

@@ -1,12 +1,12 @@
 """Runs some calls of `torch.utils.checkpoint` as plain calls, so that nothing is recomputed."""
 
-import contextlib
 from collections import Counter
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container
 from typing import Any
 
 from torch.utils import checkpoint
 
+from amp_guard.auditing.runs import Watcher
 from amp_guard.hooks import call_sites, compat, patch_table, unseen
 from amp_guard.hooks.call_sites import Site
 from amp_guard.hooks.wrapping import in_this_thread
@@ -25,14 +25,12 @@ class Checkpoints:
         self._plain = plain
         self._calls: Counter[object] = Counter()
 
-    @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
+    def watching(self) -> list[Watcher]:
         table, generator = patch_table.AUDIT, patch_table.CHECKPOINT_GENERATOR
-        with (
+        return [
             in_this_thread(table, unseen.FUNCTION_CLASS, "apply", self._apply),
             in_this_thread(table, checkpoint, generator, self._generator),
-        ):
-            yield
+        ]
 
     def _is_plain(self, *, is_reentrant: bool) -> bool:
         if compat.current_node() is not None:

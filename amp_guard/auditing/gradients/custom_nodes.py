@@ -10,23 +10,18 @@ import torch
 from torch import Tensor
 
 from amp_guard.auditing.gradients.differences import Differences, Verdict
-from amp_guard.auditing.gradients.findings import Finding, GradientKind, percent
-from amp_guard.auditing.gradients.graph import reached_by
+from amp_guard.auditing.gradients.findings import Finding, GradientKind, reached_by
+from amp_guard.auditing.sampling import percent
 from amp_guard.diagnose.names import NameIndex
 from amp_guard.experiments import describe
-from amp_guard.float32.widening import NARROW
 from amp_guard.hooks import call_sites, compat, custom_functions, patch_table, unseen
 from amp_guard.hooks.call_sites import Site
 from amp_guard.hooks.wrapping import in_this_thread
 from amp_guard.state import RandomState
-from amp_guard.trace.nested import tensors_in
+from amp_guard.trace.nested import map_tensors, tensors_in
 from amp_guard.vocabulary.numbers import figure
 
 _CALLS_A_LINE = 2
-# A right backward in bfloat16 was 11% off late in training.
-_WRONG, _WRONG_IF_NARROW = 0.2, 0.25
-_LOSES_DIGITS = 1e-3
-"""A float16 gradient with no larger value has underflowed in part, through no fault of its code."""
 
 
 class CustomNodes:
@@ -101,58 +96,41 @@ class CustomNodes:
             return None
         with self._measuring():
             copies = [_copy(each) if isinstance(each, Tensor) else each for each in args]
-        random = RandomState.capture()
+        call = Differences(apply, copies, RandomState.capture(), [])
+
+        def keep(gradients: Sequence[Tensor | None]) -> None:
+            # A fused backward may write over the gradient that it is given.
+            with self._measuring():
+                call.gradients[:] = map_tensors(lambda each: each.detach().clone(), gradients)
 
         def watch(node: Any) -> None:
-            given: list[Tensor | None] = []
-            # A fused backward may write over the gradient that it is given.
-            node.register_prehook(partial(self._keep, given))
-            differences = Differences(apply, copies, random, given)
-            node.register_hook(partial(self._check, differences, copies, key, site))
+            node.register_prehook(keep)
+            node.register_hook(lambda returned, _: self._check(call, returned, key, site))
 
         return watch
 
-    def _keep(self, kept: list[Tensor | None], gradients: Sequence[Tensor | None]) -> None:
-        with self._measuring():
-            kept[:] = [None if each is None else each.detach().clone() for each in gradients]
-
     def _check(
-        self,
-        differences: Differences,
-        args: list[Any],
-        key: tuple[type, object],
-        site: Site,
-        returned: Sequence[Tensor | None],
-        _: object,
+        self, call: Differences, returned: Sequence[Any], key: tuple[type, object], site: Site
     ) -> None:
-        positions = [n for n, each in enumerate(args) if isinstance(each, Tensor)]
-        node, is_known = compat.current_node(), key in self.findings
-        for edge, (position, gradient) in enumerate(zip(positions, returned, strict=False)):
-            if is_known or gradient is None or not args[position].requires_grad:
+        if key in self.findings:
+            return
+        node, name = compat.current_node(), _name(key[0])
+        tensors = {n: each for n, each in enumerate(call.args) if isinstance(each, Tensor)}
+        for edge, (position, gradient) in enumerate(zip(tensors, returned, strict=False)):
+            if gradient is None or not tensors[position].requires_grad:
                 continue
-            is_narrow = any(args[n].dtype in NARROW for n in positions)
             try:
                 with self._measuring():
-                    gradient = gradient.detach().to_dense()
-                    least = _LOSES_DIGITS if gradient.dtype is torch.float16 else 0.0
-                    if gradient.is_complex() or not gradient.abs().max() > least:
-                        continue
-                    bound = _WRONG_IF_NARROW if is_narrow else _WRONG
-                    verdict = differences.judge(position, gradient, bound)
+                    verdict = call.judge(position, gradient.detach().to_dense())
             except Exception as error:
-                name = _name(key[0])
                 self.gaps.add(f"{name} did not run in float32 ({describe(error)})")
                 return
             if verdict is not None:
-                harmed = reached_by([node.next_functions[edge][0]], self._names)
-                found = self._finding(_name(key[0]), position, verdict, [], site)
-                first = self.findings.get(key, found)
-                harmed = list(dict.fromkeys([*first.harmed, *harmed]))
-                self.findings[key] = first._replace(harmed=harmed)
+                first = self.findings.get(key) or self._finding(name, position, verdict, site)
+                harmed = [*first.harmed, *reached_by(node.next_functions[edge][0], self._names)]
+                self.findings[key] = first._replace(harmed=list(dict.fromkeys(harmed)))
 
-    def _finding(
-        self, name: str, position: int, verdict: Verdict, harmed: list[str], site: Site
-    ) -> Finding:
+    def _finding(self, name: str, position: int, verdict: Verdict, site: Site) -> Finding:
         evidence = [
             f"the gradient that it returns for argument {position} is {percent(verdict.error)} off "
             "the slope of its own forward, by central differences in float32"
@@ -165,7 +143,7 @@ class CustomNodes:
         meant = "if it is meant, put the change in a function whose forward returns its input"
         title = f"the backward of {name} is wrong"
         return Finding(
-            GradientKind.WRONG_BACKWARD, title, evidence, [advice, meant], harmed, site, name
+            GradientKind.WRONG_BACKWARD, title, evidence, [advice, meant], [], site, name
         )
 
     @contextlib.contextmanager

@@ -1,12 +1,12 @@
 """Compares what a custom backward returned with central differences of its own forward."""
 
-import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from amp_guard.float32.widening import NARROW, wide_copy
 from amp_guard.hooks import tf32
 from amp_guard.state import RandomState
 
@@ -15,6 +15,10 @@ _DIRECTIONS, _MORE_DIRECTIONS = 8, 16
 _TINY, _COARSE = 1e-3, 3e-2
 _JUMPS = 0.3
 """A forward whose slopes at the two steps differ by more has no derivative that anyone wants."""
+# A right backward in bfloat16 was 11% off late in training.
+_WRONG, _WRONG_IF_NARROW = 0.2, 0.25
+_LOSES_DIGITS = 1e-3
+"""A float16 gradient with no larger value has underflowed in part, through no fault of its code."""
 
 
 class Verdict(NamedTuple):
@@ -24,21 +28,22 @@ class Verdict(NamedTuple):
     """If the returned gradient is just a multiple of the true one."""
 
 
-class Differences:
+class Differences(NamedTuple):
     """One call of a custom function, which can be run again with one input moved."""
 
-    def __init__(
-        self,
-        apply: Callable[..., Any],
-        args: Sequence[Any],
-        random: RandomState,
-        gradients: Sequence[Tensor | None],
-    ) -> None:
-        """`gradients` are those that backward was given, one for each result."""
-        self._apply, self._args, self._random, self._gradients = apply, args, random, gradients
+    apply: Callable[..., Any]
+    args: Sequence[Any]
+    random: RandomState
+    gradients: list[Any]
+    """Those that backward was given, one for each result."""
 
-    def judge(self, position: int, returned: Tensor, bound: float) -> Verdict | None:
-        """Return a verdict if the gradient of this input is wrong by more than `bound`."""
+    def judge(self, position: int, returned: Tensor) -> Verdict | None:
+        """Return a verdict if the gradient that was returned for this input is wrong."""
+        least = _LOSES_DIGITS if returned.dtype is torch.float16 else 0.0
+        if returned.is_complex() or not returned.abs().max() > least:
+            return None
+        is_narrow = any(isinstance(each, Tensor) and each.dtype in NARROW for each in self.args)
+        bound = _WRONG_IF_NARROW if is_narrow else _WRONG
         now = RandomState.capture()
         try:
             with tf32.disabled():
@@ -51,7 +56,7 @@ class Differences:
 
     def _measure(self, position: int, returned: Tensor, count: int, seed: int) -> Verdict | None:
         """None where any backward may be meant: the forward is the identity, is flat or jumps."""
-        value = _wide(self._args[position])
+        value = wide_copy(self.args[position])
         results = self._results(position, value)
         if any(each.shape == value.shape and torch.equal(each, value) for each in results.values()):
             return None
@@ -81,35 +86,28 @@ class Differences:
         above, below = (self._results(position, value + s * direction) for s in (step, -step))
         # A masked result is -inf on both sides.
         changes = ((n, (above[n] - below[n]).nan_to_num(0, 0, 0)) for n in above)
-        return sum(float(_dot(self._gradients[n], change)) for n, change in changes) / (2 * step)
+        return sum(float(_dot(self.gradients[n], change)) for n, change in changes) / (2 * step)
 
     def _results(self, position: int, value: Tensor) -> dict[int, Tensor]:
         """Return those that have a gradient, by their places."""
-        args = [_wide(each) if isinstance(each, Tensor) else each for each in self._args]
-        args[position] = value.clone()
-        for copy, given in zip(args, self._args, strict=True):
-            if isinstance(given, Tensor) and given.requires_grad:
-                copy.requires_grad_()
-        self._random.restore()
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(torch.no_grad())
-            stack.enter_context(torch.autocast(value.device.type, enabled=False))
-            result = self._apply(*args)
+        # Copies, since a forward may write its inputs.
+        args = [_fresh(each, each) if isinstance(each, Tensor) else each for each in self.args]
+        args[position] = _fresh(value, self.args[position])
+        self.random.restore()
+        with torch.no_grad(), torch.autocast(value.device.type, enabled=False):
+            result = self.apply(*args)
         results = result if isinstance(result, tuple | list) else [result]
-        pairs = enumerate(zip(results, self._gradients, strict=False))
+        pairs = enumerate(zip(results, self.gradients, strict=False))
         return {n: each.detach() for n, (each, gradient) in pairs if gradient is not None}
 
 
-def _wide(tensor: Tensor) -> Tensor:
-    """A copy, since a forward may write its input."""
-    is_narrow = tensor.is_floating_point() and tensor.itemsize == 2
-    return tensor.detach().to(torch.float32 if is_narrow else tensor.dtype, copy=True)
+def _fresh(values: Tensor, given: Tensor) -> Tensor:
+    return wide_copy(values).requires_grad_(given.requires_grad)
 
 
 def _noise(like: Tensor, generator: torch.Generator) -> Tensor:
     return torch.randn(like.shape, generator=generator, dtype=like.dtype, device=like.device)
 
 
-def _dot(left: Tensor | None, right: Tensor) -> Tensor:
-    assert left is not None
+def _dot(left: Tensor, right: Tensor) -> Tensor:
     return (left.to(right.dtype) * right).sum(dtype=torch.float64)

@@ -4,10 +4,14 @@ import enum
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from amp_guard.auditing.runs import leaves_below
 from amp_guard.diagnose.diagnosis import Diagnosis, StepPhase
 from amp_guard.diagnose.names import NameIndex
+from amp_guard.hooks import compat
 from amp_guard.hooks.call_sites import Site
-from amp_guard.vocabulary.numbers import figure
+
+# A longer chain of nodes that Python has held may overflow the C stack when it is freed.
+_MOST_NODES = 400
 
 
 class GradientKind(enum.StrEnum):
@@ -49,5 +53,7 @@ class Finding(NamedTuple):
         )
 
 
-def percent(error: float) -> str:
-    return f"{figure(round(100 * error))}%"
+def reached_by(node: object, names: NameIndex) -> list[str]:
+    """Return the names of the parameters that a node's gradient goes on to, the nearest first."""
+    found = (names.storage(compat.storage_key(each)) for each in leaves_below(node, _MOST_NODES))
+    return list(dict.fromkeys(filter(None, found)))

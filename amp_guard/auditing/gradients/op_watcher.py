@@ -10,15 +10,14 @@ from torch import Tensor
 
 from amp_guard.auditing import sampling
 from amp_guard.auditing.by_op.draws import dropout_rate
-from amp_guard.auditing.by_op.shadows import is_plain, widen
+from amp_guard.auditing.by_op.shadows import is_plain
 from amp_guard.auditing.by_op.watching import Finish, WatchingMode
 from amp_guard.auditing.gradients.custom_nodes import CustomNodes
-from amp_guard.auditing.gradients.findings import Finding, GradientKind, percent
-from amp_guard.auditing.gradients.graph import reached_by
+from amp_guard.auditing.gradients.findings import Finding, GradientKind, reached_by
 from amp_guard.diagnose.names import NameIndex
-from amp_guard.float32.widening import NARROW
+from amp_guard.float32.widening import NARROW, wide_copy
 from amp_guard.hooks import call_sites, compat
-from amp_guard.hooks.call_sites import Site
+from amp_guard.hooks.call_sites import Site, is_users
 from amp_guard.trace.nested import map_tensors, tensors_in
 from amp_guard.trace.ops import OpInfo
 from amp_guard.trace.origins import Origins
@@ -72,7 +71,7 @@ class OpWatcher(WatchingMode):
         if self._calls[key] > _CALLS_A_SHAPE or _draws(info, args, kwargs):
             return None
         try:
-            exact = op(*map_tensors(lambda t: widen(t).clone(), args), **kwargs)
+            exact = op(*map_tensors(wide_copy, args), **kwargs)
         except RuntimeError:  # It has no kernel for these dtypes.
             return None
         return lambda result: self._compare(info.name, result, exact)
@@ -93,7 +92,7 @@ class OpWatcher(WatchingMode):
             modules = site.modules[max(depth - 1, 0) :]
             caller = site.stack[frames[-1] :], modules
             if caller != self._caller:
-                inside = [each for each in site.stack[: frames[-1]] if _is_users(each)]
+                inside = [e for e in site.stack[: frames[-1]] if is_users(e[0].co_filename)]
                 self.regions.append(Region(Site(inside[-1:] + caller[0], modules), 0))
             self.regions[-1].end = len(self.weights)
         self._caller = caller
@@ -106,21 +105,17 @@ class OpWatcher(WatchingMode):
             sketches = sampling.to_host(list(map(sampling.sketch, (real, true.to(real.dtype)))))
             if _STALLED < (error := sampling.relative_error(*sketches) or 0.0) < torch.inf:
                 origin, dtype = self._origins.of(name), dtype_name(real.dtype)
-                off = percent(error)
+                off = sampling.percent(error)
                 finding = Finding(
                     GradientKind.STALLED_SUM,
                     f"a sum in backward stalls in {dtype}",
                     [f"{name}, in the derivative of {origin.op}, is {off} off float32's"],
                     [f"give {origin.op} its floating-point inputs in float32, and cast its result"],
-                    reached_by([compat.current_node()], self._names),
+                    reached_by(compat.current_node(), self._names),
                     origin.blamed,
                     origin.op,
                 )
                 self.findings.setdefault(call_sites.user_frame(origin.blamed), finding)
-
-
-def _is_users(entry: Any) -> bool:
-    return call_sites.is_users(entry[0].co_filename)
 
 
 def _draws(info: OpInfo, args: Any, kwargs: Any) -> bool:

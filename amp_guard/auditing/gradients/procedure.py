@@ -1,27 +1,26 @@
 """Runs the step again, as recorded and in plainer ways, and explains where the gradients differ."""
 
-import contextlib
-import functools
 import math
-from collections.abc import Iterator
-from contextlib import AbstractContextManager
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 import torch
+from torch import Tensor
 
-from amp_guard import measure
 from amp_guard.auditing import sampling
-from amp_guard.auditing.gradients.capture import Capture, Sketches
+from amp_guard.auditing.gradients.capture import Capture
 from amp_guard.auditing.gradients.checkpoints import Checkpoints
 from amp_guard.auditing.gradients.custom_nodes import CustomNodes
-from amp_guard.auditing.gradients.findings import Finding, GradientKind, percent
+from amp_guard.auditing.gradients.findings import Finding, GradientKind
 from amp_guard.auditing.gradients.op_watcher import OpWatcher
-from amp_guard.auditing.gradients.saved_tensors import SavedTensors
+from amp_guard.auditing.gradients.saved_tensors import Saved, SavedTensors
+from amp_guard.auditing.runs import Outcome, Watcher
+from amp_guard.auditing.sampling import Sketches
+from amp_guard.auditing.step_replay import StepReplay
 from amp_guard.core.view import StepView
-from amp_guard.experiments import ReplayError, StepRunner, Variant
-from amp_guard.hooks import call_sites, compat, model_tree
+from amp_guard.experiments import ReplayError, Variant
+from amp_guard.hooks import compat, model_tree
 from amp_guard.hooks.call_sites import Site
-from amp_guard.replay.recording import GradientOf
 
 _OFF = 0.1
 _ABOVE_ROUNDING = 5
@@ -29,134 +28,115 @@ _ABOVE_ROUNDING = 5
 _NOISE = 1e-4
 """Of the largest gradient. A bias before a norm has a gradient of pure noise, in float32 too."""
 _MOST_SUSPECTS = 4
-Errors = dict[int, float]
-"""Relative, by the ids of the parameters, the largest first."""
+Errors = dict[Tensor, float]
+"""The relative errors of some parameters' gradients, the largest first."""
+Line = TypeVar("Line")
 
 
 class GradientAudit:
     """One audit of one step. `gaps` says what was not checked."""
 
-    def __init__(self, view: StepView, runner: StepRunner, capture: Capture) -> None:
+    def __init__(self, view: StepView, replay: StepReplay, capture: Capture) -> None:
         self.gaps: list[str] = []
-        self._view, self._runner, self._capture, self._names = view, runner, capture, view.names()
-        self._parameters = {id(each): each for each in view.trainable()}
+        self._view, self._replay, self._capture, self._names = view, replay, capture, view.names()
         # Now, because a replay puts stand-ins in their places.
-        self._labels = {key: self._names.tensor(each) for key, each in self._parameters.items()}
+        self._labels = {each: self._names.tensor(each) for each in view.trainable()}
         calls = view.recording.calls
         unedited = [c for c in calls if c.gradient_of is None and c.name != "grad="]
         self._calls = unedited if len(unedited) < len(calls) else None
-        self._loss = math.nan
-        """Of the last replay."""
 
     def run(self) -> list[Finding]:
-        """Raises `ReplayError` if the step cannot be run at all."""
         nodes = CustomNodes(self._names, self._view.loss_scale)
         ops = OpWatcher(self._names, nodes)
         saved, checkpoints = SavedTensors(self._names), Checkpoints()
-        recorded = self._replay(nodes.watching(), checkpoints.watching(), saved, ops)
+        try:
+            recorded = self._run([nodes.watching(), *checkpoints.watching(), saved, ops])
+        except ReplayError as error:
+            self.gaps.append(f"its backward pass could not be run again ({error})")
+            return []
         if ops.error is not None:
             raise ops.error
         self.gaps += sorted(nodes.gaps)
         found = [*nodes.findings.values(), *ops.findings.values()]
         stall = self._capture.find_stall(self._view)
-        comparisons = [
-            functools.partial(self._of_checkpoints, recorded, checkpoints),
-            functools.partial(self._of_saved_tensors, recorded, saved),
-        ]
-        # The replay's own sum over micro-batches has stalled in the same way.
-        if stall is None:
-            comparisons.insert(0, functools.partial(self._of_the_run, recorded, ops))
-        for compare in comparisons:
+        for comparison in (
+            # The replay's own sum over micro-batches has stalled in the same way.
+            () if stall else self._of_the_run(recorded, ops),
+            self._of_checkpoints(recorded.gradients, checkpoints),
+            self._of_saved_tensors(recorded.gradients, saved),
+        ):
             try:
-                found += compare()
+                found += comparison
             except ReplayError as error:
                 self.gaps.append(f"not all gradients were compared ({error})")
-        return [*found, *filter(None, [stall])]
+        return [*found, stall] if stall else found
 
-    def _replay(self, *inside: AbstractContextManager[Any], wide: bool = False) -> Sketches:
-        @contextlib.contextmanager
-        def all_of_them() -> Iterator[None]:
-            with contextlib.ExitStack() as stack:
-                for each in inside:
-                    stack.enter_context(each)
-                yield
+    def _run(self, watchers: list[Watcher], dtype: torch.dtype | None = None) -> Outcome:
+        return self._replay.run(Variant(self._calls, dtype=dtype), list(self._labels), watchers)
 
-        losses = [check.wanted for check in self._view.losses]
-        variant = Variant(self._calls, dtype=torch.float32 if wide else None)
-        wanted = [*losses, *map(GradientOf, self._parameters.values())]
-        values = self._runner.run(variant, wanted, inside=all_of_them())
-        with measure.hidden():
-            self._loss = sum(float(each) for each in values[: len(losses)] if each is not None)
-            pairs = zip(self._parameters, values[len(losses) :], strict=True)
-            sketches = {key: sampling.sketch(each) for key, each in pairs if each is not None}
-            return dict(zip(sketches, sampling.to_host(list(sketches.values())), strict=True))
-
-    def _wrong(self, found: Sketches, plain: Sketches, *inside: Any) -> Errors:
+    def _wrong(self, found: Sketches, plain: Sketches, watchers: list[Watcher]) -> Errors:
         """Return the gradients that are off by far more than rounding explains.
 
-        `inside` makes the contexts of the `plain` replay, for its float32 twin.
+        `watchers` are like those of the `plain` replay, for its float32 twin.
         """
         errors = _errors(found, plain)
-        if any(key in found for key in errors):
-            gaps = _errors(plain, self._replay(*(make() for make in inside), wide=True), 0.0)
-            # What is absent is so in any precision.
-            errors = {
-                key: error
-                for key, error in errors.items()
-                if key not in found or error > _ABOVE_ROUNDING * gaps.get(key, math.inf)
-            }
-        return errors
+        if not any(weight in found for weight in errors):
+            return errors  # What is absent is so in any precision.
+        gaps = _errors(plain, self._run(watchers, torch.float32).gradients, 0.0)
+        return {
+            weight: error
+            for weight, error in errors.items()
+            if weight not in found or error > _ABOVE_ROUNDING * gaps.get(weight, math.inf)
+        }
 
-    def _of_the_run(self, recorded: Sketches, ops: OpWatcher) -> list[Finding]:
+    def _lines_at_fault(
+        self, recorded: Sketches, lines: list[Line], plainly: Callable[[list[Line]], list[Watcher]]
+    ) -> Iterator[tuple[Line, Errors]]:
+        """Yield each line that gives other gradients when it is run in the plainer way."""
+
+        def compare(chosen: list[Line]) -> Errors:
+            return self._wrong(recorded, self._run(plainly(chosen)).gradients, plainly(chosen))
+
+        if lines and (errors := compare(lines)):
+            for line in lines[:_MOST_SUSPECTS]:
+                if own := compare([line]) if len(lines) > 1 else errors:
+                    yield line, own
+
+    def _of_the_run(self, recorded: Outcome, ops: OpWatcher) -> Iterator[Finding]:
         """Only compiled code can differ from the replay, unless the replay is not the step."""
-        view = self._view
-        functions = [call for call in view.recording.calls if call.is_compiled_function]
-        roots = (root for root in view.roots() if model_tree.is_compiled(root))
-        if not (ops.regions or functions or any(roots)):
-            return []
+        if not (ops.regions or is_compiled(self._view)):
+            return
+        recording = self._view.recording
+        functions = [call for call in recording.calls if call.is_compiled_function]
         if ops.draws_when_compiled or (ops.draws and (functions or not ops.regions)):
             raise ReplayError("compiled code draws random numbers, which no replay can repeat")
-        backwards = sum(call.is_backward for call in view.recording.calls)
-        loss = sum(check.scan.value for check in view.losses)
-        is_same = math.isclose(loss, self._loss, rel_tol=0.02, abs_tol=1e-6)
-        if backwards != self._capture.backwards or view.recording.gaps or not is_same:
+        backwards = sum(call.is_backward for call in recording.calls)
+        is_other = self._replay.real_loss_unlike(recorded.loss) is not None
+        if backwards != self._capture.backwards or recording.gaps or is_other:
             raise ReplayError("the replay is not the whole step")
-        if not (errors := self._wrong(self._capture.made(), recorded)):
-            return []
+        errors = self._wrong(sampling.sketches(self._capture.made), recorded.gradients, [])
+        if not errors:
+            return
         # A wrong backward spoils the weights that are read in it, or before it.
-        keys = (compat.storage_key(self._parameters[key]) for key in errors)
-        last = max(ops.weights.get(key, 0) for key in keys)
+        last = max(ops.weights.get(compat.storage_key(weight), 0) for weight in errors)
         sites = [each.site for each in ops.regions if each.end > last] + [c.site for c in functions]
         if not sites:
             raise ReplayError("the run's gradients differ from the replay's for no known reason")
         advice = "run it without torch.compile, or with another backend, and report the difference"
-        title, other = "compiled code gives other gradients", "in eager mode"
-        kind = GradientKind.WRONG_COMPILED_GRADIENT
-        return [self._finding(kind, title, errors, other, advice, sites[0])]
+        kind, title = GradientKind.WRONG_COMPILED_GRADIENT, "compiled code gives other gradients"
+        yield self._finding(kind, title, errors, "in eager mode", advice, sites[0])
 
-    def _of_checkpoints(self, recorded: Sketches, seen: Checkpoints) -> list[Finding]:
-        def compare(*lines: object) -> Errors:
-            def plain() -> AbstractContextManager[None]:
-                return Checkpoints(lines).watching()
-
-            return self._wrong(recorded, self._replay(plain()), plain)
-
-        if not seen.lines or not (errors := compare(*seen.lines)):
-            return []
-        found = []
-        for line, site in list(seen.lines.items())[:_MOST_SUSPECTS]:
-            if not (own := compare(line) if len(seen.lines) > 1 else errors):
-                continue
-            if line in seen.reentrant and (absent := [k for k in own if k not in recorded]):
-                names = [self._labels[key] for key in absent]
+    def _of_checkpoints(self, recorded: Sketches, seen: Checkpoints) -> Iterator[Finding]:
+        for line, errors in self._lines_at_fault(
+            recorded, list(seen.lines), lambda lines: Checkpoints(lines).watching()
+        ):
+            site = seen.lines[line]
+            absent = [self._labels[weight] for weight in errors if weight not in recorded]
+            if absent and line in seen.reentrant:
                 title = "weights inside a checkpoint get no gradient"
-                said = ["with the call made plainly they get one (tried on this step)"]
-                advice = [
-                    "pass use_reentrant=False: the reentrant kind needs an input with a gradient"
-                ]
-                found.append(
-                    Finding(GradientKind.UNTRAINED_WEIGHTS, title, said, advice, names, site)
-                )
+                said = "with the call made plainly they get one (tried on this step)"
+                fix = "pass use_reentrant=False: the reentrant kind needs an input with a gradient"
+                yield Finding(GradientKind.UNTRAINED_WEIGHTS, title, [said], [fix], absent, site)
                 continue
             fix = (
                 "pass all that the function depends on as arguments, let it write no state that it "
@@ -164,41 +144,33 @@ class GradientAudit:
             )
             if line in seen.reentrant:
                 fix += ". Use use_reentrant=False if it keeps a tensor aside for the loss"
-            title, other = "a checkpoint recomputes something else", "without recomputation"
-            found.append(
-                self._finding(GradientKind.WRONG_RECOMPUTATION, title, own, other, fix, site)
-            )
-        return found
+            kind, title = GradientKind.WRONG_RECOMPUTATION, "a checkpoint recomputes something else"
+            yield self._finding(kind, title, errors, "without recomputation", fix, site)
 
-    def _of_saved_tensors(self, recorded: Sketches, seen: SavedTensors) -> list[Finding]:
-        by_line: dict[object, list[Any]] = {}
-        for saved in seen.overwritten():
-            by_line.setdefault(call_sites.user_frame(saved.site), []).append(saved)
+    def _of_saved_tensors(self, recorded: Sketches, seen: SavedTensors) -> Iterator[Finding]:
+        def copying(groups: list[list[Saved]]) -> list[Watcher]:
+            return [SavedTensors(self._names, {each.number for group in groups for each in group})]
 
-        def compare(*groups: list[Any]) -> Errors:
-            numbers = {saved.number for group in groups for saved in group}
-            copying = functools.partial(SavedTensors, self._names, numbers)
-            return self._wrong(recorded, self._replay(copying()), copying)
-
-        if not by_line or not (errors := compare(*by_line.values())):
-            return []
-        found = []
-        for group in list(by_line.values())[:_MOST_SUSPECTS]:
-            if own := compare(group) if len(by_line) > 1 else errors:
-                name, kind = group[0].name, GradientKind.OVERWRITTEN_TENSOR
-                title = f"{name or 'a saved tensor'} is overwritten before backward reads it"
-                fix = "give this op a clone of it, or write it only after backward"
-                finding = self._finding(kind, title, own, "with a copy saved", fix, group[0].site)
-                found.append(finding._replace(harmed=[*finding.harmed, *filter(None, [name])]))
-        return found
+        for group, errors in self._lines_at_fault(recorded, seen.overwritten(), copying):
+            name, kind = group[0].name, GradientKind.OVERWRITTEN_TENSOR
+            title = f"{name or 'a saved tensor'} is overwritten before backward reads it"
+            fix = "give this op a clone of it, or write it only after backward"
+            finding = self._finding(kind, title, errors, "with a copy saved", fix, group[0].site)
+            yield finding._replace(harmed=[*finding.harmed, *filter(None, [name])])
 
     def _finding(
         self, kind: GradientKind, title: str, errors: Errors, other: str, advice: str, site: Site
     ) -> Finding:
-        names = [self._labels[key] for key in errors]
-        error = percent(next(iter(errors.values())))
+        names = [self._labels[weight] for weight in errors]
+        error = sampling.percent(next(iter(errors.values())))
         evidence = f"the gradient of {names[0]} is {error} off what the same step gives {other}"
         return Finding(kind, title, [evidence], [advice], names, site)
+
+
+def is_compiled(view: StepView) -> bool:
+    """Return whether the step has called a compiled function or model."""
+    has_function = any(call.is_compiled_function for call in view.recording.calls)
+    return has_function or any(map(model_tree.is_compiled, view.roots()))
 
 
 def _errors(found: Sketches, exact: Sketches, bound: float = _OFF) -> Errors:

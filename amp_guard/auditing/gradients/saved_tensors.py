@@ -44,9 +44,14 @@ class SavedTensors(torch.autograd.graph.saved_tensors_hooks):
                 self._changes.append((saved, (now - before).nan_to_num(0, 0, 0) != 0))
         return values
 
-    def overwritten(self) -> list[Saved]:
+    def overwritten(self) -> list[list[Saved]]:
+        """Return those whose values had changed, in a group for each line that saved them."""
+        by_line: dict[object, list[Saved]] = {}
         with measure.hidden():
-            return [saved for saved, has_changed in self._changes if has_changed]
+            for saved, has_changed in self._changes:
+                if has_changed:
+                    by_line.setdefault(call_sites.user_frame(saved.site), []).append(saved)
+        return list(by_line.values())
 
 
 def _checksum(values: Tensor) -> Tensor | None:
