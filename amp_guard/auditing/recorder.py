@@ -50,6 +50,10 @@ class Measured:
     def stats(self) -> TensorStats:
         return self.scans[0].stats(0)
 
+    @property
+    def exponents(self) -> sampling.Values:
+        return self.scans[1].rows[0]
+
 
 class Snapshot(Measured):
     """What is kept of a tensor that went into or came out of a module."""

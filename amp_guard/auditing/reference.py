@@ -27,7 +27,7 @@ class Tally:
     peak: float = 0.0
 
     def add(self, measured: Measured, *, masks: bool = False) -> None:
-        row, stats = measured.scans[1].rows[0], measured.stats
+        row, stats = measured.exponents, measured.stats
         histogram, peak = row[:EXPONENT_BINS].copy(), stats.peak or 0.0
         if masks and (stats.min or 0.0) <= MASK and (stats.max or 0.0) < -MASK / 2:
             histogram[math.floor(math.log2(-MASK)) <= EXPONENTS] = 0

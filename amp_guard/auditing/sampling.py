@@ -65,7 +65,7 @@ def to_host(vectors: list[Tensor]) -> list[Values]:
 
 
 def sketches(gradients: Mapping[Tensor, Tensor | None]) -> Sketches:
-    """Sketch the weights' gradients, and leave out the absent ones. A sketch stays as it is."""
+    """Sketch the gradients that are not None. One that is a sketch already is only moved."""
     with hidden():
         found = {weight: sketch(each) for weight, each in gradients.items() if each is not None}
         return dict(zip(found, to_host(list(found.values())), strict=True))

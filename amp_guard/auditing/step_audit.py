@@ -1,6 +1,7 @@
 """`audit_steps`: audits a recorded step and its gradients, and says why where it cannot."""
 
 from collections.abc import Iterable
+from typing import Any
 
 from torch import Tensor
 
@@ -10,11 +11,12 @@ from amp_guard.auditing.gradients.findings import Finding
 from amp_guard.auditing.gradients.ownership import find_unowned
 from amp_guard.auditing.gradients.procedure import GradientAudit, is_compiled
 from amp_guard.auditing.gradients.replicas import find_drift
-from amp_guard.auditing.step_replay import StepReplay
+from amp_guard.auditing.step_replay import OldAttributes, StepReplay
 from amp_guard.core.listener import NEVER, Listener
 from amp_guard.core.view import StepView, UpdateView
 from amp_guard.experiments import ReplayError, Variant
 from amp_guard.hooks.model_tree import unwrap
+from amp_guard.replay.recording import RecordedCall
 from amp_guard.vocabulary.notices import logger, warn_once
 from amp_guard.vocabulary.numbers import counted, figure
 from amp_guard.vocabulary.options import GuardConfig
@@ -22,6 +24,7 @@ from amp_guard.vocabulary.options import GuardConfig
 
 class StepAudit(Listener):
     records_integers = True  # It has to see indices and masks being made from rounded values.
+    watches_models = True
 
     def __init__(self) -> None:
         self._settled: set[int] = set()
@@ -30,7 +33,7 @@ class StepAudit(Listener):
         """An audit waits for a step that is not skipped."""
         self._last: int | None = None
         """An optimizer with a closure comes to `before_update` several times in one step."""
-        self._capture = Capture()
+        self._capture, self._attributes = Capture(), OldAttributes()
 
     @staticmethod
     def is_on(config: GuardConfig) -> bool:
@@ -46,6 +49,9 @@ class StepAudit(Listener):
             return step
         return min(set(config.audit_steps) - self._settled, default=NEVER)
 
+    def before_model(self, view: StepView, call: RecordedCall, args: Any, kwargs: Any) -> None:
+        self._attributes.keep(call)
+
     def before_backward(self, view: StepView, roots: object) -> None:
         if view.backwards == 1:
             self._take_capture()
@@ -56,6 +62,7 @@ class StepAudit(Listener):
 
     def before_exit(self, view: StepView) -> None:
         self._take_capture()
+        self._attributes = OldAttributes()
 
     def _take_capture(self) -> Capture:
         capture, self._capture = self._capture, Capture()
@@ -64,6 +71,7 @@ class StepAudit(Listener):
 
     def before_update(self, view: StepView, update: UpdateView | None) -> None:
         number, capture = view.number, self._take_capture()
+        attributes, self._attributes = self._attributes, OldAttributes()
         if number == self._last:
             return
         self._last = number
@@ -82,7 +90,7 @@ class StepAudit(Listener):
             parameters = view.trainable() if update is None else update.parameters
             drift = find_drift(view, is_reduced=bool(update and update.ranks))
             _tell(view, filter(None, [drift, find_unowned(view, parameters)]))
-            _audit(view, parameters, capture)
+            _audit(view, StepReplay(view, attributes), parameters, capture)
 
 
 def _tell(view: StepView, findings: Iterable[Finding]) -> None:
@@ -102,8 +110,8 @@ def _out_of_reach(wanted: int, step: int, config: GuardConfig) -> str | None:
     return "the run is past it, as after a resume" if wanted < step else None
 
 
-def _audit(view: StepView, parameters: list[Tensor], capture: Capture) -> None:
-    number, index, replay = view.number, view.names(), StepReplay(view)
+def _audit(view: StepView, replay: StepReplay, parameters: list[Tensor], capture: Capture) -> None:
+    number, index = view.number, view.names()
     if replay.runner.obstacle is not None:
         return _not_audited(number, replay.runner.obstacle)
     if not (view.losses or view.recording.models):

@@ -234,3 +234,40 @@ def test_a_factor_that_rounds_to_one_is_named_where_it_compounds(loss_of):
     alerts, _ = train(model, lambda: loss_of(model(torch.randn(16, 4))), [1])
     expected = [] if loss_of is scaled_once else [("rounds_to_one", loss_of.__name__)]
     assert [(alert.cause, line_of(alert)) for alert in alerts] == expected
+
+
+class Contrast(nn.Linear):
+    """Its queue of negatives is a plain attribute, and not a buffer."""
+
+    def __init__(self, write, rows):
+        super().__init__(8, 8)
+        self.write, self.queue = write, torch.zeros(rows, 8)
+        self.queue[:16] = torch.randn(16, 8)
+
+    def forward(self, x):
+        queries, keys = super().forward(x).float(), 3 * x
+        with torch.autocast("cpu", enabled=False):
+            negatives = self.queue[:16]
+            logits = queries @ (negatives if self.write == "too early" else negatives.clone()).T
+        if self.write == "in place":
+            self.queue[:16] = keys
+        elif self.write == "rebound":
+            self.queue = torch.cat([keys, self.queue[16:]])
+        else:
+            self.queue.data[:16] = keys
+        return logits.logsumexp(1).mean()
+
+
+@pytest.mark.parametrize("rows", [16, 2**17 + 1])
+@pytest.mark.parametrize("write", ["in place", "rebound", "through .data", "too early"])
+def test_a_queue_in_a_plain_attribute_is_replayed_as_the_step_found_it(write, rows):
+    def run(audit_steps):
+        torch.manual_seed(0)
+        model = Contrast(write, rows)
+        said = train(model, lambda: model(torch.randn(16, 8)), audit_steps)
+        return [model.queue, *model.parameters()], *said
+
+    state, alerts, notices = run([1])
+    assert notices == []
+    assert [alert.cause for alert in alerts] == ["overwritten_tensor"] * (write == "too early")
+    assert_same(state, run([])[0])
