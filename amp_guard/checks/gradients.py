@@ -1,7 +1,7 @@
 """Judges a step's gradients before they are applied."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import repeat
 from operator import attrgetter
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from amp_guard.checks.detectors import Check
 from amp_guard.checks.run import Run
 from amp_guard.diagnose.diagnosis import FailureKind
 from amp_guard.diagnose.failure import BadTensor, Failure
-from amp_guard.hooks import compat, parallel
+from amp_guard.hooks import parallel
 from amp_guard.hooks.call_sites import Site
 from amp_guard.hooks.optimizers import live_optimizers, parameters_of
 from amp_guard.measure import Scan
@@ -58,12 +58,15 @@ class GradientCheck(Check):
         scaling: Scaling | None,
         partners: Sequence[Tensor] = (),
         unclaimed: Sequence[Tensor] = (),
-        flat_share: float = 0.0,
+        shares: Mapping[int, float] | None = None,
     ) -> None:
-        """`partners` are updated from the same backward pass, and `unclaimed` may be."""
+        """`partners` are updated from the same backward pass, and `unclaimed` may be.
+
+        `shares` is what `parallel.shard_shares` gives for `own`, where that is known already.
+        """
         self._gradients, self._site, self.scaling = gradients, site, scaling
         self._own, self._partners, self._unclaimed = own, partners, unclaimed
-        self._flat_share = flat_share
+        self._shares = parallel.shard_shares(own) if shares is None else shares
         self._has_scale, self._found = scale is not None, scaling.found_inf if scaling else None
         self.rescan: GradScan | None = None
         """Of the gradients as they are now, if they may have changed since their first scan."""
@@ -79,13 +82,9 @@ class GradientCheck(Check):
         self._riders_scan = scan
         self.scans = [*self.scans, scan]
 
-    def _parts(self) -> Iterable["_Part"]:
-        return map(
-            _Part.of,
-            self._gradients.scans,
-            repeat(set(map(id, self._own))),
-            repeat(self._flat_share),
-        )
+    def _parts(self) -> list["_Part"]:
+        own = set(map(id, self._own))
+        return [_Part.of(scan, own, self._shares) for scan in self._gradients.scans]
 
     def shard_weights(self) -> dict[Scan, Rows]:
         """With which the squared norms of this rank's shards count in the sum over ranks."""
@@ -142,13 +141,10 @@ class GradientCheck(Check):
     def sizes(self) -> tuple[float, float | None]:
         """Return the unscaled norm and peak from before any edit. None is a peak not measured."""
         scans = self._gradients.scans
-        if (
-            len(scans) == 1
-            and not self._flat_share
-            and (scans[0].asked is self._own or scans[0].is_of(self._own))
-        ):
+        is_whole = len(scans) == 1 and not self._shares
+        if is_whole and (scans[0].asked is self._own or scans[0].is_of(self._own)):
             scan, scale = scans[0].scan, (self.loss_scale if scans[0].scaled else None) or 1.0
-            if scan.finite and compat.PLAIN_TYPES.issuperset(map(type, self._own)):
+            if scan.finite:
                 peak = None if scans[0].is_from_clipping else scan.peak / scale
                 return math.sqrt(scan.total_squares) / scale, peak
         squares = peak = 0.0
@@ -191,18 +187,14 @@ class _Part(NamedTuple):
     shards: Rows | None
 
     @classmethod
-    def of(cls, scan: GradScan, own: set[int], flat_share: float) -> "_Part":
-        parameters = scan.parameters
-        mine = (
-            None
-            if own.issuperset(map(id, parameters))
-            else np.array([id(p) in own for p in parameters])
-        )
-        if not flat_share and compat.PLAIN_TYPES.issuperset(map(type, parameters)):
+    def of(cls, scan: GradScan, own: set[int], shards: Mapping[int, float]) -> "_Part":
+        ids = list(map(id, scan.parameters))
+        mine = None if own.issuperset(ids) else np.array(list(map(own.__contains__, ids)))
+        if not shards:
             return cls(scan, mine, mine, None)
-        shares = np.array([parallel.shard_share(p, flat_share) for p in parameters])
+        shares = np.array(list(map(shards.get, ids, repeat(0.0))))
         wanted = True if mine is None else mine
-        return cls(scan, mine, (shares == 0) & wanted, shares * wanted)
+        return cls(scan, mine, (shares == 0) & wanted, shares)
 
 
 def _claimed(parameters: Iterable[Tensor], bad: set[int]) -> list[Tensor]:

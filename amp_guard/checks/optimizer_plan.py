@@ -14,7 +14,7 @@ from amp_guard.checks.detectors import Check, StateCheck
 from amp_guard.checks.run import Run
 from amp_guard.diagnose.diagnosis import FailureKind
 from amp_guard.diagnose.failure import BadTensor, Failure
-from amp_guard.hooks import compat
+from amp_guard.hooks import compat, parallel
 from amp_guard.hooks.call_sites import Site
 from amp_guard.hooks.optimizers import Key, parameters_of, state_of
 from amp_guard.measure import Scan, ScanPlan, scan_peaks
@@ -43,18 +43,26 @@ class OptimizerPlan:
         self._norms: Scan | None = None
         """Of the same, on a step that is compared."""
         self._comparison: _Comparison | None = None
+        self.shard_shares: dict[int, float] = {}
+        self._flat_share = 0.0
 
     def prepare(
-        self, run: Run, optimizer: Optimizer, parameters: list[Tensor], site: Site
+        self, run: Run, optimizer: Optimizer, parameters: list[Tensor], site: Site, flat: float
     ) -> list[Check]:
-        """Call before the update. Returns checks that only learn, such as of new parameters."""
+        """Call before the update. Returns checks that only learn, such as of new parameters.
+
+        `flat` is as for `parallel.shard_shares`.
+        """
         if (versions := self._versions_at_exit) is not None:
             self._versions_at_exit = None
             if versions != _state_versions(optimizer):
                 self.distrust_state()
         norms, self._norms = self._norms, None
         ids = list(map(id, parameters))
-        if ids != self._ids:
+        is_new = ids != self._ids
+        if is_new or flat != self._flat_share:
+            self.shard_shares, self._flat_share = parallel.shard_shares(parameters, flat), flat
+        if is_new:
             known, self._ids, self._steps_to_scan = set(self._ids), ids, 0
             new = [parameter for parameter in parameters if id(parameter) not in known]
             keys, state = state_of(optimizer, new)
@@ -167,7 +175,7 @@ class _Comparison(Check):
 def _addresses(parameters: list[Tensor]) -> list[int] | None:
     """Return None for a tensor subclass, whose arithmetic is its own, apart from a DTensor."""
     if not compat.PLAIN_TYPES.issuperset(map(type, parameters)):
-        parameters = list(map(compat.local, parameters))
+        parameters = compat.local_parts(parameters)
         if not compat.PLAIN_TYPES.issuperset(map(type, parameters)):
             return None
     try:

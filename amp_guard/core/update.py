@@ -65,12 +65,8 @@ class Update:
             step.forget_caught_error()
 
     def judge(self, context: Context, judge: Judge, scaling: Scaling | None, is_new: bool) -> None:
-        step, run, own, plan = (
-            context.step,
-            context.run,
-            self.parameters,
-            self.record.optimizer_plan,
-        )
+        step, run = context.step, context.run
+        own, plan = self.parameters, self.record.optimizer_plan
         self.ranks = judge.ranks_for(own) if compat.has_process_group() else None
         if not context.covered:
             plan.distrust_state()
@@ -85,7 +81,8 @@ class Update:
             except Exception as error:
                 own_failure("the weights could not be watched", error)
         try:
-            if baselines := plan.prepare(run, self.optimizer, own, self._site):
+            flat = self.ranks.flat_share if self.ranks else 0.0
+            if baselines := plan.prepare(run, self.optimizer, own, self._site, flat):
                 judge.add_baselines(baselines)
             if settings := hyperparameters.check(self.optimizer, self._site):
                 judge.add(settings)
@@ -106,9 +103,15 @@ class Update:
         context.scan_gradients(own, scaling is not None and scaling.found_inf is None)
         if scaling is None and (partners or unclaimed):
             step.gradients.scan(partners + unclaimed, False, False, step.recording.exposures)
-        share = self.ranks.flat_share if self.ranks else 0.0
         self.gradients = check = GradientCheck(
-            step.gradients, own, self._site, step.scale, scaling, partners, unclaimed, share
+            step.gradients,
+            own,
+            self._site,
+            step.scale,
+            scaling,
+            partners,
+            unclaimed,
+            plan.shard_shares,
         )
         point, left_to = SyncPoint.BEFORE_UPDATE, None
         if self._closures > 1 and _has_line_search(self.optimizer):

@@ -31,7 +31,7 @@ class ShardedGradientCheck(GradientCheck):
 
     def __init__(self, outer: Any, site: Site, min_scale: float, ranks: Ranks | None) -> None:
         own = zero.parameters(outer)
-        super().__init__(Gradients(), own, site, None, None)
+        super().__init__(Gradients(), own, site, None, None, shares={})
         self.shards = zero.gradient_shards(outer)
         scan = measure.scan_norms([shard for _, shard in self.shards])
         place = {id(parameter): index for index, parameter in enumerate(own)}

@@ -10,6 +10,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from inspect import CO_OPTIMIZED
+from itertools import repeat
 from operator import attrgetter
 from types import FrameType
 from typing import TYPE_CHECKING, Any
@@ -131,9 +132,7 @@ COMPILED_FRAME = "compile_wrapper"
 
 
 def compiled_call(frame: FrameType) -> tuple[Any, Any, Any] | None:
-    """The user's function and its arguments, if `frame` is about to run it compiled."""
-    if frame.f_code.co_name != COMPILED_FRAME:
-        return None
+    """The user's function and its arguments, if this `COMPILED_FRAME` is about to run it."""
     names = dict(frame.f_locals)
     # The switch is also thrown on the way out of a call that was made before we came.
     if not {"fn", "args", "kwargs"} <= names.keys() or "cleanup" in names or "result" in names:
@@ -302,6 +301,11 @@ def is_sharded(tensor: object) -> bool:
 def local(tensor: torch.Tensor) -> torch.Tensor:
     """This rank's part of a DTensor; any other tensor as it is."""
     return getattr(tensor, "_local_tensor", tensor)
+
+
+def local_parts(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """`local` of each, with no Python call for each."""
+    return list(map(getattr, tensors, repeat("_local_tensor"), tensors))
 
 
 def storage_key(tensor: torch.Tensor) -> StorageKey | None:

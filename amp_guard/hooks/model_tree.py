@@ -21,7 +21,7 @@ AttributePlace = tuple[weakref.ref[nn.Module], str | None, str]
 """A module, the attribute under which it keeps a plain object if it does, and a tensor's name."""
 
 _children, _buffers, _parameters = map(attrgetter, ("_modules", "_buffers", "_parameters"))
-_values = methodcaller("values")
+_name, _values = attrgetter("__name__"), methodcaller("values")
 LARGEST_ATTRIBUTE = 2**20
 """Elements of a tensor that is kept because a module has it as a plain attribute."""
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
@@ -40,7 +40,7 @@ _WRAPPERS = {
 
 def is_a(module: object, *class_names: str) -> bool:
     """`isinstance` for classes that we must not import."""
-    return any(cls.__name__ in class_names for cls in type(module).__mro__)
+    return any(map(class_names.__contains__, map(_name, type(module).__mro__)))
 
 
 @functools.lru_cache(maxsize=1024)

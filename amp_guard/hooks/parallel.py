@@ -4,6 +4,8 @@ import functools
 import math
 import sys
 from collections.abc import Iterable
+from itertools import compress, repeat
+from operator import attrgetter
 from types import FrameType
 from typing import Any
 
@@ -13,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from amp_guard.hooks.compat import PLAIN_TYPES, first_local, is_sharded
 from amp_guard.hooks.model_tree import is_a
 
+_mesh = attrgetter("_spec.mesh")
 _FSDP1, _DEEPSPEED = "FullyShardedDataParallel", "DeepSpeedEngine"
 PIPELINING, _STAGE = "torch.distributed.pipelining", "_PipelineStageBase"
 
@@ -36,7 +39,7 @@ def parameters_in(wrapper: Any) -> Iterable[Tensor]:
 
 
 def flat_share(wrapper: Any) -> float:
-    """`shard_share` for the plain tensors into which FSDP1 shards. 0 for other wrappers."""
+    """Return one over the number of ranks that hold each of FSDP1's shards; 0 for others."""
     if not is_a(wrapper, _FSDP1) or wrapper.sharding_strategy.name == "NO_SHARD":
         return 0.0
     replicas = vars(wrapper).get("_inter_node_pg")
@@ -76,21 +79,27 @@ def groups_of(wrapper: Any) -> list[Any]:
 def mesh_groups(parameters: list[Tensor]) -> list[Any]:
     if PLAIN_TYPES.issuperset(map(type, parameters)):
         return []
-    sharded: Iterable[Any] = filter(is_sharded, parameters)
-    meshes = {id(parameter.device_mesh): parameter.device_mesh for parameter in sharded}
-    return [group for mesh in meshes.values() for group in mesh.get_all_groups()]
+    sharded = compress(parameters, map(hasattr, parameters, repeat("_local_tensor")))
+    meshes = list(map(_mesh, sharded))
+    distinct = dict(zip(map(id, meshes), meshes, strict=True)).values()
+    return [group for mesh in distinct for group in mesh.get_all_groups()]
 
 
-def shard_share(parameter: Any, flat: float = 0.0) -> float:
-    """One over the number of ranks that hold this part of a DTensor; 0 for a whole tensor."""
-    if not is_sharded(parameter):
-        return (
-            flat
-            if getattr(parameter, "_fsdp_flattened", False) or is_a(parameter, "FlatParameter")
-            else 0.0
-        )
-    sizes = zip(parameter.placements, parameter.device_mesh.shape, strict=True)
-    return 1 / math.prod(size for placement, size in sizes if placement.is_replicate())
+def shard_shares(parameters: list[Any], flat: float = 0.0) -> dict[int, float]:
+    """Return, by the id of each shard, one over the number of ranks that hold it.
+
+    `flat` is that share for the plain tensors into which FSDP1 shards.
+    """
+    if not flat and PLAIN_TYPES.issuperset(map(type, parameters)):
+        return {}
+    shares = {}
+    for parameter in parameters:
+        if is_sharded(parameter):
+            sizes = zip(parameter.placements, parameter.device_mesh.shape, strict=True)
+            shares[id(parameter)] = 1 / math.prod(n for place, n in sizes if place.is_replicate())
+        elif flat and getattr(parameter, "_fsdp_flattened", False):
+            shares[id(parameter)] = flat
+    return shares
 
 
 def is_collective(function: object) -> bool:

@@ -236,8 +236,9 @@ def _with_a_list_first(args: Any, kwargs: Any) -> Arguments:
 def reporting_compiled_calls(patch: Wrapper) -> Any:
     def switch(callback: Any) -> Any:
         """Dynamo calls this as a compiled function starts and as it ends, from the same frame."""
+        # So does each function that is kept from compiling, which is most ops on a DTensor.
         frame, listener = sys._getframe(1), thread.listener
-        if listener is None:
+        if listener is None or frame.f_code.co_name != compat.COMPILED_FRAME:
             return patch.original(callback)
         if thread.compiled is None:
             if _FUNCTION in thread.reported and (call := compat.compiled_call(frame)):

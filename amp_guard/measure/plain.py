@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from amp_guard.hooks.compat import PLAIN_TYPES, is_dtensor, local
+from amp_guard.hooks.compat import PLAIN_TYPES, is_dtensor, local_parts
 from amp_guard_kernels.batch import Batch, describe
 from amp_guard_kernels.formats import CODES
 
@@ -52,7 +52,7 @@ def of_plain_type(tensors: list[Any]) -> list[Tensor] | None:
     one_of_each = dict(zip(map(type, tensors), tensors, strict=True))
     if not all(kind in PLAIN_TYPES or is_dtensor(one) for kind, one in one_of_each.items()):
         return None
-    parts = list(map(local, tensors))
+    parts = local_parts(tensors)
     return parts if PLAIN_TYPES.issuperset(map(type, parts)) else None
 
 
