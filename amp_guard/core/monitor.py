@@ -426,19 +426,22 @@ class Monitor:
 
     def _parameter_write(self, parameter: Tensor) -> None:
         step, run = self._context.step, self._context.run
-        is_first = self._recording.has_training and id(parameter) not in run.written_by_loop
-        call = self._listeners.call_all if is_first else self._listeners.call_awake
-        call(lambda each, view: each.before_write(view, parameter))
+        is_known = id(parameter) in run.written_by_loop
+        if self._recording.has_training and not is_known:
+            self._listeners.call_all(lambda each, view: each.before_write(view, parameter))
+        elif self._context.has_listeners:
+            self._listeners.call_awake(lambda each, view: each.before_write(view, parameter))
         is_update = parameter.requires_grad and not run.optimizers
         if is_update and not step.backwards and self._recording.differentiation:
             self._backward.note_training()
             self._judge.add(step.adopt_returned_gradients())
         if is_update and step.backwards:
-            run.is_first_write(parameter)
+            run.note_write(parameter)
             self._updates.write_by_hand()
         elif self._recording.has_training:
             step.written[id(parameter)] = parameter
-            if run.is_first_write(parameter):
+            if not is_known:
+                run.note_write(parameter)
                 # It may be of a model that never runs, such as a moving average.
                 self._judge.add([WrittenCheck(run, [parameter], step.site, baseline=True)])
 

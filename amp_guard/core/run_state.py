@@ -170,10 +170,8 @@ class RunState:
         dropped, self.drop_next_update = self.drop_next_update, False
         return dropped
 
-    def is_first_write(self, parameter: object) -> bool:
-        known = id(parameter) in self.written_by_loop
+    def note_write(self, parameter: object) -> None:
         self.written_by_loop.add(id(parameter))
-        return not known
 
     def note_hidden_update(self) -> None:
         self.hidden_updates = True

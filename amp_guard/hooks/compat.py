@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from inspect import CO_OPTIMIZED
 from itertools import repeat
-from operator import attrgetter
+from operator import attrgetter, mul
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
@@ -333,7 +333,8 @@ def member(table: Any, name: str) -> Any:
 
 def has_memory(tensor: torch.Tensor) -> bool:
     """False where a sharding library has freed or shrunk the storage of a strided tensor."""
-    span = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    strides = tensor.stride()
+    span = sum(map(mul, tensor.shape, strides)) - sum(strides)
     needed = (tensor.storage_offset() + span + 1) * tensor.itemsize
     return tensor.numel() == 0 or tensor.untyped_storage().nbytes() >= needed
 

@@ -31,13 +31,14 @@ def state_of(optimizer: object, parameters: Sequence[Tensor]) -> tuple[list[Key]
     for each in optimizers_in(optimizer) if parameters and optimizer is not None else ():
         state = getattr(each, "state", None) or {}
         prefix = "" if each is optimizer else f"{type(each).__name__}."
-        for parameter in parameters:
-            _collect(state.get(parameter), id(parameter), prefix, found)
+        by_id = dict(zip(map(id, state), state.values(), strict=True))  # A tensor hashes slowly.
+        for key in filter(by_id.__contains__, map(id, parameters)):
+            _collect(by_id[key], key, prefix, found)
         # A wrapper may give its inner optimizer master weights in place of the parameters.
         is_foreign = each is not optimizer and _ids_in(each).isdisjoint(_ids_in(optimizer))
-        for number, (key, value) in enumerate(state.items()):
-            if is_foreign or not isinstance(key, Tensor):
-                name = f"{prefix}state[{number if isinstance(key, Tensor) else repr(key)}]"
+        for number, (name, value) in enumerate(state.items()):
+            if is_foreign or not isinstance(name, Tensor):
+                name = f"{prefix}state[{number if isinstance(name, Tensor) else repr(name)}]"
                 _collect({name: value}, id(parameters_of([optimizer])[0]), "", found)
     return [key for key, _ in found.values()], [tensor for _, tensor in found.values()]
 
@@ -70,7 +71,7 @@ def _collect(
         items = () if callable(value) else getattr(value, "__dict__", {}).items()
     for name, item in items:
         if isinstance(item, Tensor):
-            if name != "step" and not isinstance(item, Parameter):
+            if name != "step" and (type(item) is Tensor or not isinstance(item, Parameter)):
                 found.setdefault(id(item), ((owner, f"{prefix}{name}"), item))
         elif depth and item is not None and type(item) not in (int, float, bool, str):
             _collect(item, owner, f"{prefix}{name}.", found, depth - 1)

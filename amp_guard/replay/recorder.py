@@ -314,8 +314,12 @@ class Recorder(TorchFunctionMode):
         if overwrites and not is_parameter:
             return True
         limit = _LARGEST_SAVED_PARAMETER if is_parameter else _LARGEST_SAVED
-        with patches.unobserved():
-            return (written.numel() <= limit and self._recording.save(call, written)) or overwrites
+        if written.numel() > limit:
+            return overwrites
+        if not compat.dispatch_depth():
+            return self._recording.save(call, written) or overwrites
+        with patches.unobserved():  # The copy is no op of the loop's.
+            return self._recording.save(call, written) or overwrites
 
     def note_custom_function(self) -> bool:
         """If we are inside a custom autograd function, record its `apply` in place of its ops."""

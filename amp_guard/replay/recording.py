@@ -470,6 +470,8 @@ class Recording:
 
     def owner(self, tensor: Tensor) -> Reference:
         """What a write to `tensor` lands in, through views, `.data` and `detach()`."""
+        if type(tensor) is nn.Parameter:
+            return tensor
         reference = self.reference(tensor)
         # A gradient may itself be a view, of DDP's bucket or of FSDP's flat gradient.
         if not isinstance(reference, GradientOf):

@@ -15,11 +15,13 @@ def is_copyable(value: object) -> bool:
         type(value) is Tensor
         and value.layout is torch.strided
         and not (value.is_meta or value.is_quantized or value.is_nested)
-        and not any(
-            size > 1 and not step for size, step in zip(value.shape, value.stride(), strict=True)
-        )
+        and (value.is_contiguous() or not _is_expanded(value))
         and compat.has_memory(value)
     )
+
+
+def _is_expanded(tensor: Tensor) -> bool:
+    return any(n > 1 and not step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
 
 
 def overwrite(tensor: Tensor, values: Tensor) -> None:
