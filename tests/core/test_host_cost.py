@@ -8,6 +8,7 @@ import contextlib
 import gc
 import sys
 from collections import Counter
+from functools import partial
 from statistics import fmean
 
 import pytest
@@ -28,9 +29,9 @@ def mlp(layers):
     return nn.Sequential(*(m for _ in range(layers) for m in (nn.Linear(8, 8), nn.Tanh())))
 
 
-def training(layers):
+def training(layers, kind=torch.optim.Adam):
     model, x = mlp(layers), torch.ones(4, 8)
-    optimizer = torch.optim.Adam(model.parameters())
+    optimizer = kind(model.parameters())
 
     def step():
         F.mse_loss(model(x), x).backward()
@@ -52,6 +53,22 @@ def training_with_a_scaler_and_clipping(layers):
         scaler.step(optimizer)
         scaler.update()
         optimizer.zero_grad()
+
+    return step
+
+
+def training_with_a_moving_average(layers):
+    model, average, x = mlp(layers), mlp(layers).requires_grad_(False), torch.ones(4, 8)
+    optimizer = torch.optim.Adam(model.parameters())
+    pairs = list(zip(average.parameters(), model.parameters(), strict=True))
+
+    def step():
+        F.mse_loss(model(x), x).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        with torch.no_grad():
+            for mean, weight in pairs:
+                mean.lerp_(weight, 0.1)
 
     return step
 
@@ -105,9 +122,9 @@ def typical(steps):
 
 # About 10% above what each takes, where results come at once and where they are read back later.
 CAPS = {
-    training: {"cpu": 171, "deferred": 253},
-    training_with_a_scaler_and_clipping: {"cpu": 267, "deferred": 360},
-    inference: {"cpu": 38, "deferred": 99},
+    training: {"cpu": 153, "deferred": 228},
+    training_with_a_scaler_and_clipping: {"cpu": 241, "deferred": 327},
+    inference: {"cpu": 35, "deferred": 92},
 }
 
 
@@ -131,3 +148,18 @@ def test_a_deeper_model_adds_only_one_question_for_each_module(workload, path):
     for name in "have_memory", "Table.point_at":  # These follow where the allocator puts gradients.
         deep[name] = shallow[name] = 0
     assert deep.total() <= shallow.total(), (deep - shallow).most_common(20)
+
+
+def calls_for_each_parameter(workload):
+    """Less those of the modules, of which there are as many."""
+    shallow, deep = (typical(added_calls(workload, "deferred", layers)) for layers in (2, 12))
+    return (deep.total() - shallow.total()) / 20 - 1
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="older torch adds calls under a mode")
+def test_a_moving_average_adds_few_calls_for_each_parameter():
+    assert 0 < calls_for_each_parameter(training_with_a_moving_average) <= 31
+
+
+def test_an_optimizer_whose_state_is_scanned_adds_one_call_for_each_parameter():
+    assert calls_for_each_parameter(partial(training, kind=torch.optim.Adagrad)) <= 1.2
