@@ -13,8 +13,10 @@ from statistics import fmean
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 
 import amp_guard
 from amp_guard import measure
@@ -29,8 +31,8 @@ def mlp(layers):
     return nn.Sequential(*(m for _ in range(layers) for m in (nn.Linear(8, 8), nn.Tanh())))
 
 
-def training(layers, kind=torch.optim.Adam):
-    model, x = mlp(layers), torch.ones(4, 8)
+def training(layers, kind=torch.optim.Adam, wrap=lambda model: model):
+    model, x = wrap(mlp(layers)), torch.ones(4, 8)
     optimizer = kind(model.parameters())
 
     def step():
@@ -163,3 +165,17 @@ def test_a_moving_average_adds_few_calls_for_each_parameter():
 
 def test_an_optimizer_whose_state_is_scanned_adds_one_call_for_each_parameter():
     assert calls_for_each_parameter(partial(training, kind=torch.optim.Adagrad)) <= 1.2
+
+
+def test_fsdp2_adds_no_question_for_each_parameter():
+    def sharded(layers):
+        return training(layers, wrap=fully_shard)
+
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        shallow, deep = (typical(added_calls(sharded, "deferred", layers)) for layers in (2, 7))
+    finally:
+        dist.destroy_process_group()
+    # Each op on a DTensor passes the wrapper that finds compiled functions.
+    grown = {name.rpartition(".")[2] for name, calls in (deep - shallow).items() if calls > 1}
+    assert grown <= {"switch", "_call_module", "is_dynamo_compiling"}
