@@ -32,7 +32,7 @@ def claim(address: str, rank: int, ranks: int) -> Location:
         folder = wanted.parent / f"{wanted.name}-{number}"
     if folder is not wanted:
         said = f"{wanted} already holds a record, so this run is recorded in {folder}."
-        warn_once(hide_credentials(said))
+        warn_once(said)
     (own := folder / f"rank-{rank}-of-{ranks}").make_folder()
     return own
 

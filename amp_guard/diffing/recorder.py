@@ -19,7 +19,6 @@ from amp_guard.experiments import ReplayError
 from amp_guard.measure import Scan
 from amp_guard.measure.ranks import has_peers, own_rank
 from amp_guard.replay.recording import RecordedCall
-from amp_guard.vocabulary.credentials import hide_credentials
 from amp_guard.vocabulary.notices import warn_once
 from amp_guard.vocabulary.options import GuardConfig
 
@@ -55,7 +54,7 @@ class _Writer:
             except Exception as error:
                 self.has_failed = True
                 said = f"the record in {self.address} ends before step {step.number:,}"
-                warn_once(hide_credentials(f"{said} ({reason_for(error)})."))
+                warn_once(f"{said} ({reason_for(error)}).")
 
         scans = [*capture.scans, *((*replay.scans, *replay.losses) if replay else ())]
         self.waiting.append((scans, write))

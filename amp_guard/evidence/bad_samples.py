@@ -34,7 +34,7 @@ def list_bad_samples(
             file.writelines(lines)
     except Exception as error:
         text = f"cannot list the bad samples in {folder} ({first_line(error)})."
-        warn_once(hide_credentials(text), key="dump")
+        warn_once(text, key="dump")
 
 
 def _line(incident: Incident, sample: Sample, config: GuardConfig) -> str:

@@ -12,7 +12,6 @@ import torch
 from amp_guard.evidence.location import locate, reason_for
 from amp_guard.measure import Scan, read_back
 from amp_guard.trace.events import OpEvent
-from amp_guard.vocabulary.credentials import hide_credentials
 from amp_guard.vocabulary.names import FLOAT16_MAX
 from amp_guard.vocabulary.notices import logger, warn_once
 from amp_guard.vocabulary.options import GuardConfig
@@ -98,8 +97,7 @@ class PaddleLog:
     def _give_up(self, error: Exception) -> None:
         folder, self._folder = self._folder, None
         if folder is not None:
-            where = f"{hide_credentials(folder)} ({hide_credentials(reason_for(error))})"
-            message = f"cannot write the log in {where}"
+            message = f"cannot write the log in {folder} ({reason_for(error)})"
             warn_once(f"{message}; its lines still go to the amp_guard logger.")
 
     def _wanted(self, dtype: torch.dtype, stats: TensorStats) -> bool:

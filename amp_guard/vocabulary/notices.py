@@ -6,6 +6,8 @@ import sys
 import warnings
 from collections.abc import Callable
 
+from amp_guard.vocabulary.credentials import hide_credentials
+
 logger = logging.getLogger("amp_guard")
 
 
@@ -27,6 +29,7 @@ def warn_once(message: str, *, key: str | None = None) -> None:
     if _has_outside_cause(sys.exception()) or key in _said:
         return
     _said.add(key)
+    message = hide_credentials(message)
     try:
         # With no place in the source, under which Python would print a line of ours.
         warnings.warn_explicit(f"amp_guard: {message}", GuardWarning, "amp_guard", 0)

@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 import amp_guard
 from amp_guard.evidence.page.report import render_report
 from amp_guard.vocabulary.credentials import hide_credentials, hide_in_arguments
+from amp_guard.vocabulary.notices import own_failure
 
 pytestmark = pytest.mark.usefixtures("sandbox")
 SECRET, PRIVATE = "9f2c4e1ab7d3", "Patient 17 tested positive."
@@ -94,6 +95,12 @@ def test_no_credential_is_in_the_warning_about_a_log_that_cannot_be_written():
     folder = f"unknown://me:{SECRET}@store/logs"
     with pytest.warns(amp_guard.GuardWarning, match="cannot write the log") as caught:
         amp_guard.check_numerics(torch.ones(1), level=3, output_dir=folder)
+    assert SECRET not in str(caught[0].message)
+
+
+def test_no_credential_is_in_any_notice():
+    with pytest.warns(amp_guard.GuardWarning, match="a check failed: OSError") as caught:
+        own_failure("a check failed", OSError(f"cannot reach s3://me:{SECRET}@store/runs"))
     assert SECRET not in str(caught[0].message)
 
 
