@@ -66,7 +66,6 @@ class Operand:
     is_parameter: bool = False
     is_packed: bool = False
     """Its bytes are codes, such as 4-bit weights, and no numbers of its dtype."""
-    has_graph: bool = False
     home: StorageKey | None = None
     """`key`, or for a replay's copy of a buffer, the buffer's."""
 
@@ -76,7 +75,7 @@ class Operand:
         key = compat.storage_key(tensor)
         operand = cls(name, argument, key, tensor.dtype, tensor.device, shape, tensor.layout)
         operand.is_parameter = isinstance(compat.base(tensor), torch.nn.Parameter)
-        operand.is_packed, operand.has_graph = compat.is_packed(tensor), tensor.requires_grad
+        operand.is_packed = compat.is_packed(tensor)
         original = getattr(compat.base(tensor), STANDS_FOR, None)
         operand.home = key if original is None else compat.storage_key(original)
         return operand
@@ -84,6 +83,10 @@ class Operand:
     @property
     def bad(self) -> bool:
         return self.stats is not None and not self.stats.finite
+
+    @property
+    def has_nan(self) -> bool:
+        return self.stats is not None and self.stats.num_nan > 0
 
 
 @dataclass(slots=True)
@@ -137,6 +140,11 @@ class Birth:
     @property
     def root(self) -> StorageKey | None:
         return self.storages[0]
+
+    @property
+    def is_accident(self) -> bool:
+        """Whether an op of this rank made the value, or met it in data or state."""
+        return self.kind in (BirthKind.MADE, BirthKind.OUTSIDE)
 
 
 @dataclass(slots=True, eq=False)

@@ -15,7 +15,6 @@ from amp_guard.hooks.model_tree import unwrap
 from amp_guard.trace.events import Operand
 from amp_guard.trace.nested import tensors_in
 from amp_guard.trace.ops import OpInfo
-from amp_guard.trace.provenance import weakly
 
 _LARGEST_COPY = 2**24
 
@@ -41,7 +40,7 @@ class OpInvocation:
         return list({id(tensor): tensor for tensor in (*returned, *self.written())}.values())
 
     def inputs(self) -> Iterator[tuple[str | None, torch.Tensor | None]]:
-        """Each tensor that is read, with its argument's name; None for one that is absent."""
+        """Yield each tensor that is read, with its argument's name. An absent one is None."""
         info = self.info
         if not info.arguments:
             yield from ((None, tensor) for tensor in tensors_in((self.args, self.kwargs)))
@@ -127,7 +126,8 @@ def output_operands(call: OpInvocation) -> list[tuple[Operand, torch.Tensor]]:
     operands = []
     for number, tensor in enumerate(outputs):
         operand = Operand.of(f"output {number}" if len(outputs) > 1 else "output", tensor)
-        operand.alive = weakly(tensor)
+        if not operand.is_parameter:
+            operand.alive = compat.TensorRef(compat.base(tensor))
         operand.partial = id(tensor) in written and not fills_storage(tensor, operand.key)
         operands.append((operand, tensor))
     return operands
@@ -144,7 +144,7 @@ def fills_storage(tensor: torch.Tensor, key: StorageKey | None) -> bool:
 
 
 def batch_names(operands: list[Operand]) -> dict[StorageKey | None, str]:
-    """For those operands that the running model was called with, which argument each was."""
+    """Say which argument of the running model each operand is, for those that are one."""
     call = call_sites.outermost_call()
     if call is None:
         return {}
@@ -153,12 +153,10 @@ def batch_names(operands: list[Operand]) -> dict[StorageKey | None, str]:
     parameters = inspect.signature(model.forward).parameters.values()
     known = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
     labels = [f"{n} (`{known[n]}`)" if n < len(known) else str(n) for n in range(len(args))]
+    labels += [f"`{name}`" for name in kwargs]
     wanted = {operand.key for operand in operands}
     names = {}
-    for label, value in (
-        *zip(labels, args, strict=True),
-        *((f"`{k}`", v) for k, v in kwargs.items()),
-    ):
+    for label, value in zip(labels, (*args, *kwargs.values()), strict=True):
         parts = value.items() if isinstance(value, dict) else [(None, value)]
         for part, item in parts:
             for key in wanted.intersection(map(compat.storage_key, tensors_in(item))):

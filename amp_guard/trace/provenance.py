@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import weakref
 from collections.abc import Container, Iterable
 
 import torch
@@ -14,28 +13,31 @@ from amp_guard.trace.exports import ExportLines
 from amp_guard.trace.ops import Role
 from amp_guard.vocabulary.stats import TensorStats
 
+_Key = StorageKey | None
+_Carried = list[tuple[Operand, Taint]]
+"""An op's non-finite inputs, each with its taint."""
 _LONGEST_PATH, _MOST_EXPORTS = 500, 8
 _BLAME_ORDER = {BirthKind.DELIBERATE: 3, BirthKind.REMOTE: 2, BirthKind.UNINITIALISED: 0}
 
 
 class Provenance:
+    """Owns the taints of the storages. It must be given the events in the order they ran in."""
+
     def __init__(self) -> None:
-        self.taints: dict[StorageKey | None, Taint] = {}
-        self.suspects: dict[StorageKey | None, Taint] = {}
+        self.taints: dict[_Key, Taint] = {}
+        self.suspects: dict[_Key, Taint] = {}
         """What a custom kernel may have written. It explains a bad value that has no taint."""
-        self.packed: set[StorageKey | None] = set()
-        self.unchanged: Container[StorageKey | None] | None = None
+        self.packed: set[_Key] = set()
+        self.unchanged: Container[_Key] | None = None
         """In a replay, the outside storages that are known to be as the step found them."""
-        self.made: Container[StorageKey | None] = ()
+        self.made: Container[_Key] = ()
         """In a replay, the storages that its own ops have made."""
         self.sent: Taint | None = None
         """The earliest bad value that this rank gave to a collective."""
         self._order = itertools.count()
         self.functions: list[Taint] = []
         """For each running custom autograd function, the taint of whatever it writes unseen."""
-        self._copies: dict[
-            StorageKey | None, tuple[tuple[StorageKey | None, ...], Origin | None]
-        ] = {}
+        self._copies: dict[_Key, tuple[tuple[_Key, ...], Origin | None]] = {}
         """The `storages` and `lifted_by` of outside values that have only been moved so far."""
         self.exports: list[Taint] = []
         """The last bad values that went to Python or NumPy."""
@@ -62,7 +64,6 @@ class Provenance:
 
     def enter_function(self, event: OpEvent) -> None:
         """A custom autograd function begins. It is the op behind all that its kernels write."""
-        self.packed.update(operand.key for operand in event.inputs if operand.is_packed)
         blamed = [
             (operand, taint)
             for operand, taint in self._bad_inputs(event)
@@ -80,35 +81,31 @@ class Provenance:
         taint, first = self.functions[-1], event.outputs[0] if event.outputs else None
         self.suspect(output.key for output in event.outputs)
         self.functions.pop()
-        taint.has_nan = not any(
-            o.stats and o.stats.num_inf and not o.stats.num_nan for o in event.outputs
-        )
-        if first is None or first.stats is None or not first.bad or first.key in self.taints:
+        taint.has_nan = all(output.has_nan for output in event.outputs if output.bad)
+        if first is None or not first.bad or first.key in self.taints:
             return None
-        taint.has_nan, taint.alive = first.stats.num_nan > 0, first.alive
+        taint.has_nan, taint.alive = first.has_nan, first.alive
         self.taints[first.key] = taint
         return taint
 
-    def suspect(self, keys: Iterable[StorageKey | None]) -> None:
+    def suspect(self, keys: Iterable[_Key]) -> None:
         if self.functions:
             self.suspects.update(dict.fromkeys(filter(None, keys), self.functions[-1]))
 
     def send(self, event: OpEvent) -> None:
         """Its inputs go to other ranks. An infinity that is only negative is taken for a mask."""
-        taints = [
+        taints = (
             taint
             for operand, taint in self._bad_inputs(event)
             if operand.stats and (operand.stats.num_nan or operand.stats.num_pos_inf)
-        ]
-        ours = (t for t in taints if t.birth.kind in (BirthKind.MADE, BirthKind.OUTSIDE))
-        self.sent = earliest([self.sent, *ours])
+        )
+        self.sent = _earliest_accident([self.sent, *taints])
 
     def export(self, event: OpEvent) -> None:
         """Its input has gone to Python or NumPy, where no op is traced."""
-        stats = event.inputs[0].stats
-        taint = self.taint_at(event.inputs[0].key) if event.inputs[0].bad else None
-        if stats and taint and taint.birth.kind in (BirthKind.MADE, BirthKind.OUTSIDE):
-            passed = _passed_on(taint, event, stats.num_nan > 0)
+        operand = event.inputs[0]
+        if operand.bad and (taint := self.taint_at(operand.key)) and taint.birth.is_accident:
+            passed = _passed_on(taint, event, operand.has_nan)
             self.exports = [*self.exports[1 - _MOST_EXPORTS :], passed]
             self.export_lines.note(event.origin.site)
 
@@ -123,7 +120,10 @@ class Provenance:
             self._taint_unscanned(event, self._born(BirthKind.UNINITIALISED, event))
             return None
         if event.info.role is Role.COMMUNICATES:
-            self._communicate(event)
+            # Buffers in flight are not scanned: what comes back bad is ours if we sent any.
+            sent = (self.taints.get(operand.key) for operand in event.inputs)
+            self.sent = _earliest_accident([*sent, self.sent])
+            self._taint_unscanned(event, self.sent or self._born(BirthKind.REMOTE, event))
             return None
         carried, first = self._bad_inputs(event), None
         self.suspect(output.key for output in event.outputs)
@@ -150,14 +150,12 @@ class Provenance:
             first = first or taint
         return first
 
-    def taint_at(self, key: StorageKey | None) -> Taint | None:
+    def taint_at(self, key: _Key) -> Taint | None:
         return self.taints.get(key) or self.suspects.get(key)
 
-    def _bad_inputs(self, event: OpEvent) -> list[tuple[Operand, Taint]]:
+    def _bad_inputs(self, event: OpEvent) -> _Carried:
         self.packed.update(operand.key for operand in event.inputs if operand.is_packed)
-        bad = [
-            operand for operand in event.inputs if operand.bad and operand.key not in self.packed
-        ]
+        bad = [each for each in event.inputs if each.bad and each.key not in self.packed]
         carried = [(operand, self._carried(operand, event)) for operand in bad]
         if not event.info.is_custom:
             return carried
@@ -172,9 +170,7 @@ class Provenance:
 
         return [each for each in carried if not is_scratch(*each)]
 
-    def _trace_back(
-        self, event: OpEvent, output: Operand, carried: list[tuple[Operand, Taint]]
-    ) -> Taint | None:
+    def _trace_back(self, event: OpEvent, output: Operand, carried: _Carried) -> Taint | None:
         stats = output.stats
         assert stats is not None
         has_nan = stats.num_nan > 0
@@ -194,27 +190,31 @@ class Provenance:
             self._copies[output.key] = best.birth.storages, best.birth.lifted_by
             self.suspects.pop(output.key, None)
             return None
-        if best.birth.kind is BirthKind.DELIBERATE and _adds_to(
-            stats, event, [c for c, _ in carried]
-        ):
+        if best.birth.kind is BirthKind.DELIBERATE and _adds_to(stats, event, carried):
             taint = self._born(BirthKind.MADE, event, has_nan)
             taint.birth.mask = best.birth
             return taint
         return _passed_on(best, event, has_nan)
 
-    def _likeliest(
-        self, carried: list[tuple[Operand, Taint]], event: OpEvent, made_nan: bool
-    ) -> Taint:
-        def claim(each: tuple[Operand, Taint]) -> tuple[object, ...]:
+    def _likeliest(self, carried: _Carried, event: OpEvent, made_nan: bool) -> Taint:
+        """Return the taint of the input that best explains the op's output."""
+
+        def doubts(each: tuple[Operand, Taint]) -> tuple[int, ...]:
             operand, taint = each
             # In training, running statistics are only written. A kernel's weights may be codes.
             unread = str(operand.argument).startswith("running_")
             unread |= event.info.is_custom and operand.is_parameter
-            unwritten = operand.key not in self.taints and operand.key in self.suspects
-            standing, *rest = _claim(operand, taint, made_nan)
-            return unread, standing, unwritten, *rest, taint.origin is event.origin
+            return (
+                unread,
+                _standing(taint.birth),
+                operand.key not in self.taints and operand.key in self.suspects,
+                made_nan and not operand.has_nan,
+                _likeness_to_mask(operand.stats, taint.birth),
+                taint.birth.order,
+                taint.origin is event.origin,
+            )
 
-        return min(carried, key=claim)[1]
+        return min(carried, key=doubts)[1]
 
     def _lift(self, event: OpEvent, output: Operand, stats: TensorStats) -> Taint | None:
         """Python or NumPy values become a tensor: a constant, data, or a value coming back."""
@@ -223,11 +223,8 @@ class Provenance:
         is_constant = not (has_nan or has_numbers or is_numpy(output.key))
         if self.functions and not is_constant:
             return self.functions[-1]
-        if (
-            exported
-            and not is_mask(stats)
-            and (stats.numel == 1 or not exported.birth.event.is_old)
-        ):
+        is_recent = exported and (stats.numel == 1 or not exported.birth.event.is_old)
+        if exported and is_recent and not is_mask(stats):
             return _passed_on(exported, event, has_nan)
         # A list that a model itself converts, such as the edges of its bins, is not the batch.
         is_models_own = event.origin.site.modules and not is_numpy(output.key)
@@ -240,7 +237,7 @@ class Provenance:
         if (taint := self.taint_at(operand.key)) is not None:
             return taint
         is_array = is_numpy(operand.key) and not (operand.is_parameter or is_mask(operand.stats))
-        exported = is_array and self._export_behind(bool(operand.stats and operand.stats.num_nan))
+        exported = is_array and self._export_behind(operand.has_nan)
         if exported and not exported.birth.event.is_old:
             return exported
         masks = event.info.takes_masks and is_mask(operand.stats)
@@ -258,17 +255,6 @@ class Provenance:
     def _born(self, kind: BirthKind, event: OpEvent, has_nan: bool = True) -> Taint:
         return Taint(Birth(kind, next(self._order), event), event.origin, has_nan)
 
-    def _communicate(self, event: OpEvent) -> None:
-        """Buffers in flight are not scanned: what comes back bad is ours if we sent any."""
-        sent = [self.taints.get(operand.key) for operand in event.inputs]
-        ours = [
-            m
-            for m in (*sent, self.sent)
-            if m and m.birth.kind in (BirthKind.MADE, BirthKind.OUTSIDE)
-        ]
-        self.sent = earliest(ours)
-        self._taint_unscanned(event, self.sent or self._born(BirthKind.REMOTE, event))
-
     def _taint_unscanned(self, event: OpEvent, taint: Taint) -> None:
         for output in event.outputs:
             if output.key is not None:
@@ -276,9 +262,13 @@ class Provenance:
 
 
 def earliest(taints: Iterable[Taint | None]) -> Taint | None:
-    """The one to blame: the earliest birth that is not deliberate."""
+    """Return the one to blame: the earliest birth that is not deliberate."""
     known = (taint for taint in taints if taint is not None)
     return min(known, key=lambda taint: (_standing(taint.birth), taint.birth.order), default=None)
+
+
+def _earliest_accident(taints: Iterable[Taint | None]) -> Taint | None:
+    return earliest(taint for taint in taints if taint and taint.birth.is_accident)
 
 
 def _passed_on(taint: Taint, event: OpEvent, has_nan: bool) -> Taint:
@@ -288,11 +278,11 @@ def _passed_on(taint: Taint, event: OpEvent, has_nan: bool) -> Taint:
     return Taint(taint.birth, event.origin, has_nan, parent, min(taint.length + 1, _LONGEST_PATH))
 
 
-def _lives(key: StorageKey | None) -> bool:
+def _lives(key: _Key) -> bool:
     return key is not None and key() is not None
 
 
-def is_numpy(key: StorageKey | None) -> bool:
+def is_numpy(key: _Key) -> bool:
     storage = None if key is None else key()
     return storage is not None and not storage.resizable() and not storage.is_shared()
 
@@ -305,24 +295,20 @@ def _standing(birth: Birth) -> int:
     return _BLAME_ORDER.get(birth.kind, 0)
 
 
-def _claim(operand: Operand, taint: Taint, made_nan: bool) -> tuple[int, bool, int, int]:
-    """Which input explains an output; the smallest wins."""
-    stats = operand.stats
-    assert stats is not None
-    # A mask is often born by accident, as log(0) or as finfo.min cast down. It is still a mask.
-    only_low = not (stats.num_nan or stats.num_pos_inf)
-    likeness = 2 if is_mask(stats) else int(only_low and taint.birth.kind is BirthKind.OUTSIDE)
-    return _standing(taint.birth), made_nan and not stats.num_nan, likeness, taint.birth.order
+def _likeness_to_mask(stats: TensorStats | None, birth: Birth) -> int:
+    """A mask is often born by accident, as log(0) or as finfo.min cast down. It is still a mask."""
+    only_low = stats is not None and not (stats.num_nan or stats.num_pos_inf)
+    return 2 if is_mask(stats) else int(only_low and birth.kind is BirthKind.OUTSIDE)
 
 
 def is_mask(stats: TensorStats | None) -> bool:
-    """Zeros and -inf, and nothing else."""
+    """Return whether there are zeros and -inf, and nothing else."""
     return stats is not None and 0 < stats.num_zero == stats.numel - stats.num_neg_inf
 
 
-def _adds_to(output: TensorStats, event: OpEvent, inputs: list[Operand]) -> bool:
+def _adds_to(output: TensorStats, event: OpEvent, inputs: _Carried) -> bool:
     """Whether an op that was given only deliberate values made a bad one of its own."""
-    given = [operand.stats for operand in inputs if operand.stats is not None]
+    given = [operand.stats for operand, _ in inputs if operand.stats is not None]
     if any(stats.num_nan for stats in given) or any(map(math.isnan, event.constants)):
         return False
     if output.num_nan:
@@ -331,8 +317,3 @@ def _adds_to(output: TensorStats, event: OpEvent, inputs: list[Operand]) -> bool
     had_high = math.inf in event.constants or any(stats.num_pos_inf for stats in given)
     had_low = -math.inf in event.constants or any(stats.num_neg_inf for stats in given)
     return bool(output.num_pos_inf and output.num_neg_inf) and not (had_high and had_low)
-
-
-def weakly(tensor: torch.Tensor) -> weakref.ref[torch.Tensor] | None:
-    whole = compat.base(tensor)
-    return None if isinstance(whole, torch.nn.Parameter) else compat.TensorRef(whole)

@@ -7,6 +7,8 @@ import torch
 from amp_guard.hooks import compat
 from amp_guard.hooks.compat import StorageKey
 from amp_guard.trace.events import Rounded
+from amp_guard.trace.nested import tensors_in
+from amp_guard.trace.operands import OpInvocation
 
 _REACH = 4
 _MOST_REMEMBERED = 4096
@@ -26,17 +28,19 @@ def lost_constant(op: str, dtype: torch.dtype, constants: Any) -> Rounded | None
     return None
 
 
-class Roundings:
-    def __init__(self) -> None:
-        self.near: dict[StorageKey | None, Rounded] = {}
+class Roundings(dict[StorageKey | None, Rounded]):
+    """Maps each storage that is a few ops after a lost constant to that constant."""
 
-    def behind(self, inputs: list[torch.Tensor]) -> Rounded | None:
-        found = (self.near.get(compat.storage_key(tensor)) for tensor in inputs)
-        return next(filter(None, found), None)
-
-    def pass_on(self, rounded: Rounded, outputs: list[torch.Tensor]) -> None:
-        if len(self.near) > _MOST_REMEMBERED:
-            self.near = {key: r for key, r in self.near.items() if key and key() is not None}
-        if rounded.distance < _REACH:
-            further = rounded._replace(distance=rounded.distance + 1)
-            self.near.update((compat.storage_key(tensor), further) for tensor in outputs)
+    def follow(self, call: OpInvocation, outputs: list[torch.Tensor]) -> Rounded | None:
+        """Return the lost constant behind the op's inputs. Pass it on, or else the op's own."""
+        found = map(self.get, map(compat.storage_key, tensors_in(call.args) if self else ()))
+        passed = behind = next(filter(None, found), None)
+        if call.info.has_epsilon:
+            passed = lost_constant(call.info.name, outputs[0].dtype, call.numbers()) or behind
+        if passed is not None and passed.distance < _REACH:
+            if len(self) > _MOST_REMEMBERED:
+                for key in [key for key in self if not (key and key() is not None)]:
+                    del self[key]
+            further = passed._replace(distance=passed.distance + 1)
+            self.update((compat.storage_key(tensor), further) for tensor in outputs)
+        return behind

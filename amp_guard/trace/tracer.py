@@ -12,13 +12,12 @@ from amp_guard import measure
 from amp_guard.hooks import compat, patch_table, patches
 from amp_guard.measure import Scan
 from amp_guard.trace import operands, ops
-from amp_guard.trace.boundaries import Boundaries
 from amp_guard.trace.calls import encode_call
-from amp_guard.trace.event_queue import EventQueue
+from amp_guard.trace.event_queue import Action, EventQueue
 from amp_guard.trace.events import BirthKind, Operand, OpEvent, Origin, Taint
 from amp_guard.trace.nested import tensors_in
 from amp_guard.trace.operands import OpInvocation
-from amp_guard.trace.ops import Role
+from amp_guard.trace.ops import OpInfo, Role
 from amp_guard.trace.origins import Origins
 from amp_guard.trace.provenance import Provenance, is_numpy
 from amp_guard.trace.rounding import Roundings, lost_constant
@@ -69,7 +68,6 @@ class Tracer(compat.TorchDispatchMode):
         self.observe_finite = False
         self._roundings = Roundings()
         self.queue = EventQueue()
-        self._boundaries = Boundaries(self.provenance, self.origins, self.queue, self._tell)
         self._wrappers = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
@@ -107,7 +105,7 @@ class Tracer(compat.TorchDispatchMode):
             # inside it, and those come back here. It may have no memory of its own to copy.
             return NotImplemented
         if call.info.role is Role.COMMUNICATES:
-            self._safely(self._boundaries.send, call)
+            self._safely(self._send, call)
         self.intercept(call)
         if call.info.role is Role.IGNORED:
             return func(*args, **kwargs)
@@ -134,21 +132,20 @@ class Tracer(compat.TorchDispatchMode):
         """Run the forward or the backward of a custom autograd function."""
         if self._is_off():
             return run()
-        event = self._safely(self._boundaries.enter_function, name, arguments, is_backward)
+        event = self._safely(self._enter_function, name, arguments, is_backward)
         if event is None:
             return run()
         result = None
         try:
             result = run()
         finally:
-            self._safely(self._boundaries.exit_function, event, arguments, result)
+            self._safely(self._exit_function, event, arguments, result)
         return result
 
     def note_export(self, tensor: torch.Tensor, name: str) -> None:
-        if not self._is_off() and (
-            self.queue or self.provenance.taints or self.provenance.suspects
-        ):
-            self._safely(self._boundaries.export, tensor, name)
+        may_be_bad = self.queue or self.provenance.taints or self.provenance.suspects
+        if may_be_bad and not self._is_off():
+            self._safely(self._export, tensor, name)
 
     def note_unscanned(
         self, call: OpInvocation, origin: Origin | None, tensors: list[torch.Tensor]
@@ -161,19 +158,19 @@ class Tracer(compat.TorchDispatchMode):
     def end_step(self) -> None:
         self.provenance.prune()
         self.origins.age()
-        self._roundings.near.clear()
+        self._roundings.clear()
 
     def _is_off(self) -> bool:
         unobserved = self._flags.get("unobserved") or patches.thread.unobserved
         return self._is_muted() or (self.obeys_unobserved and unobserved)
 
-    def _is_quiet(self, info: ops.OpInfo, args: Any) -> bool:
+    def _is_quiet(self, info: OpInfo, args: Any) -> bool:
         """Whether an op with a finite result would leave nothing to note."""
         taints = self.provenance.taints
         return not (
             self.observe_finite
             or self.queue
-            or self._roundings.near
+            or self._roundings
             or self.provenance.functions
             or (info.written and taints and compat.storage_key(args[0]) in taints)
             or (info.has_epsilon and float in map(type, args) and _may_lose_constant(info, args))
@@ -227,7 +224,7 @@ class Tracer(compat.TorchDispatchMode):
         info = call.info
         if info.role is Role.EXPORTS:
             is_bad = type(call.result) is float and not math.isfinite(call.result)
-            return self._boundaries.export(call.args[0], "item") if is_bad else None
+            return self._export(call.args[0], "item") if is_bad else None
         if info.role is Role.REINTERPRETS:
             whole = compat.base(call.args[0])
             is_frozen = isinstance(whole, torch.nn.Parameter) and not whole.requires_grad
@@ -261,15 +258,8 @@ class Tracer(compat.TorchDispatchMode):
         self, op: Any, call: OpInvocation, origin: Origin | None, before: dict[int, _Before]
     ) -> None:
         outputs = call.outputs()
-        rounded = None
-        if self._roundings.near:
-            rounded = self._roundings.behind(tensors_in(call.args))
-        passed = rounded
-        if call.info.has_epsilon:
-            passed = lost_constant(call.info.name, outputs[0].dtype, call.numbers()) or rounded
-        if passed:
-            self._roundings.pass_on(passed, outputs)
-
+        may_round = self._roundings or call.info.has_epsilon
+        rounded = self._roundings.follow(call, outputs) if may_round else None
         clean = all(measure.is_finite(call.readable(tensor)) for tensor in outputs)
         if clean and not self.observe_finite:
             if call.info.written and self.provenance.taints:
@@ -332,6 +322,49 @@ class Tracer(compat.TorchDispatchMode):
         for number, event in enumerate(events):
             self.queue.add(self._record, event, [] if number else scans, self.observe_finite)
 
+    def _enter_function(self, name: str, arguments: Any, is_backward: bool) -> OpEvent | None:
+        if compat.is_capturing():
+            return None
+        origin = self.origins.of(name) if is_backward else self.origins.of_function(name)
+        info = OpInfo(name, Role.COMPUTES, is_custom=True)
+        return self._hand_over(self.provenance.enter_function, info, origin, arguments)
+
+    def _exit_function(self, event: OpEvent, arguments: Any, result: Any) -> None:
+        results = _floating(result)
+        wrote = operands.output_operands(OpInvocation(event.info, (), {}, results))
+        event.outputs = [operand for operand, _ in wrote]
+        overwritten = {operand.key for operand in event.outputs}
+        read = zip(event.inputs, _floating(arguments), strict=False)
+        values = [each for each in read if each[0].key not in overwritten] + wrote
+        # A queued event must not keep them alive.
+        values = [] if self.queue.defers(results) else values
+
+        def finish(event: OpEvent) -> None:
+            if (taint := self.provenance.exit_function(event)) is not None:
+                if taint.birth.event is event and values:
+                    operands.keep_values(values)
+                    event.batch = operands.batch_names(event.inputs)
+                self._tell(event, taint)
+
+        self.queue.submit(finish, event, event.outputs, results)
+
+    def _export(self, tensor: torch.Tensor, name: str) -> None:
+        if _floating(tensor):  # In a replay without backward, a gradient is None.
+            info = OpInfo(name, Role.EXPORTS)
+            self._hand_over(self.provenance.export, info, self.origins.of(name), tensor)
+
+    def _send(self, call: OpInvocation) -> None:
+        origin = self.origins.of(call.info.name)
+        self._hand_over(self.provenance.send, call.info, origin, call.sent())
+
+    def _hand_over(self, action: Action, info: OpInfo, origin: Origin, arguments: Any) -> OpEvent:
+        """Scan values that leave the traced ops: for a custom kernel, Python or another rank."""
+        tensors = _floating(arguments)
+        inputs = [Operand.of(f"input {n}", tensor) for n, tensor in enumerate(tensors)]
+        event = OpEvent(info, origin, inputs, [])
+        self.queue.submit(action, event, inputs, tensors)
+        return event
+
     def _record(self, event: OpEvent) -> None:
         self._tell(event, self.provenance.record(event))
 
@@ -345,6 +378,10 @@ def _unwraps(kind: Any) -> bool:
     return dispatches and not kind.__module__.startswith(_TRACED_WHOLE)
 
 
+def _floating(value: Any) -> list[torch.Tensor]:
+    return [tensor for tensor in tensors_in(value) if tensor.is_floating_point()]
+
+
 def _stats(tensor: torch.Tensor) -> TensorStats:
     return measure.scan_stats([tensor]).stats(0)
 
@@ -354,12 +391,12 @@ def _is_known_finite(result: Any) -> bool:
     return peak is not None and peak < math.inf
 
 
-def _may_lose_constant(info: ops.OpInfo, args: Any) -> bool:
+def _may_lose_constant(info: OpInfo, args: Any) -> bool:
     """A float32 input makes a result at least as wide, unless it is a lone number."""
     is_wide = isinstance(args[0], torch.Tensor) and args[0].dtype is torch.float32 and args[0].dim()
     return not is_wide or lost_constant(info.name, torch.float32, args) is not None
 
 
-def _writes_view(info: ops.OpInfo, args: Any) -> bool:
+def _writes_view(info: OpInfo, args: Any) -> bool:
     target = args[0] if info.written[0] == 0 and args else None
     return isinstance(target, torch.Tensor) and compat.base(target) is not target

@@ -8,6 +8,7 @@ of its arguments, so a caller widens those first.
 import dataclasses
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,9 +24,9 @@ BY_NAME: dict[str, Callable[..., Any]] = {
     "scaled_dot_product_cudnn_attention": attention.forward,
     "scaled_dot_product_cudnn_attention_backward": attention.backward,
     "scaled_dot_product_efficient_attention": attention.forward,
-    "scaled_dot_product_efficient_attention_backward": attention.efficient_backward,
-    "scaled_dot_product_flash_attention": attention.flash,
-    "scaled_dot_product_flash_attention_backward": attention.flash_backward,
+    "scaled_dot_product_efficient_attention_backward": attention.backward,
+    "scaled_dot_product_flash_attention": partial(attention.forward, is_flash=True),
+    "scaled_dot_product_flash_attention_backward": partial(attention.backward, is_flash=True),
     "scaled_dot_product_flash_attention_for_cpu": attention.forward,
     "scaled_dot_product_flash_attention_for_cpu_backward": attention.backward,
     "cudnn_batch_norm": layers.batch_norm,
