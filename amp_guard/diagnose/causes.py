@@ -2,7 +2,6 @@
 
 import math
 import re
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -12,7 +11,8 @@ from amp_guard.diagnose.diagnosis import Cause
 from amp_guard.diagnose.redo import Redone, redo
 from amp_guard.hooks import call_sites
 from amp_guard.hooks.call_sites import Site
-from amp_guard.trace.events import Birth, Operand, OpEvent
+from amp_guard.replay.history import Writer
+from amp_guard.trace.events import Birth, Operand, OpEvent, Rounded
 from amp_guard.trace.ops import Role
 from amp_guard.vocabulary.names import bare_op, dtype_name
 from amp_guard.vocabulary.numbers import counted, figure
@@ -23,8 +23,10 @@ _DIVISORS = {"div": 1, "true_divide": 1, "floor_divide": 1, "remainder": 1, "fmo
 _DIVISORS |= {"addcdiv": 2, "reciprocal": 0, "rsqrt": 0, "pow": 0}
 _LOGS = {"log": 0, "log2": 0, "log10": 0, "xlogy": 1}
 _OTHER_POLES = {"log1p", "atanh", "logit", "erfinv", "lgamma", "digamma", "linalg_slogdet"}
+"""For an op that cannot be redone wider, as in float64. Redoing finds the poles of any other."""
 _DOMAINS = dict.fromkeys(("acos", "asin", "atanh", "erfinv"), (-1.0, 1.0))
 _DOMAINS |= {"log1p": (-1.0, math.inf), "acosh": (1.0, math.inf)}
+_SPREADS = ("var", "std", "var_mean", "std_mean")
 _NEED_POSITIVE = {"sqrt", "rsqrt", "pow", *_LOGS}
 
 
@@ -33,28 +35,31 @@ class Explanation:
     """A cause, with the sentences that show it and the advice that follows from it."""
 
     cause: Cause
-    sentences: list[str] = field(default_factory=list)
+    sentences: list[str]
     advice: list[str] = field(default_factory=list)
     true_peak: float | None = None
+    writer: Writer | None = None
+    """Where the blame goes, in place of the op that first read the value."""
+    in_model: bool = False
+    """The value was in a weight or a buffer."""
 
 
 @dataclass
 class _Case:
-    birth: Birth
+    """An op that made a bad value, with the first of its outputs that is not finite."""
+
     event: OpEvent
+    mask: Birth | None
     op: str
     output: Operand
+    dtype: torch.dtype
     stats: TensorStats
     redone: Redone | None
 
     @property
-    def dtype(self) -> str:
-        return dtype_name(self.output.dtype)
-
-    @property
     def epsilon(self) -> str:
-        """One that this dtype can hold, and whose reciprocal it can too."""
-        return "1e-4" if self.output.dtype == torch.float16 else "1e-6"
+        """An epsilon that this dtype can hold, and whose reciprocal it can too."""
+        return "1e-4" if self.dtype == torch.float16 else "1e-6"
 
     def input(self, position: int | None) -> tuple[Operand, TensorStats] | None:
         if position is None or position >= len(self.event.inputs):
@@ -64,6 +69,7 @@ class _Case:
 
 
 def explain(birth: Birth) -> Explanation:
+    """Explain a value that the op made, by the first rule that fits."""
     event = birth.event
     if event.info.is_custom:
         return Explanation(
@@ -72,19 +78,28 @@ def explain(birth: Birth) -> Explanation:
             ["compare it with a plain torch version of it, in float32, on the same inputs"],
         )
     output = next(operand for operand in event.outputs if operand.bad)
-    assert output.stats is not None
-    redone = redo(event, output)
-    case = _Case(birth, event, bare_op(event.info.name), output, output.stats, redone)
-    why = next(filter(None, (rule(case) for rule in _RULES)))
+    assert output.stats is not None and output.dtype is not None
+    op, redone = bare_op(event.info.name), redo(event, output)
+    case = _Case(event, birth.mask, op, output, output.dtype, output.stats, redone)
+    why = (
+        _nothing_to_average(case)
+        or _overflow(case)
+        or _masked(case)
+        or _outside_domain(case)
+        or _outside_interval(case)
+        or _pole(case)
+        or _no_alignment(case)
+        or _by_result(case)
+    )
     if event.rounded and why.cause is not Cause.OVERFLOW:
-        _blame_rounding(case, why)
+        _blame_rounding(event.rounded, case.epsilon, why)
     return why
 
 
 def explain_constant(birth: Birth) -> Explanation:
     """Explain a value that the op was handed."""
     event = birth.event
-    is_inf = all(o.stats and not o.stats.num_nan for o in event.outputs if o.bad)
+    is_inf = not any(output.has_nan for output in event.outputs)
     if event.origin.phase == "optimizer":
         return Explanation(
             Cause.BAD_STATE,
@@ -127,16 +142,16 @@ def line_of(site: Site) -> str:
 def _masked(case: _Case) -> Explanation | None:
     if case.event.constants and case.event.info.draws:
         return _from_python(case.event, "inf")
-    if not case.stats.num_nan or not (case.birth.mask or case.event.constants):
+    if not case.stats.num_nan or not (case.mask or case.event.constants):
         return None
-    if not case.birth.mask:
+    if not case.mask:
         why = _from_python(case.event, "inf")
         why.sentences.append("it met a zero or another infinity, which gives NaN")
         if case.stats.num_inf:  # Only some places met a zero, as in `mask * -inf`.
             fill = "to make a mask, fill in the infinity with masked_fill or torch.where"
             why.advice.insert(0, fill)
         return why
-    source, op = f"from {place(case.birth.mask)}", case.event.origin.op
+    source, op = f"from {place(case.mask)}", case.event.origin.op
     if not any(word in op for word in ("softmax", "logsumexp", "attention")):
         return Explanation(
             Cause.INVALID,
@@ -188,11 +203,7 @@ def _nothing_to_average(case: _Case) -> Explanation | None:
             [f"{first[0].name} is empty, so this is a mean over nothing: 0 / 0"],
             [f"{guard}:", "  x.sum() / max(x.numel(), 1)"],
         )
-    if (
-        first
-        and case.op in ("var", "std", "var_mean", "std_mean")
-        and first[1].numel == case.stats.numel
-    ):
+    if first and case.op in _SPREADS and first[1].numel == case.stats.numel:
         return Explanation(
             Cause.INVALID,
             ["the spread of a single value divides by n - 1, which is 0 / 0"],
@@ -203,14 +214,14 @@ def _nothing_to_average(case: _Case) -> Explanation | None:
 
 def _overflow(case: _Case) -> Explanation | None:
     redone = case.redone
-    if redone is None or not math.isfinite(redone.peak) or case.output.dtype is None:
+    if redone is None or not math.isfinite(redone.peak):
         return None
-    limit = torch.finfo(case.output.dtype).max
+    dtype, limit = dtype_name(case.dtype), torch.finfo(case.dtype).max
     text = f"redone in {dtype_name(redone.dtype)} the peak is {figure(redone.peak)}"
     if redone.peak > limit:
-        text += f"; {case.dtype} ends at {figure(limit)}"
+        text += f"; {dtype} ends at {figure(limit)}"
     else:
-        text += f", which fits: a value inside the op left the range of {case.dtype}"
+        text += f", which fits: a value inside the op left the range of {dtype}"
     return Explanation(Cause.OVERFLOW, [text], true_peak=redone.peak)
 
 
@@ -247,9 +258,9 @@ def _outside_interval(case: _Case) -> Explanation | None:
 
 
 def _stay_inside(case: _Case, op: str) -> list[str]:
-    if op not in _DOMAINS or case.output.dtype is None:
+    if op not in _DOMAINS:
         return []
-    (low, high), gap = _DOMAINS[op], _gap_at_one(case.output.dtype)
+    (low, high), gap = _DOMAINS[op], _gap_at_one(case.dtype)
     upper = "" if high == math.inf else f", {high:g} - {gap:g}"
     return [f"keep the input of {op} inside its domain:", f"  x.clamp({low:g} + {gap:g}{upper})"]
 
@@ -280,8 +291,7 @@ def _pole(case: _Case) -> Explanation | None:
     position = {**_DIVISORS, **_LOGS}.get(case.op)
     argument = case.input(position)
     origin = case.event.origin
-    by_constant = case.op == "div" and len(case.event.inputs) == 1 and case.redone is not None
-    if by_constant:
+    if case.op == "div" and len(case.event.inputs) == 1 and case.redone is not None:
         name = Cause.DIVIDE_BY_ZERO if case.stats.num_inf else Cause.INVALID
         fix = "leave this out where that number is 0; if it is a count, divide by max(count, 1)"
         return Explanation(name, ["the divisor is the number 0"], [fix])
@@ -360,21 +370,7 @@ def _by_result(case: _Case) -> Explanation:
     return Explanation(Cause.INVALID, said, [advice])
 
 
-_RULES: tuple[Callable[[_Case], Explanation | None], ...] = (
-    _nothing_to_average,
-    _overflow,
-    _masked,
-    _outside_domain,
-    _outside_interval,
-    _pole,
-    _no_alignment,
-    _by_result,
-)
-
-
-def _blame_rounding(case: _Case, why: Explanation) -> None:
-    rounded = case.event.rounded
-    assert rounded is not None
+def _blame_rounding(rounded: Rounded, epsilon: str, why: Explanation) -> None:
     dtype = dtype_name(rounded.dtype)
     is_bound = rounded.becomes != 0
     why.sentences.append(
@@ -382,6 +378,6 @@ def _blame_rounding(case: _Case, why: Explanation) -> None:
         f"rounds to {rounded.becomes:g} in {dtype}, so it guards nothing"
     )
     gap = _gap_at_one(rounded.dtype)
-    safe = f"1 - {gap:g}" if is_bound else case.epsilon
+    safe = f"1 - {gap:g}" if is_bound else epsilon
     wider = "float64" if rounded.dtype == torch.float32 else "float32"
     why.advice = [f"use {safe}, which {dtype} can hold, or compute this in {wider}"]

@@ -26,19 +26,19 @@ class _Callee(TorchFunctionMode):
         self.name: str | None = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        site = call_sites.here()
+        site, kwargs = call_sites.here(), kwargs or {}
         if _users_place(site) == self._place:
             inner = site.stack[: site.stack.index(self._place)] if self._place else []
             own = [c for c, _ in inner if not call_sites.is_call_wrapper(c.co_filename)]
-            numbers = (each for each in (*args, *(kwargs or {}).values()) if type(each) is float)
+            given = (*args, *kwargs.values())
             # A module of torch.nn passes on the numbers that it was built with.
             if own and not own[-1].co_filename.startswith(f"{_TORCH}nn{os.sep}"):
                 self.name = own[-1].co_qualname
-            elif not all(map(math.isfinite, numbers)):
+            elif not all(math.isfinite(each) for each in given if type(each) is float):
                 self.name, self._place = None, None
-            elif any(isinstance(each, torch.Tensor) for each in (*args, *(kwargs or {}).values())):
+            elif any(isinstance(each, torch.Tensor) for each in given):
                 self.name = getattr(func, "__name__", "").removeprefix("linalg_").strip("_")
-        return func(*args, **(kwargs or {}))
+        return func(*args, **kwargs)
 
 
 def with_composite(found: Diagnosis, birth: Birth, runner: StepRunner) -> Diagnosis:
@@ -49,26 +49,20 @@ def with_composite(found: Diagnosis, birth: Birth, runner: StepRunner) -> Diagno
     is_attention = any(word in (found.op or "") for word in ("softmax", "attention"))
     if not is_handed or is_attention or constant.source or constant.event.origin.phase != "forward":
         return found
-    callee = _Callee(constant.event.origin.site)
+    site = constant.event.origin.site
+    callee = _Callee(site)
     with contextlib.suppress(ReplayError):
         if not runner.with_all_ranks:
             runner.run(Variant(backward=False), [], inside=callee)
     if not (name := callee.name) or name == constant.event.info.name.strip("_"):
         return found
     said = f"{name} returns this value by itself, for inputs that it has no finite result for"
-    if birth.mask is not None and _users_place(birth.event.origin.site) != _users_place(
-        constant.event.origin.site
-    ):
+    if _users_place(birth.event.origin.site) != _users_place(site):
         return found.adding(explanation=[said])
-    return found.replace(
-        op=name,
+    return found.charged_to(name, f"{name} made it").replace(
         cause=Cause.INVALID,
-        event=f"{name} made it",
         explanation=[said],
         advice=[f"keep the inputs of {name} inside its domain"],
-        call=None,
-        inputs=(),
-        outputs=(),
         is_from_constant=False,
     )
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Collection, Container
+from collections.abc import Collection, Container, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -10,7 +10,7 @@ from torch import nn
 
 from amp_guard import measure
 from amp_guard.diagnose import fixes
-from amp_guard.diagnose.builder import DiagnosisBuilder
+from amp_guard.diagnose.builder import DiagnosisBuilder, fitting_scale
 from amp_guard.diagnose.causes import line_of, place
 from amp_guard.diagnose.composites import with_composite
 from amp_guard.diagnose.diagnosis import Cause, Diagnosis, FailureKind, StepPhase
@@ -42,10 +42,8 @@ from amp_guard.vocabulary.numbers import figure
 from amp_guard.vocabulary.options import GuardConfig
 
 _MAY_BE_MEANT = (FailureKind.STATE, FailureKind.UPDATE, FailureKind.OUTPUT, FailureKind.LEFTOVER)
-_FROM_BACKWARD = (FailureKind.GRADIENT, FailureKind.SCALE)
 _FORWARD_ONLY = (FailureKind.LOSS, FailureKind.OUTPUT, FailureKind.LEFTOVER)
 _AFTER_THE_LOSS = (StepPhase.BACKWARD, StepPhase.OPTIMIZER)
-_SAFE_EPSILON = 1e-4
 
 
 @dataclass
@@ -53,7 +51,7 @@ class Diagnoser:
     """One look at one step. However many harms it has, the step is replayed at most once."""
 
     config: GuardConfig
-    catalog: NameIndex
+    names: NameIndex
     runner: StepRunner
     provenance: Provenance | None = None
     """Of the tracer that watched the step run, if one did."""
@@ -68,7 +66,7 @@ class Diagnoser:
     out_of_memory: bool = False
     variant: Variant = field(default_factory=Variant)
     """Which of the step's calls are replayed, and how."""
-    _outcomes: dict[int, ReplayedValue | str] = field(default_factory=dict)
+    _outcomes: dict[BadTensor, ReplayedValue | str] = field(default_factory=dict)
     _sent: Taint | None = None
     _exports: list[Taint] = field(default_factory=list)
     _differs: str | None = None
@@ -115,12 +113,12 @@ class Diagnoser:
         if failure.kind is FailureKind.UPDATE and not self._is_recorded_update(failure):
             return False
         taint = earliest(bad_tensor.taint for bad_tensor in failure.bad_tensors)
-        # Where scans are deferred, the live tracer has the op and not its values.
         if taint is None:
             return True
+        # Where scans are deferred, the live tracer has the op and not its values.
         event = taint.birth.event
         has_values = event.call or event.is_old or any(o.tensor is not None for o in event.outputs)
-        return taint.birth.kind in (BirthKind.MADE, BirthKind.OUTSIDE) and not has_values
+        return taint.birth.is_accident and not has_values
 
     def _is_recorded_update(self, failure: Failure) -> bool:
         """Whether the loop made it by hand, and there are copies of all that it overwrote."""
@@ -132,35 +130,25 @@ class Diagnoser:
     def _replay(self, failures: list[Failure]) -> None:
         if self.runner.obstacle or not (failures or self.runner.with_all_ranks):
             return
-        bad_tensors = [
-            v for failure in failures for v in failure.bad_tensors if v.wanted is not None
-        ]
-        wanted = [
-            *(v.wanted for v in bad_tensors if v.wanted is not None),
-            *(w for w, _ in self.losses),
-        ]
+        wanted = {b: b.wanted for f in failures for b in f.bad_tensors if b.wanted is not None}
         # A loss that the lists do not excuse settles it, and backward need not run.
         lists = self.config.skipped_ops or self.config.skipped_modules or self.config.checked_ops
-        on_tape = bool(bad_tensors) and isinstance(bad_tensors[0].wanted, Slot)
+        on_tape = isinstance(next(iter(wanted.values()), None), Slot)
         settled = on_tape and failures[0].kind is FailureKind.LOSS and not lists
         backward = not settled and any(failure.kind not in _FORWARD_ONLY for failure in failures)
+        variant, losses = replace(self.variant, backward=backward), [w for w, _ in self.losses]
         try:
-            replayed = self._trace(replace(self.variant, backward=backward), wanted, failures)
+            replayed = self._trace(variant, [*wanted.values(), *losses], failures)
         except Exception as error:
             self.out_of_memory = is_out_of_memory(error)
-            failure = f"it failed ({describe(error)})"
-            self.runner.obstacle = self.runner.obstacle or failure
+            self.runner.obstacle = self.runner.obstacle or f"it failed ({describe(error)})"
             return
-        outcomes, self._peaks, self.out_of_memory = (
-            replayed.outcomes,
-            replayed.peaks,
-            replayed.out_of_memory,
-        )
+        self.out_of_memory = replayed.out_of_memory
+        self._peaks, self._left_out = replayed.peaks, replayed.left_out
         self._sent, self._exports = replayed.sent or self._sent, replayed.exports or self._exports
-        self._left_out = replayed.left_out
-        self.catalog.seen += filter(has_parameters, replayed.met)
-        self._outcomes = dict(zip(map(id, bad_tensors), outcomes, strict=False))
-        for (_, real), again in zip(self.losses, outcomes[len(bad_tensors) :], strict=True):
+        self.names.seen += filter(has_parameters, replayed.met)
+        self._outcomes = dict(zip(wanted, replayed.outcomes, strict=False))
+        for (_, real), again in zip(self.losses, replayed.outcomes[len(wanted) :], strict=True):
             if isinstance(again, ReplayedValue) and not _close(abs(real), again.peak):
                 self._differs = f"its loss was {figure(again.peak)}, not {figure(abs(real))}"
 
@@ -172,7 +160,7 @@ class Diagnoser:
             return self.runner.trace(replace(variant, mutes_hooks=True), wanted)
         except LastingEffect as effect:
             bad = [each for failure in failures for each in failure.bad_tensors]
-            if variant.mutes_hooks or not all(each.shares and not each.shares[0] for each in bad):
+            if not all(each.shares and not each.shares[0] for each in bad):
                 self.runner.obstacle = None
                 return self.runner.trace(variant, wanted)
             warn_once(
@@ -184,192 +172,136 @@ class Diagnoser:
             raise
 
     def _follow(self, failure: Failure) -> Diagnosis | None:
-        builder = DiagnosisBuilder(failure, self.catalog, self.config.stack_depth)
-        found_by, replayed = "trace", False
-        for bad_tensor in failure.bad_tensors:
-            outcome = self._outcomes.get(id(bad_tensor))
-            if isinstance(outcome, ReplayedValue) and _refines(outcome.taint, bad_tensor.taint):
-                bad_tensor.taint, replayed = outcome.taint, True
-        if failure.kind is FailureKind.UPDATE and not any(
-            v.taint and v.taint.birth.event.call for v in failure.bad_tensors
-        ):
-            found_by = "rehearsal" if self._redo_update(failure) else found_by
+        """Return the failure's diagnosis, or None if all its values are meant."""
+        replayed = False
+        for bad in failure.bad_tensors:
+            outcome = self._outcomes.get(bad)
+            if isinstance(outcome, ReplayedValue) and _refines(outcome.taint, bad.taint):
+                bad.taint, replayed = outcome.taint, True
+        rehearsed = failure.kind is FailureKind.UPDATE and _rehearse(failure)
         if failure.kind in _MAY_BE_MEANT:
-            for bad_tensor in failure.bad_tensors:
-                outcome = self._outcomes.get(id(bad_tensor))
-                reproduced = isinstance(outcome, ReplayedValue) and not math.isfinite(outcome.peak)
-                bad_tensor.deliberate |= is_meant(bad_tensor, failure.kind, reproduced=reproduced)
-            if all(bad_tensor.deliberate for bad_tensor in failure.bad_tensors):
+            for bad in failure.bad_tensors:
+                reproduced = self._came_out_finite(bad) is False
+                bad.deliberate |= is_meant(bad, failure.kind, reproduced=reproduced)
+            if not failure.harmed:
                 return None
-        bad_tensors = [
-            bad_tensor for bad_tensor in failure.bad_tensors if not bad_tensor.deliberate
-        ]
-        taint = earliest(bad_tensor.taint for bad_tensor in bad_tensors)
+        taint = earliest(bad.taint for bad in failure.harmed)
         received = taint if taint is not None and taint.birth.kind is BirthKind.REMOTE else None
-        if failure.kind in (*_FROM_BACKWARD, FailureKind.LOSS) and (taint is None or received):
+        may_be_shared = failure.kind is FailureKind.LOSS or failure.kind.is_of_gradients
+        if may_be_shared and (taint is None or received):
             # A replay stops at a collective, and under FSDP a rank may spoil another's shard.
             taint, replayed = self._sent, self.provenance is None
         if failure.kind is FailureKind.HYPERPARAMETER:
             lines = self.runner.recording.history.export_lines
             taint = next((t for t in reversed(self._exports) if lines.is_new(t.origin.site)), None)
             replayed = self.provenance is None
-        old = next(
-            (v for v in bad_tensors if v.before is not None and not measure.is_finite(v.before)),
-            None,
-        )
 
+        builder = DiagnosisBuilder(failure, self.names, self.config.stack_depth)
         if failure.stale:
-            builder.blame_stale_gradients()
+            found = builder.of_stale_gradients()
         elif failure.infinite_norm_at and self._began_at(failure.infinite_norm_at, failure, taint):
-            builder.blame_clipping(failure.infinite_norm_at)
-            taint = None
+            found, taint = builder.of_clipping(failure.infinite_norm_at), None
         elif failure.kind is FailureKind.HYPERPARAMETER and taint is None:
-            builder.blame_hyperparameters()
-            self._point_to_export(builder)
+            found = self._with_last_export(builder.of_hyperparameters())
         elif failure.old_state is not None:
-            builder.blame_site(failure.site)
-            builder.blame_old_state(failure.old_state)
-            taint = None
+            found, taint = builder.of_old_state(failure.old_state), None
         elif taint is not None and taint.birth.kind is not BirthKind.REMOTE:
-            recording, traced = self.runner.recording, self.provenance is not None
-            sources = Sources(recording, self.catalog, self.loaded, traced)
-            builder.blame(taint, "replay" if replayed and not traced else found_by, sources)
-            if found_by == "rehearsal":
-                builder.hide_stand_ins()
-            birth = taint.birth
-            if failure.kind not in (FailureKind.STRICT, FailureKind.UPDATE):
-                builder.found = with_composite(builder.found, birth, self.runner)
-            is_handed = birth.kind is BirthKind.DELIBERATE and not birth.event.info.fills
-            if birth.lifted_by or is_handed:
-                self._point_to_export(builder)
-            if replayed and self._differs:
-                builder.add(notes=[f"the replay did the same harm, but {self._differs}"])
-            if replayed and builder.found.phase is StepPhase.INPUT and (gaps := self._gaps()):
-                builder.doubt_input("; ".join(gaps))
-        elif old is not None:
-            builder.blame_old_state(old)
-        elif not bad_tensors:
-            return None
-        elif failure.kind is FailureKind.UPDATE:
-            builder.blame_site(failure.site)
-            builder.add(notes=["the op is not known: the update could not be reproduced"])
-            builder.set(advice=self._advise_on_update(failure, None))
-            if failure.unread_since is not None:
-                builder.doubt_step(failure.unread_since)
-        elif received is not None:
-            through = place(received.birth)
-            builder.add(notes=[f"the value came from another rank, through {through}"])
-            builder.add(advice=["read the report of the rank that sent it"])
+            found = self._of_birth(builder, taint, replayed, rehearsed)
+        elif failure.harmed:
+            found = self._of_no_birth(builder, received)
         else:
-            builder.add(notes=[self._why_unknown(bad_tensors)])
-        builder.finish(self._batch())
-        builder.set(met_in_backward=bool(taint and taint.birth.event.origin.phase == "backward"))
+            return None
+        found = builder.with_harm(found, self._batch())
         if replayed:
-            names = self.catalog.modules
-            peaks = ((names.get(module), peak) for module, peak in self._peaks.items())
-            builder.set(module_peaks={name: peak for name, peak in peaks if name is not None})
-        if taint is not None and builder.found.op and builder.found.signature not in self.known:
+            found = found.replace(module_peaks=self.names.by_module_name(self._peaks))
+        if taint is None:
+            return found
+        if found.op and found.signature not in self.known:
             # Advice is a courtesy: running out of memory here must not lose the diagnosis.
             with contextlib.suppress(Exception):
-                self._advise(failure, taint, builder)
-        return builder.found
+                found = found.replace(advice=self._advice(found, builder, taint))
+        return found.replace(met_in_backward=taint.birth.event.origin.phase == "backward")
+
+    def _of_birth(
+        self, builder: DiagnosisBuilder, taint: Taint, replayed: bool, rehearsed: bool
+    ) -> Diagnosis:
+        birth, traced = taint.birth, self.provenance is not None
+        sources = Sources(self.runner.recording, self.names, self.loaded, traced)
+        found = builder.of_birth(taint, "rehearsal" if rehearsed else "trace", sources)
+        if replayed and not traced:
+            found = found.replace(found_by="replay")
+        if found.kind not in (FailureKind.STRICT, FailureKind.UPDATE):
+            found = with_composite(found, birth, self.runner)
+        if birth.lifted_by or (birth.kind is BirthKind.DELIBERATE and not birth.event.info.fills):
+            found = self._with_last_export(found)
+        if replayed and self._differs:
+            found = found.adding(notes=[f"the replay did the same harm, but {self._differs}"])
+        if replayed and found.phase is StepPhase.INPUT and (gaps := self._gaps()):
+            # What looks like bad data may have been made by code that the replay left out.
+            note = f"the value may have been born earlier in the step: {'; '.join(gaps)}"
+            return found.adding(notes=[note]).replace(advice=())
+        return found
+
+    def _of_no_birth(self, builder: DiagnosisBuilder, received: Taint | None) -> Diagnosis:
+        failure = builder.failure
+        for bad in failure.harmed:
+            if bad.before is not None and not measure.is_finite(bad.before):
+                return builder.of_old_state(bad)
+        if failure.kind is FailureKind.UPDATE:
+            return builder.of_update(fixes.for_optimizer(failure, None))
+        if received is None:
+            return builder.unplaced(self._why_unknown(failure.harmed))
+        note = f"the value came from another rank, through {place(received.birth)}"
+        return builder.unplaced(note).replace(advice=["read the report of the rank that sent it"])
+
+    def _came_out_finite(self, bad: BadTensor) -> bool | None:
+        """Return whether it was finite in the replay, or None if no replay reached it."""
+        outcome = self._outcomes.get(bad)
+        return math.isfinite(outcome.peak) if isinstance(outcome, ReplayedValue) else None
 
     def _began_at(self, clipping: Site, failure: Failure, taint: Taint | None) -> bool:
-        """Whether the gradients were finite until then. A replay leaves clipping out."""
+        """Return whether the gradients were finite until then. A replay leaves clipping out."""
         if taint is not None:
             return call_sites.user_frame(taint.origin.site) == call_sites.user_frame(clipping)
-        outcomes = [self._outcomes.get(id(each)) for each in failure.bad_tensors]
-        is_finite = (isinstance(o, ReplayedValue) and math.isfinite(o.peak) for o in outcomes)
-        return all(is_finite) and not (self._differs or self._gaps())
+        were_finite = all(map(self._came_out_finite, failure.bad_tensors))
+        return were_finite and not (self._differs or self._gaps())
 
-    def _point_to_export(self, builder: DiagnosisBuilder) -> None:
+    def _with_last_export(self, found: Diagnosis) -> Diagnosis:
         """A number from Python may have left torch in a step that cannot be replayed."""
         history = self.runner.recording.history
         export = history.export
-        if export is not None and self.provenance is None and history.export_lines.is_new(export):
-            builder.add(notes=[f"a non-finite value has left torch for Python{line_of(export)}"])
-            builder.add(advice=['to follow it from there, run again with depth="op"'])
+        if export is None or self.provenance is not None or not history.export_lines.is_new(export):
+            return found
+        return found.adding(
+            notes=[f"a non-finite value has left torch for Python{line_of(export)}"],
+            advice=['to follow it from there, run again with depth="op"'],
+        )
 
-    def _redo_update(self, failure: Failure) -> bool:
-        bad_tensor = failure.bad_tensors[0]
-        if failure.optimizer is None or bad_tensor.holder is None:
-            return False
-        try:
-            taint = optimizer_step.locate(
-                failure.optimizer,
-                bad_tensor.holder,
-                failure.site,
-                # With the gradient gone, only the state that it left can repeat its effect.
-                had_state=failure.had_state or failure.late,
-                with_gradient=not failure.late,
-            )
-        except Exception:
-            # An optimizer that needs a closure or its neighbours cannot update one parameter.
-            return False
-        for each in failure.bad_tensors if taint else ():
-            if each.holder is bad_tensor.holder or (
-                taint and taint.birth.kind is BirthKind.DELIBERATE
-            ):
-                each.taint = taint
-            else:
-                each.taint = None
-        return taint is not None
-
-    def _advise(self, failure: Failure, taint: Taint, builder: DiagnosisBuilder) -> None:
-        found = builder.found
+    def _advice(self, found: Diagnosis, builder: DiagnosisBuilder, taint: Taint) -> Sequence[str]:
+        failure, birth, advice = builder.failure, taint.birth, found.advice
         if failure.kind is FailureKind.UPDATE:
-            # Advice on how to write the op is of no use where the op is inside torch.
-            stack = (code.co_filename for code, _ in taint.birth.event.origin.site.stack)
-            own = call_sites.is_users(next(f for f in stack if not call_sites.is_call_wrapper(f)))
-            advice = self._advise_on_update(failure, taint) or (found.advice if own else ())
-            if not advice and found.cause is Cause.OVERFLOW:
-                advice = ["clip the gradients, with torch.nn.utils.clip_grad_norm_"]
-            builder.set(advice=advice)
-        elif (
-            found.cause in (Cause.OVERFLOW, Cause.SCALE_COLLAPSE)
-            and taint.birth.kind is BirthKind.MADE
-        ):
-            if builder.is_masked_in_forward:
-                return
-            wanted = [
-                v.wanted for v in failure.bad_tensors if v.wanted is not None and not v.deliberate
-            ]
-            may_try = wanted and not (self.runner.obstacle or self.runner.with_all_ranks)
-            trial = fixes.FixTrial(
-                self.runner, wanted, replace(self.variant, backward=failure.kind in _FROM_BACKWARD)
-            )
-            # A cure proves nothing unless the step fails again without it.
-            reproduced = may_try and (found.found_by == "replay" or not trial.run()[0])
-            tried = fixes.for_overflow(
-                taint.birth, found.true_peak, self.catalog, trial if reproduced else None
-            )
-            builder.set(advice=[*tried, *found.advice])
-        if builder.loss_is_too_large:
-            either = "or " if builder.found.advice else ""
-            last = f"{either}scale the targets or the loss so that the loss is near 1"
-            builder.add(advice=[last])
-
-    def _advise_on_update(self, failure: Failure, taint: Taint | None) -> list[str]:
-        parameter, optimizer = failure.bad_tensors[0].holder, failure.optimizer
-        if optimizer is not None and any(g.get("eps") == 0 for g in optimizer.param_groups):
-            return ["the optimizer's eps is 0: give it one above zero"]
-        if parameter is None or optimizer is None or parameter.dtype != torch.float16:
-            return []
-        advice = ["keep the parameters in float32, and get float16 from autocast"]
-        if taint and taint.birth.event.rounded and not failure.late and "eps" in optimizer.defaults:
-            again, _ = optimizer_step.redo_update(
-                optimizer,
-                parameter,
-                failure.site,
-                had_state=failure.had_state,
-                settings={"eps": _SAFE_EPSILON},
-            )
-            if measure.scan_peaks(again).finite:
-                advice.append(f"or give the optimizer eps={_SAFE_EPSILON:g} (tried on this update)")
+            return fixes.for_update(found, failure, birth)
+        is_forward = found.phase is StepPhase.FORWARD and not birth.event.info.is_custom
+        if failure.kind.is_of_gradients and is_forward and builder.spares_the_loss(taint):
+            return advice
+        if found.cause in (Cause.OVERFLOW, Cause.SCALE_COLLAPSE) and birth.kind is BirthKind.MADE:
+            trial = self._trial(found, failure)
+            advice = [*fixes.for_overflow(birth, found.true_peak, self.names, trial), *advice]
+        if (fitting := fitting_scale(found)) is not None and fitting < 1:
+            either = "or " if advice else ""
+            return [*advice, f"{either}scale the targets or the loss so that the loss is near 1"]
         return advice
 
+    def _trial(self, found: Diagnosis, failure: Failure) -> fixes.FixTrial | None:
+        if not failure.wanted or self.runner.obstacle or self.runner.with_all_ranks:
+            return None
+        variant = replace(self.variant, backward=failure.kind.is_of_gradients)
+        trial = fixes.FixTrial(self.runner, failure.wanted, variant)
+        # A cure proves nothing unless the step fails again without it.
+        return trial if found.found_by == "replay" or not trial.run()[0] else None
+
     def _why_unknown(self, bad_tensors: list[BadTensor]) -> str:
-        outcomes = [self._outcomes.get(id(bad_tensor)) for bad_tensor in bad_tensors]
+        outcomes = [self._outcomes.get(bad_tensor) for bad_tensor in bad_tensors]
         failure = self.runner.obstacle or next((o for o in outcomes if isinstance(o, str)), None)
         if failure:
             return f"the op is not known, because the step could not be replayed: {failure}"
@@ -387,7 +319,7 @@ class Diagnoser:
         return sorted(recording.gaps) or ["part of the step ran unrecorded"] * unmade
 
     def _batch(self) -> list[torch.Tensor]:
-        """What the step was given, the models' own arguments first."""
+        """Return what the step was given, the models' own arguments first."""
         recording = self.runner.recording
         made = {slot: tensor for tensor, slot in recording.alive()}
         given: dict[int, torch.Tensor] = {}
@@ -398,10 +330,29 @@ class Diagnoser:
         return list(given.values())[:32]
 
 
-def bare_diagnosis(failure: Failure, catalog: NameIndex) -> Diagnosis:
-    """Return all that the scans know, for when the diagnoser itself fails."""
-    found = DiagnosisBuilder(failure, catalog, 0).found
-    return found.adding(notes=["the op is not known: the guard failed while it looked for it"])
+def _rehearse(failure: Failure) -> bool:
+    """Redo the update on a copy, unless its op is known. Return whether that found the birth."""
+    parameter = failure.bad_tensors[0].holder
+    is_known = any(bad.taint and bad.taint.birth.event.call for bad in failure.bad_tensors)
+    if is_known or failure.optimizer is None or parameter is None:
+        return False
+    try:
+        taint = optimizer_step.locate(
+            failure.optimizer,
+            parameter,
+            failure.site,
+            # With the gradient gone, only the state that it left can repeat its effect.
+            had_state=failure.had_state or failure.late,
+            with_gradient=not failure.late,
+        )
+    except Exception:
+        # An optimizer that needs a closure or its neighbours cannot update one parameter.
+        return False
+    if taint is not None:
+        for bad in failure.bad_tensors:
+            is_shared = bad.holder is parameter or taint.birth.kind is BirthKind.DELIBERATE
+            bad.taint = taint if is_shared else None
+    return taint is not None
 
 
 def _refines(replayed: Taint | None, live: Taint | None) -> bool:

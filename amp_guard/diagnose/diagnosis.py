@@ -108,15 +108,13 @@ class FailureKind(enum.Enum):
         return shared.get(self) or Harm[self.name]
 
     @property
+    def is_of_gradients(self) -> bool:
+        return self in (FailureKind.GRADIENT, FailureKind.SCALE)
+
+    @property
     def ruins(self) -> bool:
         """Whether such harm is reported whatever the op and module lists say."""
-        return self in (
-            FailureKind.GRADIENT,
-            FailureKind.SCALE,
-            FailureKind.HYPERPARAMETER,
-            FailureKind.STATE,
-            FailureKind.UPDATE,
-        )
+        return self.harm in (Harm.GRADIENT, Harm.SCALE, Harm.HYPERPARAMETER, Harm.STATE)
 
 
 @dataclass(frozen=True, eq=False)
@@ -240,6 +238,10 @@ class Diagnosis:
         context = () if frame is None else call_sites.surroundings(frame)
         stack = call_sites.frames(site, stack_depth)
         return self.replace(frame=frame, context=context, stack=stack)
+
+    def charged_to(self, op: str, event: str) -> Diagnosis:
+        """Return a copy that blames a call whose operands are not known."""
+        return self.replace(op=op, event=event, call=None, inputs=(), outputs=())
 
 
 class Reported(NamedTuple):

@@ -79,6 +79,16 @@ class Failure:
     """Where it had to be made before the ranks could agree."""
 
     @property
+    def harmed(self) -> list[BadTensor]:
+        """The bad tensors that are not deliberate."""
+        return [each for each in self.bad_tensors if not each.deliberate]
+
+    @property
+    def wanted(self) -> list[Wanted]:
+        """How a replay finds the harmed tensors."""
+        return [each.wanted for each in self.harmed if each.wanted is not None]
+
+    @property
     def may_be_dropped(self) -> bool:
         """An output is harm only where no backward follows, so there is no step to drop."""
         late = (FailureKind.UPDATE, FailureKind.OUTPUT, FailureKind.LEFTOVER, FailureKind.ERROR)

@@ -1,4 +1,4 @@
-"""Advice for an overflow. What can be tried on the failed step is tried before it is given."""
+"""Advice for an overflow or an update. What can be tried on the failed step is tried first."""
 
 import json
 import math
@@ -8,17 +8,19 @@ from typing import Any
 
 import torch
 
+from amp_guard import measure
+from amp_guard.diagnose.diagnosis import Cause, Diagnosis
+from amp_guard.diagnose.failure import Failure
 from amp_guard.diagnose.names import NameIndex
 from amp_guard.experiments import ReplayedValue, StepRunner, Variant, Wanted
+from amp_guard.hooks import call_sites
+from amp_guard.replay import optimizer_step
 from amp_guard.trace.events import Birth, BirthKind
 from amp_guard.trace.provenance import earliest
 
 _MOST_MODULES = 6
+_SAFE_EPSILON = 1e-4
 _Place = tuple[int, str]
-
-
-def _alone(item: Any) -> list[Any]:
-    return [item]
 
 
 class FixTrial:
@@ -39,6 +41,33 @@ class FixTrial:
         cured = len(reached) == len(outcomes) and all(math.isfinite(o.peak) for o in reached)
         taint = earliest(outcome.taint for outcome in reached)
         return cured, taint.birth if taint else None
+
+
+def for_update(found: Diagnosis, failure: Failure, birth: Birth) -> Sequence[str]:
+    # Advice on how to write the op is of no use where the op is inside torch.
+    files = (code.co_filename for code, _ in birth.event.origin.site.stack)
+    own = call_sites.is_users(next(f for f in files if not call_sites.is_call_wrapper(f)))
+    advice = for_optimizer(failure, birth) or (found.advice if own else ())
+    if not advice and found.cause is Cause.OVERFLOW:
+        return ["clip the gradients, with torch.nn.utils.clip_grad_norm_"]
+    return advice
+
+
+def for_optimizer(failure: Failure, birth: Birth | None) -> list[str]:
+    parameter, optimizer = failure.bad_tensors[0].holder, failure.optimizer
+    if optimizer is not None and any(g.get("eps") == 0 for g in optimizer.param_groups):
+        return ["the optimizer's eps is 0: give it one above zero"]
+    if parameter is None or optimizer is None or parameter.dtype != torch.float16:
+        return []
+    advice = ["keep the parameters in float32, and get float16 from autocast"]
+    if birth and birth.event.rounded and not failure.late and "eps" in optimizer.defaults:
+        settings = {"eps": _SAFE_EPSILON}
+        again, _ = optimizer_step.redo_update(
+            optimizer, parameter, failure.site, had_state=failure.had_state, settings=settings
+        )
+        if measure.scan_peaks(again).finite:
+            advice.append(f"or give the optimizer eps={_SAFE_EPSILON:g} (tried on this update)")
+    return advice
 
 
 def for_overflow(
@@ -87,7 +116,7 @@ class OverflowSearch:
     most_trials: int = _MOST_MODULES
     widens: bool = False
     """A module that does not cure gives way to its parent, up to the whole model."""
-    gather: Callable[[Any], list[Any]] = _alone
+    gather: Callable[[Any], list[Any]] = lambda item: [item]
     """Through which the ranks search as one."""
 
     def from_birth(self, birth: Birth) -> tuple[int, list[str]]:

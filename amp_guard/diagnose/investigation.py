@@ -7,12 +7,13 @@ from torch import Tensor
 
 from amp_guard import measure
 from amp_guard.diagnose import variables
-from amp_guard.diagnose.diagnoser import Diagnoser, bare_diagnosis
+from amp_guard.diagnose.builder import DiagnosisBuilder
+from amp_guard.diagnose.diagnoser import Diagnoser
 from amp_guard.diagnose.diagnosis import Cause, Diagnosis, FailureKind, Harm, StepPhase
 from amp_guard.diagnose.failed_step import FailedStep
 from amp_guard.diagnose.failure import Failure
 from amp_guard.diagnose.growth import with_growth
-from amp_guard.diagnose.symptom import samples_at_fault
+from amp_guard.diagnose.symptom import with_samples
 from amp_guard.diagnose.written_weights import with_written_weight
 from amp_guard.experiments import StepRunner
 from amp_guard.hooks import call_sites, compat, parallel
@@ -70,14 +71,15 @@ def find_cause(
             found = with_growth(with_written_weight(found, step), step)
     except Exception as error:
         own_failure("a harm could not be traced to its op", error)
-        found = bare_diagnosis(failures[0], step.names) if failures else None
+        note = "the op is not known: the guard failed while it looked for it"
+        found = DiagnosisBuilder(failures[0], step.names, 0).unplaced(note) if failures else None
     if found is not None:
         found = found.replace(
             # Tracing runs everything eagerly, and so takes the memory that a replay does.
             may_trace=not (step.is_compiled or diagnoser.out_of_memory),
             may_replay=not (runner.obstacle or diagnoser.out_of_memory or runner.with_all_ranks),
         )
-        found = _with_samples(found, failures, step)
+        found = with_samples(found, failures, step)
     return found, diagnoser.passed_over
 
 
@@ -131,23 +133,8 @@ def _precedence(found: Diagnosis) -> tuple[float, ...]:
     return found.step, unplaced, order, follows, unplaced and own_output_is_finite, found.rank
 
 
-def _with_samples(found: Diagnosis, failures: list[Failure], step: FailedStep) -> Diagnosis:
-    if found.step != step.number:
-        return found  # The batches of a step that was judged late are gone.
-    try:
-        rows = samples_at_fault(
-            found, failures, StepRunner(step.source, healthy=False), step.batches
-        )
-    except Exception as error:
-        own_failure("the samples at fault could not be found", error)
-        return found
-    found = found.replace(samples=rows.samples, epoch=rows.epoch, batch_index=rows.batch_index)
-    return found.adding(notes=rows.notes)
-
-
 def _with_spoilt_buffers(found: Diagnosis, failures: list[Failure], step: FailedStep) -> Diagnosis:
-    written = (bad for f in failures if f.kind is FailureKind.STATE for bad in f.bad_tensors)
-    spoilt = [bad for bad in written if not bad.deliberate]
+    spoilt = [bad for f in failures if f.kind is FailureKind.STATE for bad in f.harmed]
     if not step.restorable or any(bad.before is None for bad in spoilt):
         found = found.replace(can_drop=False)
     if found.harm is Harm.STATE:
@@ -160,8 +147,7 @@ def _with_spoilt_buffers(found: Diagnosis, failures: list[Failure], step: Failed
 def _with_output_peaks(found: Diagnosis, step: FailedStep) -> Diagnosis:
     if found.phase is StepPhase.OPTIMIZER:
         return found
-    modules = step.names.modules
-    peaks = {modules[m]: peak for m, peak in step.output_peaks.items() if m in modules}
+    modules, peaks = step.names.modules, step.names.by_module_name(step.output_peaks)
     found = found.replace(module_peaks=found.module_peaks or peaks)
     if found.op is not None:
         return found

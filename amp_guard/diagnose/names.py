@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import nn
@@ -59,15 +59,15 @@ class NameIndex:
 
     def find_model_of(self, tensor: torch.Tensor | None) -> None:
         """Add the model of a parameter that the step used with no call of it. Call this first."""
-        known = (
-            p
-            for model in (self._given, *self.seen)
-            if model is not None
-            for p in model.parameters()
-        )
-        if isinstance(tensor, nn.Parameter) and not any(p is tensor for p in known):
-            owner = owner_of(tensor)
-            self.seen += [] if owner is None else [owner]
+        models = [model for model in (self._given, *self.seen) if model is not None]
+        known = (parameter for model in models for parameter in model.parameters())
+        if not isinstance(tensor, nn.Parameter) or any(p is tensor for p in known):
+            return
+        if (owner := owner_of(tensor)) is not None:
+            self.seen.append(owner)
+
+    def by_module_name(self, peaks: Mapping[nn.Module, float]) -> dict[str, float]:
+        return {self.modules[m]: peak for m, peak in peaks.items() if m in self.modules}
 
     def tensor(self, tensor: torch.Tensor) -> str:
         if id(tensor) in self._tensors:
@@ -75,11 +75,11 @@ class NameIndex:
         return f"parameter{list(tensor.shape)}"
 
     def storage(self, key: compat.StorageKey | None) -> str | None:
-        """The parameter or buffer that lives there."""
+        """Name the parameter or buffer that lives there."""
         return None if key is None else self._storages.get(key)
 
     def holder(self, key: compat.StorageKey | None) -> str | None:
-        """A module's attribute, or a variable of the user's, whose tensor lives there."""
+        """Name the module's attribute, or the user's variable, whose tensor lives there."""
 
         def lives_there(value: object) -> bool:
             return issubclass(type(value), torch.Tensor) and compat.storage_key(value) == key  # type: ignore[arg-type]
@@ -92,7 +92,7 @@ class NameIndex:
         return variables.find(lives_there, attributes) if key else None
 
     def variable(self, model: nn.Module) -> str:
-        """What to write for `model` in advice."""
+        """Return what to write for `model` in advice."""
         if self.models == [model]:
             return "model"
 
@@ -102,7 +102,7 @@ class NameIndex:
         return variables.find(is_it, {}) or f"<the {type(model).__name__}>"
 
     def running(self, site: Site) -> nn.Module | None:
-        """The innermost running module that is part of a model."""
+        """Return the innermost running module that is part of a model."""
         modules = (unwrap(m) for reference in site.modules if (m := reference()) is not None)
         return next((module for module in modules if module in self.modules), None)
 

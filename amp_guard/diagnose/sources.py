@@ -3,17 +3,16 @@
 import math
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from torch import Tensor
 
 from amp_guard.diagnose.causes import Explanation, line_of
-from amp_guard.diagnose.diagnosis import Cause, StepPhase
+from amp_guard.diagnose.diagnosis import Cause
 from amp_guard.diagnose.names import NameIndex
 from amp_guard.hooks import compat
 from amp_guard.hooks.compat import StorageKey
 from amp_guard.replay.history import Writer
-from amp_guard.replay.recording import Recording, ancestors
+from amp_guard.replay.recording import RecordedCall, Recording, ancestors
 from amp_guard.trace.events import Birth
 from amp_guard.trace.provenance import is_numpy
 
@@ -21,15 +20,6 @@ RESUME = "initialise it, or resume from a checkpoint in which it is finite"
 _VIEWS = ("unbind", "split", "chunk", "__getitem__")
 _FINITE = ("zeros", "zeros_like", "new_zeros", "ones", "ones_like", "new_ones")
 _CLEAN = "drop such samples, or clean them before the step with torch.nan_to_num"
-
-
-class Source(NamedTuple):
-    phase: StepPhase
-    why: Explanation
-    writer: Writer | None = None
-    """Where the blame goes, in place of the op that first read the value."""
-    in_model: bool = False
-    """It is a weight or a buffer."""
 
 
 @dataclass
@@ -41,65 +31,52 @@ class Sources:
     traced: bool
     """Every op has been traced as it ran."""
 
-    def of(self, birth: Birth) -> Source:
+    def explain(self, birth: Birth) -> Explanation:
         source, root = birth.source, birth.root
         assert source is not None
         root = source.home if self.names.storage(source.home) else root
         name, past = self.names.storage(root), self.recording.history.find(root)
-        reads = [
-            each
-            for call in self.recording.calls
-            for each in call.inputs
-            if compat.storage_key(each[0]) == root
-        ]
+        reads = self._reads(root)
         # A version that has moved on shows a write that was not recorded.
-        versions = {version for _, version in reads} | {compat.version(t) for t, _ in past}
+        versions = {version for _, _, version in reads} | {compat.version(t) for t, _ in past}
         writer = next((w for _, w in past if w and w.version in versions), None)
         if name is not None or source.is_parameter:
             name = name or self.names.holder(root) or "a parameter"
             said = [f"{name} was not finite when this step began"]
             said += [_written_by(writer)] if writer else []
-            return Source(
-                StepPhase.STATE, Explanation(Cause.BAD_STATE, said, [RESUME]), writer, in_model=True
-            )
+            return Explanation(Cause.BAD_STATE, said, [RESUME], writer=writer, in_model=True)
         operand = f"{source.name} of {birth.event.info.name}"
         if birth.lifted_by is not None or any(key in self.loaded for key in birth.storages):
             return self._data(birth, operand, None)
-        given = reads[0][0] if reads else None
+        given = reads[0][1] if reads else None
         holder = self.names.holder(root)
         made = {compat.storage_key(t): slot.call.name for t, slot in self.recording.alive()}
         is_new = given is None and (root in made or not (holder or past or birth.is_older))
         if is_new or (writer is not None and not writer.in_place and writer.name in _FINITE):
             text = f"{operand} is not finite, and no torch op that the guard saw made it so"
             advice = "look for a custom kernel or NumPy code that writes it in place"
-            return Source(StepPhase.FORWARD, Explanation(Cause.UNKNOWN, [text], [advice]))
+            return Explanation(Cause.UNKNOWN, [text], [advice])
         if given is not None and self._is_data(given, birth, writer, was_seen=bool(past)):
             return self._data(birth, operand, writer)
         name = f"`{holder}`" if holder else operand
         if is_numpy(root) and not (writer and writer.in_place) and not birth.may_be_later:
             text = f"{name} is not finite. NumPy shares its memory, and the guard saw no torch op"
             advice = "look at the NumPy code that fills it"
-            why = Explanation(Cause.BAD_INPUT, [f"{text} write that value"], [advice])
-            return Source(StepPhase.INPUT, why)
+            return Explanation(Cause.BAD_INPUT, [f"{text} write that value"], [advice])
         return self._state(birth, name, writer)
 
     def _is_data(self, tensor: Tensor, birth: Birth, writer: Writer | None, was_seen: bool) -> bool:
-        """For a tensor that the loop's own code used, and that no DataLoader was seen to make."""
+        """Judge a tensor that the loop's own code used, and no DataLoader was seen to make."""
         if birth.event.origin.phase == "backward" and compat.has_process_group():
             return True  # A pipeline receives its gradients into the same buffers each time.
         if (writer and writer.from_model) or not (tensor.is_leaf or self.recording.gaps):
             return False
-        fed = self._fed_to_models()
-        if (
-            birth.source
-            and birth.source.key in birth.event.batch
-            and birth.source.key == birth.root
-        ):
+        if birth.source and birth.source.key == birth.root and birth.root in birth.event.batch:
             return True
         if birth.may_be_later or (self.loaded and was_seen):
             return False
         # Data that the loop slices is as long as what it feeds to the model, a row for each sample.
-        history = self.recording.history
+        fed, history = self._fed_to_models(), self.recording.history
         new = [t for t in fed if t.dim() > 1 and not history.find(compat.storage_key(t))]
         main = max(
             new or fed,
@@ -112,12 +89,8 @@ class Sources:
 
     def _fed_to_models(self) -> list[Tensor]:
         calls = ancestors(self.recording.calls, set(self.recording.models))
-        inputs = (tensor for call in calls for tensor, _ in call.inputs)
-        return [
-            t
-            for t in inputs
-            if t.dim() and not t.is_nested and self.names.storage(compat.storage_key(t)) is None
-        ]
+        inputs = (t for call in calls for t, _ in call.inputs if t.dim() and not t.is_nested)
+        return [t for t in inputs if self.names.storage(compat.storage_key(t)) is None]
 
     def _is_indexed(self, tensor: Tensor) -> bool:
         """Whether the step picks some of its values by a tensor of indices, as from a table."""
@@ -128,7 +101,7 @@ class Sources:
             for call in self.recording.calls
         )
 
-    def _data(self, birth: Birth, operand: str, writer: Writer | None) -> Source:
+    def _data(self, birth: Birth, operand: str, writer: Writer | None) -> Explanation:
         assert birth.source is not None
         what = birth.event.batch.get(birth.source.key, operand)
         said, advice = [f"{what} was not finite when it arrived"], [_CLEAN]
@@ -138,17 +111,18 @@ class Sources:
         elif writer is not None and writer.name not in _VIEWS:
             said.append(_written_by(writer))
         elif is_numpy(birth.root) and not is_loaded:
-            said.append(f"it came from NumPy, and was first used{self._first_use(birth.root)}")
+            call = self._reads(birth.root)[0][0]
+            said.append(f"it came from NumPy, and was first used by {_call_text(call)}")
         elif is_loaded and not self.traced:
             advice.append('if the Dataset computes it, depth="op" with num_workers=0 finds the op')
-        return Source(StepPhase.INPUT, Explanation(Cause.BAD_INPUT, said, advice))
+        return Explanation(Cause.BAD_INPUT, said, advice)
 
-    def _first_use(self, key: StorageKey | None) -> str:
-        calls = self.recording.calls
-        call = next(c for c in calls if any(compat.storage_key(t) == key for t, _ in c.inputs))
-        return f" by {call.name.strip('_')}{line_of(call.site)}"
+    def _reads(self, key: StorageKey | None) -> list[tuple[RecordedCall, Tensor, int]]:
+        """Return each call that read this storage, with the tensor and its version then."""
+        inputs = ((call, *each) for call in self.recording.calls for each in call.inputs)
+        return [each for each in inputs if compat.storage_key(each[1]) == key]
 
-    def _state(self, birth: Birth, name: str, writer: Writer | None) -> Source:
+    def _state(self, birth: Birth, name: str, writer: Writer | None) -> Explanation:
         said = [f"{name} is state, not part of this step's batch, and is not finite"]
         if birth.may_be_later:
             said = [
@@ -160,20 +134,20 @@ class Sources:
             advice += [] if self.traced else ['to follow the value further back, use depth="op"']
             # A model's call is no one line, and a traced write would have been blamed by itself.
             blamed = None if writer.is_model or self.traced else writer
-            return Source(
-                StepPhase.STATE,
-                Explanation(Cause.BAD_STATE, [*said, _written_by(writer)], advice),
-                blamed,
-            )
+            return Explanation(Cause.BAD_STATE, [*said, _written_by(writer)], advice, writer=blamed)
         if self.traced:
             said.append("no traced op wrote that value")
             advice = ["if it is made or loaded before the guard's block, move that code inside"]
         else:
             said.append("the line that made or last wrote it is not known, and may be native code")
             advice = ['to find it, run again with depth="op" and with that code inside the block']
-        return Source(StepPhase.STATE, Explanation(Cause.BAD_STATE, said, advice))
+        return Explanation(Cause.BAD_STATE, said, advice)
 
 
 def _written_by(writer: Writer) -> str:
     verb = "last written" if writer.in_place else "made"
-    return f"it was {verb} before this step, by {writer.name.strip('_')}{line_of(writer.site)}"
+    return f"it was {verb} before this step, by {_call_text(writer)}"
+
+
+def _call_text(call: RecordedCall | Writer) -> str:
+    return call.name.strip("_") + line_of(call.site)

@@ -20,14 +20,10 @@ def with_written_weight(found: Diagnosis, step: FailedStep) -> Diagnosis:
         if call is None or is_mask(measure.scan_stats([weight]).stats(0)):
             continue
         name, op = step.names.tensor(weight), call.name.strip("_")
+        found = found.charged_to(op, f"{found.op} spread it later")
         return found.at(call.site, step.config.stack_depth).replace(
             cause=Cause.BAD_STATE,
             phase=StepPhase.STATE,
-            op=op,
-            event=f"{found.op} spread it later",
-            call=None,
-            inputs=(),
-            outputs=(),
             true_peak=None,
             explanation=[f"{name} is not finite: it was written by {op}{line_of(call.site)}"],
             advice=["keep non-finite values out of a weight that is trained"],
