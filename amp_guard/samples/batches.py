@@ -179,7 +179,7 @@ class Batches:
         return [call for call in self._harmed if not call.dropped]
 
     def of_step(self, *, host_only: bool = False) -> list[MicroBatch]:
-        """Those that the step used, in order. Empty if it used none that was seen to be loaded.
+        """Return the batches that the step used, in order, of those that were seen to be loaded.
 
         In a step that trains nothing, those of its last call of a model. With `host_only`, no
         tensor on a device is read, so fewer batches are recognised.
@@ -199,7 +199,7 @@ class Batches:
         return [_micro_batch(each) for each in own[-1 - own[-1].ahead :]] if own else []
 
     def used_by(self, ends: list[RecordedCall], host_only: bool = False) -> list[MicroBatch]:
-        """Those that went into these calls of the step."""
+        """Return the batches that went into these calls of the step."""
         recording, loaded = self._recording, [*self._older, *self._held]
         calls = leading_to(recording, ends)
         if not loaded:
@@ -212,12 +212,9 @@ class Batches:
         return [batch for each, batch in batches.items() if each in users]
 
     def _users(
-        self,
-        calls: list[RecordedCall],
-        batches: dict[_Loaded, MicroBatch],
-        host_only: bool,
+        self, calls: list[RecordedCall], batches: dict[_Loaded, MicroBatch], host_only: bool
     ) -> dict[_Loaded, RecordedCall | None]:
-        """The batches that these calls used, each with the first model that it went into."""
+        """Return the batches that these calls used, each with the first model that it went into."""
         tensors = {
             each: list(filter(is_plain, tensors_in(contents(batch.data))))
             for each, batch in batches.items()

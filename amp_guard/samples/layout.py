@@ -91,15 +91,14 @@ class Rows:
         return self.sources[0].dim if self.sources else 0
 
     def reordered(self, order: Sequence[int], recording: Recording) -> dict[int, Tensor]:
-        """New arguments of the same shapes, in which row `n` holds what row `order[n]` held."""
+        """Return arguments of the same shapes, in which row `n` holds what row `order[n]` held."""
         wholes, made = {}, {}
         for key, tensor, whole, dim in self.sources:
             if id(whole) not in wholes:
-                old = None if self.at_models else recording.saved.get(id(whole))
-                values = (old.values if old and old.values.shape == whole.shape else whole).detach()
-                wholes[id(whole)] = values.index_select(
-                    dim, torch.tensor(order, device=whole.device)
-                ).contiguous()
+                given = whole if self.at_models else as_given(recording, whole)
+                values = (given if given.shape == whole.shape else whole).detach()
+                index = torch.tensor(order, device=whole.device)
+                wholes[id(whole)] = values.index_select(dim, index).contiguous()
             new = wholes[id(whole)]
             if tensor is not whole:
                 offset = tensor.storage_offset() - whole.storage_offset()
@@ -111,7 +110,7 @@ class Rows:
 
 
 def outside_values(calls: list[RecordedCall]) -> dict[int, Tensor]:
-    """The arguments that no recorded call made, by their keys."""
+    """Return the arguments that no recorded call made, by their keys."""
     found = {}
     for argument in (each for call in calls for each in arguments_of(call)):
         tensor = argument.get() if isinstance(argument, WeakInput) else argument
@@ -123,7 +122,7 @@ def outside_values(calls: list[RecordedCall]) -> dict[int, Tensor]:
 def loaded_rows(
     calls: list[RecordedCall], batches: Sequence[Loaded], dim: int, recording: Recording
 ) -> list[Rows] | None:
-    """Of each batch that the calls read. None if the rows of the models' arguments must do."""
+    """Return the rows of each batch that the calls read, or None if `argument_rows` must do."""
     found: dict[int, list[Source]] = {}
     values = outside_values(calls)
     for key, tensor in values.items():
@@ -206,7 +205,7 @@ def with_masks(
 
 
 def data_arguments(calls: list[RecordedCall]) -> tuple[list[Argument], list[Argument]]:
-    """What the models are given, and what else meets their results. No model has made either."""
+    """Return the data that the models are given, and the other data that meets their results."""
     readers = from_models(calls)
     given: list[Argument] = []
     others: list[Argument] = []
@@ -219,7 +218,7 @@ def data_arguments(calls: list[RecordedCall]) -> tuple[list[Argument], list[Argu
 def argument_rows(
     calls: list[RecordedCall], values: Mapping[int, Tensor], outputs: list[Tensor], dim: int
 ) -> Rows | None:
-    """Rows of the model's arguments and of the targets, for a batch that no DataLoader gave."""
+    """Return the rows of the model's arguments and the targets, with no help from a DataLoader."""
     given, others = (
         [
             Source(id(each), tensor, tensor, 0)
@@ -247,7 +246,7 @@ def argument_rows(
 
 
 def as_loaded(prepared: Rows, loaded: Rows, recording: Recording) -> Rows | None:
-    """The model's rows as the batch's, if the loop has left at least half of them as they were."""
+    """Return the model's rows as the batch's, if the loop has left half of them as they were."""
     given = prepared.sources[0]
     for source in loaded.sources:
         if (source.whole.shape, source.dim) == (given.whole.shape, given.dim):

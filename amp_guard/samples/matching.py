@@ -41,7 +41,7 @@ def is_plain(tensor: Tensor) -> bool:
 
 
 def contents(batch: Any) -> Any:
-    """A batch of a class of the user's own, as the dictionary of its attributes."""
+    """Return the batch, or the dictionary of its attributes if it is of the user's own class."""
     return vars(batch) if is_object(batch) and not tensors_in(batch) else batch
 
 
@@ -60,7 +60,7 @@ def may_be_rearranged(loaded: Tensor, recording: Recording) -> bool:
 
 
 def leading_to(recording: Recording, ends: Iterable[RecordedCall]) -> list[RecordedCall]:
-    """These calls, and those that made or changed their arguments, in the order they ran in."""
+    """Return these calls, and those that made or changed their arguments, in running order."""
     changers = {call: changed for call in recording.calls if (changed := _also_changed(call))}
     found, more = set[RecordedCall](), set(ends)
     while more:
@@ -71,7 +71,7 @@ def leading_to(recording: Recording, ends: Iterable[RecordedCall]) -> list[Recor
 
 
 def _also_changed(call: RecordedCall) -> set[object]:
-    """The calls and storages that it changes, where the recorder has noted no write."""
+    """Return the calls and storages that it changes, where the recorder has noted no write."""
     args, kwargs = call.arguments
     if call.name in _MARKS:
         targets = args[:1]
@@ -88,7 +88,7 @@ def _also_changed(call: RecordedCall) -> set[object]:
 
 
 def changed_by_libraries(calls: list[RecordedCall]) -> set[object]:
-    """The calls and storages that a library's op wrote, with no copy of what they held before."""
+    """Return the calls and storages that a library's op wrote, of which there is no copy."""
     return set().union(*(_also_changed(call) for call in calls if call.name not in _MARKS))
 
 
@@ -96,27 +96,17 @@ def _overload(function: object) -> object:
     return getattr(function, "default", function)
 
 
-def collectives_before(recording: Recording, end: RecordedCall) -> list[RecordedCall]:
-    """Those that may have brought in the rows of another rank."""
-    calls = itertools.takewhile(lambda call: call is not end, recording.calls)
-    return [
-        call
-        for call in calls
-        if _BRINGS_ROWS.search(call.name) and "c10d" in _module_of(call.function)
-    ]
-
-
-def _module_of(function: object) -> str:
-    return getattr(function, "__module__", None) or ""
-
-
-def received_into(call: RecordedCall) -> set[compat.StorageKey | None]:
-    """The outside storages that this collective has filled."""
-    args, kwargs = call.arguments
-    is_sender = call.name == "broadcast" and kwargs.get("src") == dist.get_rank()
-    if is_sender or call.name == "gather":
-        return set()
-    return set(map(compat.storage_key, tensors_in(args[:1])))
+def filled_by_other_ranks(recording: Recording, end: RecordedCall) -> set[object] | None:
+    """Return the outside storages that collectives filled before `end`, or None if none ran."""
+    filled: set[object] | None = None
+    for call in itertools.takewhile(lambda call: call is not end, recording.calls):
+        module = getattr(call.function, "__module__", None) or ""
+        if _BRINGS_ROWS.search(call.name) and "c10d" in module:
+            args, kwargs = call.arguments
+            is_sender = call.name == "broadcast" and kwargs.get("src") == dist.get_rank()
+            targets = [] if is_sender or call.name == "gather" else tensors_in(args[:1])
+            filled = set(map(compat.storage_key, targets)).union(filled or ())
+    return filled
 
 
 def outside_tensors(calls: Iterable[RecordedCall]) -> list[Tensor]:

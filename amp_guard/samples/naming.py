@@ -56,7 +56,7 @@ def find_samples(symptom: Symptom | None, runner: StepRunner, loaded: Batches) -
 def name_rows(found: list[Found], batches: list[MicroBatch], recording: Recording) -> FoundSamples:
     """Give rows their dataset indices and fields. The epoch and the batch are the first row's."""
     samples, notes = [], []
-    for number, group in itertools.groupby(found, lambda each: each.batch):
+    for number, group in itertools.groupby(found, lambda each: each.rows.batch):
         if number is None:
             samples += [Sample(each.row, each.micro_batch) for each in group]
         else:
@@ -68,16 +68,11 @@ def name_rows(found: list[Found], batches: list[MicroBatch], recording: Recordin
     for number, batch in enumerate(batches):
         # Other keys than numbers are the user's data, which a shared page must not show.
         are_numbers = batch.indices and all(type(index) is int for index in batch.indices)
-        if (
-            batch.indices
-            and are_numbers
-            and unknown
-            and (number in unknown or found[0].batch is None)
-        ):
-            indices = listed(list(map(repr, batch.indices)), _MOST_INDICES)
+        if are_numbers and unknown and (number in unknown or found[0].rows.batch is None):
+            indices = listed(list(map(repr, batch.indices or ())), _MOST_INDICES)
             name = "the batch" if batch.batch_index is None else f"batch {batch.batch_index}"
             notes.append(f"the row's dataset index is not known; {name} has indices {indices}")
-    if not samples or found[0].batch is None:
+    if not samples or found[0].rows.batch is None:
         return FoundSamples(samples[:_MOST_SAMPLES], notes=notes)
     first = batches[samples[0].micro_batch]
     return FoundSamples(samples[:_MOST_SAMPLES], first.epoch, first.batch_index, notes)
@@ -94,14 +89,15 @@ def _samples_in(
     batch: MicroBatch, number: int, found: list[Found], recording: Recording
 ) -> list[Sample]:
     data = map_tensors(partial(as_given, recording), contents(batch.data))
-    size, indices, recipe = found[0].size, batch.indices or [], batch.recipe
+    size, indices, recipe = found[0].rows.size, batch.indices or [], batch.recipe
     positions: Sequence[int | None] | None = [None] * size
     is_intact = not any(may_be_rearranged(tensor, recording) for tensor in tensors_in(batch.data))
     if recipe is not None and recipe.keeps_order and is_intact:
         positions = range(size) if len(indices) == size else positions
     elif recipe is not None and indices:
         # Mixing spreads a bad sample over several rows, and may happen too seldom to be seen.
-        positions = find_positions(data, recipe, indices, size, found[0].dim, exact=len(found) > 1)
+        dim, exact = found[0].rows.dim, len(found) > 1
+        positions = find_positions(data, recipe, indices, size, dim, exact=exact)
     samples: dict[object, Sample] = {}
     for row in (each.row for each in found):
         position = positions[row] if positions else None
@@ -128,13 +124,10 @@ def _fields(data: Any, row: int, size: int) -> dict[str, Any]:
 
 
 def _columns(data: Any, name: str = "") -> Iterator[tuple[str, Any]]:
-    """The batch's sequences that may have a string or scalar for each row, each with a name."""
+    """Yield the batch's sequences that may have a string or scalar for each row, with names."""
     if isinstance(data, Tensor | np.ndarray):
-        if (
-            (isinstance(data, np.ndarray) or is_plain(data))
-            and set(data.shape[1:]) <= {1}
-            and data.ndim
-        ):
+        is_readable = isinstance(data, np.ndarray) or is_plain(data)
+        if is_readable and data.ndim and set(data.shape[1:]) <= {1}:
             yield name or "batch", data
         return
     items: Any = getattr(data, "__dict__", {}) if dataclasses.is_dataclass(data) else {}

@@ -12,16 +12,10 @@ from amp_guard.hooks import compat
 from amp_guard.hooks.model_tree import walk
 from amp_guard.replay.inputs import as_given
 from amp_guard.replay.recording import RecordedCall, Slot, from_models
-from amp_guard.samples import layout as rows_layout
+from amp_guard.samples import layout as layouts
+from amp_guard.samples import matching
 from amp_guard.samples.layout import Loaded, Rows
-from amp_guard.samples.matching import (
-    changed_by_libraries,
-    collectives_before,
-    is_plain,
-    leading_to,
-    match,
-    received_into,
-)
+from amp_guard.samples.matching import is_plain, leading_to, match
 from amp_guard.samples.search import Row, RowSearch
 from amp_guard.samples.trial import Trial, arguments_of
 
@@ -35,11 +29,8 @@ _OVER_BUDGET = (
 class Found(NamedTuple):
     micro_batch: int
     """Counts the step's backward passes."""
-    batch: int | None
-    """Which loaded batch the row is in. None for a row of the model's arguments."""
+    rows: Rows
     row: int
-    size: int
-    dim: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,7 +61,7 @@ class RowFinder:
 
     def __init__(self, symptom: Symptom, runner: StepRunner, batches: Sequence[Loaded]) -> None:
         self._symptom, self._runner, self._batches = symptom, runner, batches
-        self._wanted, self._is_input = symptom.wanted, symptom.is_input
+        self._recording, self._is_input = runner.recording, symptom.is_input
         self._time_is_first = any(
             vars(part).get("batch_first") is False
             for model in runner.models
@@ -94,7 +85,6 @@ class RowFinder:
     def find_in(self, parts: Sequence[Trial | None]) -> list[Found]:
         """Return the rows that make the trials fail. None is a micro-batch that is sound."""
         found: list[Found] = []
-        single: list[Found] = []
         for number, trial in enumerate(parts):
             if trial is None:
                 continue
@@ -104,25 +94,24 @@ class RowFinder:
                 rows, self.given_up = self._by_values(trial.calls), str(error)
                 if isinstance(error, OverBudget) and not rows:
                     self.notes.append(_OVER_BUDGET)
-            for each, row in rows:
-                (found if each.size > 1 else single).append(
-                    Found(number, each.batch, row, each.size, each.dim)
-                )
+            found += [Found(number, *row) for row in rows]
         # A batch of one stands out only if it arrived bad, or if another micro-batch was finite.
-        return found + (single if self._is_input or len(self.failed) < len(parts) else [])
+        if self._is_input or len(self.failed) < len(parts):
+            return sorted(found, key=lambda each: each.rows.size == 1)
+        return [each for each in found if each.rows.size > 1]
 
     def _micro_batches(self) -> list[list[RecordedCall]]:
-        recording = self._runner.recording
+        recording = self._recording
         ends = [[call] for call in recording.calls if call.is_backward]
         if self._symptom.is_output:
-            ends = [[each.call for each in self._wanted if isinstance(each, Slot)]]
+            ends = [[each.call for each in self._symptom.wanted if isinstance(each, Slot)]]
         elif not ends or self._symptom.is_unfinished:
             last = recording.calls.index(recording.models[-1]) if recording.models else 0
             ends.append(recording.calls[last:])
         return [leading_to(recording, each) for each in ends]
 
     def _trial_of(self, calls: list[RecordedCall]) -> Trial | None:
-        wanted = [w for w in self._wanted if not isinstance(w, Slot) or w.call in calls]
+        wanted = [w for w in self._symptom.wanted if not isinstance(w, Slot) or w.call in calls]
         if not calls or not (wanted or self._symptom.is_unfinished):
             return None
         return Trial(self._runner, calls, wanted, self._symptom.needs_backward)
@@ -131,9 +120,7 @@ class RowFinder:
         self.failed.append(calls := trial.calls)
         if not self._symptom.may_replay:
             raise ReplayError("the step cannot be replayed")
-        data = [
-            a for each in rows_layout.data_arguments(calls) for a in each if isinstance(a, Slot)
-        ]
+        data = [a for each in layouts.data_arguments(calls) for a in each if isinstance(a, Slot)]
         outputs = [Slot(call, 0) for call in calls if call.is_model]
         fails, values = trial.reproduce([*data, *outputs])
         if not fails:
@@ -177,7 +164,7 @@ class RowFinder:
     ) -> bool:
         if rows.may_be_table:
             # A bad weight of one class spoils a column, and so every row.
-            spoilt = (_bad_rows(_by_row(tensor, rows.size, 0)) for tensor in self._outputs)
+            spoilt = (_bad_rows(tensor, rows.size, 0) for tensor in self._outputs)
             if any(len(bad) == rows.size for bad in spoilt) and not rows.dim:
                 return False
             # The loss shows whether a target goes with the rows.
@@ -189,18 +176,18 @@ class RowFinder:
     def _layouts(
         self, calls: list[RecordedCall], values: dict[int, Tensor], outputs: list[Slot], dim: int
     ) -> Iterator[list[Rows]]:
-        """`values` are of the arguments that recorded calls made, and of `outputs`."""
-        layout = rows_layout.loaded_rows(calls, self._batches, dim, self._runner.recording)
+        """Yield the ways to read the rows. `values` has `outputs`, and the calls' arguments."""
+        recording = self._recording
+        layout = layouts.loaded_rows(calls, self._batches, dim, recording)
         results = [values[id(slot)] for slot in outputs if id(slot) in values] or self._outputs
-        values = values | rows_layout.outside_values(calls)
-        prepared = rows_layout.argument_rows(calls, values, results, dim)
-        sources = (source for rows in layout or () for source in rows.sources)
-        storages = {compat.storage_key(each.tensor) for each in sources}
-        if storages & changed_by_libraries(calls):
+        values = values | layouts.outside_values(calls)
+        prepared = layouts.argument_rows(calls, values, results, dim)
+        storages = {compat.storage_key(s.tensor) for rows in layout or () for s in rows.sources}
+        if storages & matching.changed_by_libraries(calls):
             return
-        if collectives := collectives_before(self._runner.recording, calls[-1]):
-            # Only a loaded batch that none of them has filled is known to hold this rank's rows.
-            if layout and not any(storages & received_into(call) for call in collectives):
+        if (filled := matching.filled_by_other_ranks(recording, calls[-1])) is not None:
+            # Only a loaded batch that no collective has filled is known to hold this rank's rows.
+            if layout and not storages & filled:
                 yield layout
         elif layout is None:
             sizes = {batch.size for batch in self._batches} - {None}
@@ -208,20 +195,14 @@ class RowFinder:
                 yield [prepared]
         else:
             yield from filter(None, [layout, self._with_other_count(layout, calls, dim)])
-            if not layout or (number := layout[0].batch) is None:
+            if not layout or layout[0].batch is None:
                 return
-            batch = self._batches[number]
-            if len(layout) == 1 and (
-                rows := rows_layout.with_masks(layout[0], calls, batch, self._runner.recording)
-            ):
+            first, batch = layout[0], self._batches[layout[0].batch]
+            if len(layout) == 1 and (rows := layouts.with_masks(first, calls, batch, recording)):
                 yield [rows]
             # A loop that writes to one row spoils whichever sample is put there.
             writes = any(call.writes for call in set(calls).difference(from_models(calls)))
-            if (
-                writes
-                and prepared
-                and (rows := rows_layout.as_loaded(prepared, layout[0], self._runner.recording))
-            ):
+            if writes and prepared and (rows := layouts.as_loaded(prepared, first, recording)):
                 yield [rows]
 
     def _with_other_count(
@@ -230,13 +211,13 @@ class RowFinder:
         """A collate function that drops or joins samples makes more or fewer rows than indices."""
         unsized = [batch._replace(size=None) for batch in self._batches]
         known = {source.key for rows in layout for source in rows.sources}
-        found = rows_layout.loaded_rows(calls, unsized, dim, self._runner.recording) or []
+        found = layouts.loaded_rows(calls, unsized, dim, self._recording) or []
         return [rows for rows in found if rows.sources and rows.sources[0].key not in known]
 
     def _suspects(self, rows: Rows) -> list[Row]:
-        """Where the blamed op's bad values lie, if its tensors have the batch's rows."""
+        """Return where the blamed op's bad values lie, if its tensors have the batch's rows."""
         for tensor in self._inputs if self._is_input else self._outputs:
-            bad = _bad_rows(_by_row(tensor, rows.size, rows.dim))
+            bad = _bad_rows(tensor, rows.size, rows.dim)
             if 0 < len(bad) < rows.size:
                 return [(rows, row) for row in bad]
         return []
@@ -259,10 +240,10 @@ class RowFinder:
     def _by_values(
         self, calls: list[RecordedCall], values: dict[int, Tensor] | None = None
     ) -> list[Row]:
-        """The rows in which the blamed input arrived with bad values."""
+        """Return the rows in which the blamed input arrived with bad values."""
         if not self._is_input:
             return []
-        values = values or {id(slot): t for t, slot in self._runner.recording.alive()}
+        values = values or {id(slot): t for t, slot in self._recording.alive()}
         for rows in next(self._layouts(calls, values, [], 0), []):
             for key, _, whole, dim in rows.sources:
                 doubtful = dim or self._time_is_first or key in rows.may_be_table
@@ -271,24 +252,21 @@ class RowFinder:
                 is_blamed = compat.storage_key(whole) in self._symptom.arrived or any(
                     match(tensor, [whole]) for tensor in self._inputs
                 )
-                if is_blamed and (
-                    bad := _bad_rows(
-                        _by_row(as_given(self._runner.recording, whole), rows.size, dim)
-                    )
-                ):
+                given = as_given(self._recording, whole)
+                if is_blamed and (bad := _bad_rows(given, rows.size, dim)):
                     return [(rows, row) for row in bad] if len(bad) < max(rows.size, 2) else []
         return []
 
 
 def _by_row(tensor: Tensor, size: int, dim: int) -> Tensor | None:
-    """As a matrix with `size` rows. A longer first dimension may be batch times time."""
+    """Return a matrix with `size` rows. A longer first dimension may be batch times time."""
     if dim < tensor.dim() and tensor.shape[dim] == size:
         return tensor.detach().movedim(dim, 0).reshape(size, -1)
     return tensor.detach().reshape(size, -1) if len(tensor) % size == 0 else None
 
 
-def _bad_rows(by_row: Tensor | None) -> list[int]:
-    if by_row is None:
+def _bad_rows(tensor: Tensor, size: int, dim: int) -> list[int]:
+    if (by_row := _by_row(tensor, size, dim)) is None:
         return []
     values = by_row.float() if by_row.element_size() == 1 else by_row
     return (~values.isfinite()).any(1).nonzero().flatten().tolist()
