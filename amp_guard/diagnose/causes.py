@@ -23,7 +23,7 @@ _DIVISORS = {"div": 1, "true_divide": 1, "floor_divide": 1, "remainder": 1, "fmo
 _DIVISORS |= {"addcdiv": 2, "reciprocal": 0, "rsqrt": 0, "pow": 0}
 _LOGS = {"log": 0, "log2": 0, "log10": 0, "xlogy": 1}
 _OTHER_POLES = {"log1p", "atanh", "logit", "erfinv", "lgamma", "digamma", "linalg_slogdet"}
-"""For an op that cannot be redone wider, as in float64. Redoing finds the poles of any other."""
+"""For an op whose inputs were not kept, or are complex. Redoing finds the poles of any other."""
 _DOMAINS = dict.fromkeys(("acos", "asin", "atanh", "erfinv"), (-1.0, 1.0))
 _DOMAINS |= {"log1p": (-1.0, math.inf), "acosh": (1.0, math.inf)}
 _SPREADS = ("var", "std", "var_mean", "std_mean")
@@ -290,8 +290,8 @@ def _pole_of_derivative(case: _Case, zeros: str) -> Explanation:
 def _pole(case: _Case) -> Explanation | None:
     position = {**_DIVISORS, **_LOGS}.get(case.op)
     argument = case.input(position)
-    origin = case.event.origin
-    if case.op == "div" and len(case.event.inputs) == 1 and case.redone is not None:
+    origin, call = case.event.origin, case.event.call
+    if case.op == "div" and call is not None and call.args[1] in (0, [0]):
         name = Cause.DIVIDE_BY_ZERO if case.stats.num_inf else Cause.INVALID
         fix = "leave this out where that number is 0; if it is a count, divide by max(count, 1)"
         return Explanation(name, ["the divisor is the number 0"], [fix])
@@ -354,7 +354,9 @@ def _by_result(case: _Case) -> Explanation:
     is_infinite = redone is not None and math.isinf(redone.peak)
     # A pole at an end of the domain has results on one side only.
     nearby = (redo(case.event, case.output, partial(_nudge, by=by)) for by in (1e-3, -1e-3))
-    is_pole = is_infinite and any(each and math.isfinite(each.peak) for each in nearby)
+    # In float64 a tiny divisor overflows, and `_pole` has found none that is zero.
+    may_be_pole = is_infinite or (case.dtype == torch.float64 and case.op not in _DIVISORS)
+    is_pole = may_be_pole and any(each and math.isfinite(each.peak) for each in nearby)
     if (is_pole or case.op in _OTHER_POLES) and case.stats.num_inf:
         return Explanation(
             Cause.DIVIDE_BY_ZERO,

@@ -24,9 +24,9 @@ class Redone(NamedTuple):
 def redo(
     event: OpEvent, output: Operand, change: Callable[[torch.Tensor], object] | None = None
 ) -> Redone | None:
-    """The narrowest wider result that is finite, else the widest; None if the op cannot be run.
+    """Return the narrowest wider result that is finite, else the widest. None if none can be run.
 
-    `change` edits the copy of each floating-point input.
+    `change` edits the copy of each floating-point input. With it, float64 is redone as it is.
     """
     tensors = {o.name: o.tensor for o in (*event.outputs, *event.inputs) if o.tensor is not None}
     if event.call is None or output.dtype is None or output.device is None:
@@ -36,7 +36,8 @@ def redo(
     )
     found = None
     for dtype in (torch.float32, torch.float64):
-        if dtype.itemsize <= output.dtype.itemsize or dtype.itemsize < widest_input:
+        is_wider = dtype.itemsize > output.dtype.itemsize and dtype.itemsize >= widest_input
+        if not (is_wider or (change and dtype == output.dtype == torch.float64)):
             continue
         try:
             with measure.hidden(), isolated(logs_writes=False), tf32.disabled():

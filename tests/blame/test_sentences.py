@@ -93,3 +93,42 @@ def test_skipping_is_not_offered_where_the_loop_carries_the_bad_output_on():
             (hidden := model(x, hidden.detach())).sum().backward()
             optimizer.step()
     assert "skip_bad_steps" not in " ".join(info.value.incident.state)
+
+
+def _failure_of(function, dtype):
+    model = nn.Linear(2, 1, dtype=dtype)
+    with caught() as info:
+        function(model(torch.ones(3, 2, dtype=dtype)) * 0).sum().backward()
+    return info.value.incident
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(
+    ("function", "said"),
+    [
+        (lambda zeros: (zeros + 1) / 0, "the divisor is the number 0"),
+        (lambda zeros: torch._foreach_div([zeros + 1], [0])[0], "the divisor is the number 0"),
+        (torch.special.ndtri, "an input lies on a pole of special_ndtri"),
+    ],
+)
+def test_a_pole_is_no_overflow_in_any_dtype(function, said, dtype):
+    incident = _failure_of(function, dtype)
+    assert (incident.cause, incident.explanation[0]) == ("divide_by_zero", said)
+
+
+def test_a_number_divided_by_a_tensor_is_not_taken_for_the_divisor():
+    incident = _failure_of(lambda zeros: torch.div(2, zeros), torch.float32)
+    assert incident.cause == "divide_by_zero"
+    assert "the divisor is the number 0" not in incident.explanation
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda zeros: (zeros + 1000).exp(),
+        lambda zeros: (zeros + 1e300) / 1e-10,
+        lambda zeros: (zeros + 1e300) / (zeros + 1e-10),
+    ],
+)
+def test_an_overflow_of_float64_is_no_pole(function):
+    assert _failure_of(function, torch.float64).cause == "overflow"
