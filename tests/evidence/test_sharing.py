@@ -98,10 +98,11 @@ def test_no_credential_is_in_the_warning_about_a_log_that_cannot_be_written():
     assert SECRET not in str(caught[0].message)
 
 
-def test_no_credential_is_in_any_notice():
+def test_no_credential_is_in_any_notice(own_failures):
     with pytest.warns(amp_guard.GuardWarning, match="a check failed: OSError") as caught:
         own_failure("a check failed", OSError(f"cannot reach s3://me:{SECRET}@store/runs"))
     assert SECRET not in str(caught[0].message)
+    own_failures.clear()
 
 
 def test_the_page_has_nothing_of_the_command_line_options_or_rows_unless_asked(monkeypatch):
