@@ -13,7 +13,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from amp_guard._features import LISTENERS, REPAIRER, is_readable, load_state, save_state
-from amp_guard._saves_on_exception import check_saves_on_exception
+from amp_guard._saves_on_exception import check_saves_on_exception, stop_checking_saves
 from amp_guard.core.blocks import Block, GuardData
 from amp_guard.core.monitor import Monitor
 from amp_guard.core.registry import run_of
@@ -137,6 +137,8 @@ class Guard(GuardData):
             finally:
                 if not monitor.blocks:
                     _current.monitor = None
+            if error is None and not monitor.blocks:
+                stop_checking_saves()
 
     @property
     def active(self) -> Monitor | None:

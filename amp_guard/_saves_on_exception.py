@@ -2,6 +2,7 @@
 
 from functools import partial
 from typing import Any
+from weakref import WeakSet
 
 from amp_guard import measure
 from amp_guard.core.registry import run_of
@@ -11,25 +12,38 @@ from amp_guard.hooks.optimizers import inner_optimizer, parameters_of, state_of
 from amp_guard.vocabulary.notices import logger, own_failure
 from amp_guard_kernels.rows import NAN, POS_INF
 
+_checked: WeakSet[Any] = WeakSet()
+"""The checkpoint callbacks whose `on_exception` is ours."""
+
 
 def check_saves_on_exception(trainer: Any) -> None:
-    """From now on, the trainer's checkpoint callbacks save on an error only if the model is sound.
+    """Have the trainer's checkpoint callbacks save on the next error only if the model is sound.
 
-    The check holds nothing but its callback, so that can still be copied and pickled.
+    Lightning calls them after the guard has closed on that error, so each check removes itself.
     """
     for saver in getattr(trainer, "checkpoint_callbacks", ()):
-        if is_a(saver, "OnExceptionCheckpoint") or getattr(saver, "save_on_exception", False):
+        saves = is_a(saver, "OnExceptionCheckpoint") or getattr(saver, "save_on_exception", False)
+        if saves and "on_exception" not in vars(saver):
             saver.on_exception = partial(_save_if_sound, saver)
+            _checked.add(saver)
+
+
+def stop_checking_saves() -> None:
+    """Call as a guard ends with no error."""
+    while _checked:
+        del _checked.pop().on_exception
 
 
 def _save_if_sound(saver: Any, trainer: Any, module: Any, error: BaseException) -> None:
+    _checked.discard(saver)
+    del saver.on_exception
     try:
         if _is_damaged(module, list(map(inner_optimizer, trainer.optimizers))):
             said = "amp_guard: %s saves nothing on this error, because the model is damaged"
             return logger.warning(said, type(saver).__name__)
     except Exception as failure:
         own_failure("the weights were not checked before they were saved", failure)
-    type(saver).on_exception(saver, trainer, module, error)
+    saver.on_exception(trainer, module, error)
 
 
 def _is_damaged(module: Any, optimizers: list[Any]) -> bool:

@@ -1,7 +1,6 @@
 """What Lightning saves as an error ends `fit`: good weights, and never damaged ones."""
 
 import contextlib
-import copy
 from pathlib import Path
 
 import lightning.pytorch as pl
@@ -74,7 +73,7 @@ def fit_until(error, module, data, *, by_callback=True, save_last=True, every=2,
     block = contextlib.nullcontext() if by_callback else amp_guard.check(**options)
     with pytest.raises(error), block:
         run.fit(module, loader(data))
-    assert copy.deepcopy(saver).state_dict() == saver.state_dict()
+    assert not any("on_exception" in vars(each) for each in run.checkpoint_callbacks)
     assert noted.files.keys() >= {"best.ckpt", "last.ckpt"}
     return noted.files
 
@@ -115,3 +114,11 @@ def test_good_weights_are_saved_on_a_bad_batch(by_callback):
         assert saved["global_step"] == 3
         del saved["state_dict"]["transitions"]
         assert all(value.isfinite().all() for value in saved["state_dict"].values())
+
+
+def test_a_run_that_outlives_its_incident_leaves_the_callback_as_it_was():
+    saver = ModelCheckpoint("saved", save_on_exception=True)
+    with amp_guard.check(skip_bad_steps=1, max_dumps=0) as guard:
+        trainer(saver, enable_checkpointing=True).fit(Lit(), loader(batches(bad={3: FORWARD})))
+    assert len(guard.incidents) == 1
+    assert "on_exception" not in vars(saver)
