@@ -18,7 +18,7 @@ from amp_guard.hooks import compat
 from amp_guard.hooks.call_sites import Site
 from amp_guard.hooks.optimizers import parameters_of
 from amp_guard.hooks.tensor_parts import holds_floats
-from amp_guard.replay.recording import RecordedCall
+from amp_guard.replay.calls import RecordedCall
 from amp_guard.vocabulary.names import dtype_name
 from amp_guard.vocabulary.numbers import counted
 

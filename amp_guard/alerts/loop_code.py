@@ -7,7 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from amp_guard.replay.recording import GradientOf, RecordedCall, Recording, Slot
+from amp_guard.replay.calls import GradientOf, RecordedCall, Slot
+from amp_guard.replay.recording import Recording
 from amp_guard.trace.nested import tensors_in
 
 _DEEPEST = 8

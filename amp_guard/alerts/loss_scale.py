@@ -15,7 +15,7 @@ from amp_guard.diagnose.diagnosis import Diagnosis, StepPhase
 from amp_guard.hooks import call_sites, compat
 from amp_guard.hooks.call_sites import Site
 from amp_guard.hooks.live_objects import live
-from amp_guard.replay.recording import GradientOf, RecordedCall, Slot
+from amp_guard.replay.calls import GradientOf, RecordedCall, Slot
 from amp_guard.trace.nested import tensors_in
 from amp_guard.vocabulary.numbers import figure
 

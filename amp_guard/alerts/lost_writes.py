@@ -13,7 +13,7 @@ from amp_guard.alerts.sampling import NARROW, Sample
 from amp_guard.core.view import StepView
 from amp_guard.diagnose.diagnosis import Diagnosis, StepPhase
 from amp_guard.hooks import call_sites, compat
-from amp_guard.replay.recording import Slot, ancestors
+from amp_guard.replay.calls import Slot, ancestors
 from amp_guard.trace.nested import map_tensors, tensors_in
 from amp_guard.vocabulary.names import dtype_name
 from amp_guard_kernels.transfer import widest_float

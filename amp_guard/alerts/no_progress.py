@@ -14,7 +14,7 @@ from amp_guard.diagnose.failure import BadTensor, Failure
 from amp_guard.experiments import ReplayedValue, Variant
 from amp_guard.hooks import compat
 from amp_guard.hooks.call_sites import Site
-from amp_guard.replay.recording import GradientOf
+from amp_guard.replay.calls import GradientOf
 from amp_guard.trace.events import Origin
 from amp_guard.trace.nested import map_tensors
 from amp_guard.trace.origins import Origins

@@ -16,7 +16,7 @@ from amp_guard.core.listener import NEVER, Listener
 from amp_guard.core.view import StepView, UpdateView
 from amp_guard.experiments import ReplayError, Variant
 from amp_guard.hooks.model_tree import unwrap
-from amp_guard.replay.recording import RecordedCall
+from amp_guard.replay.calls import RecordedCall
 from amp_guard.vocabulary.notices import logger, warn_once
 from amp_guard.vocabulary.numbers import counted, figure
 from amp_guard.vocabulary.options import GuardConfig

@@ -12,7 +12,8 @@ from amp_guard.core.view import StepView
 from amp_guard.experiments import Variant
 from amp_guard.hooks.model_tree import walk
 from amp_guard.measure import hidden
-from amp_guard.replay.recording import GradientOf, RecordedCall, Recording
+from amp_guard.replay.calls import GradientOf, RecordedCall
+from amp_guard.replay.recording import Recording
 from amp_guard.state import is_copyable, overwrite
 
 _MOST_BYTES = 2**28

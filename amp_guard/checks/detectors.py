@@ -16,7 +16,8 @@ from amp_guard.hooks import compat
 from amp_guard.hooks.call_sites import NOWHERE, Site
 from amp_guard.measure import Scan
 from amp_guard.measure.plan import scan_plan
-from amp_guard.replay.recording import Recording, Reference, Slot
+from amp_guard.replay.calls import Reference, Slot
+from amp_guard.replay.recording import Recording
 from amp_guard.trace.tracer import Tracer
 
 KnownBad = dict[Hashable, int]

@@ -20,7 +20,7 @@ from amp_guard.hooks.optimizers import live_optimizers, parameters_of
 from amp_guard.measure import Scan
 from amp_guard.measure.gradients import Gradients, GradScan
 from amp_guard.measure.launch import NORMS
-from amp_guard.replay.recording import GradientOf
+from amp_guard.replay.calls import GradientOf
 from amp_guard_kernels.rows import Rows
 
 _LEAST_SCALE = 2.0**-126

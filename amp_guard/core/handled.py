@@ -10,7 +10,7 @@ from amp_guard.core.context import Context
 from amp_guard.core.step import Step
 from amp_guard.diagnose.diagnosis import FailureKind
 from amp_guard.diagnose.failure import BadTensor, Failure
-from amp_guard.replay.recording import RecordedCall, Slot, Use, ancestors
+from amp_guard.replay.calls import RecordedCall, Slot, Use, ancestors
 
 RESULTS = (FailureKind.OUTPUT, FailureKind.LEFTOVER)
 _TRAINING = (FailureKind.LOSS, FailureKind.GRADIENT)

@@ -31,7 +31,7 @@ from amp_guard.hooks import call_sites, compat, patches
 from amp_guard.hooks.call_sites import NOWHERE
 from amp_guard.hooks.optimizers import parameters_of
 from amp_guard.measure.ranks import Ranks
-from amp_guard.replay.recording import Slot
+from amp_guard.replay.calls import Slot
 from amp_guard.trace.events import OpEvent, Taint
 
 _MOST_OUTPUTS = 6

@@ -7,7 +7,7 @@ from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
 from amp_guard.core.view import StepView, UpdateView
-from amp_guard.replay.recording import RecordedCall
+from amp_guard.replay.calls import RecordedCall
 from amp_guard.vocabulary.options import GuardConfig
 
 NEVER = 2**63

@@ -12,7 +12,7 @@ from amp_guard.core.context import Context
 from amp_guard.core.judge import Judge
 from amp_guard.core.registry import Record
 from amp_guard.hooks import compat, model_tree, parallel
-from amp_guard.replay.recording import RecordedCall
+from amp_guard.replay.calls import RecordedCall
 from amp_guard.trace.nested import tensors_in
 
 

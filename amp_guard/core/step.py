@@ -26,7 +26,8 @@ from amp_guard.hooks.call_sites import NOWHERE, Site
 from amp_guard.measure.gradients import Gradients, GradScan
 from amp_guard.measure.plan import scan_plan
 from amp_guard.measure.probes import Probes
-from amp_guard.replay.recording import MEMORY_CAP, Recording, Reference, Slot
+from amp_guard.replay.calls import Reference, Slot
+from amp_guard.replay.recording import MEMORY_CAP, Recording
 from amp_guard.replay.variant import ReplayInput
 from amp_guard.state.buffers import OldAttribute, capture_tensor_attributes
 from amp_guard.trace.nested import tensors_in

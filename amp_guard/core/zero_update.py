@@ -19,7 +19,7 @@ from amp_guard.hooks import zero
 from amp_guard.hooks.call_sites import Site
 from amp_guard.measure.gradients import Gradients
 from amp_guard.measure.ranks import Ranks
-from amp_guard.replay.recording import GradientOf
+from amp_guard.replay.calls import GradientOf
 from amp_guard.vocabulary.notices import warn_once
 
 

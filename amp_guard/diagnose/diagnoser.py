@@ -33,7 +33,7 @@ from amp_guard.hooks.call_sites import Site
 from amp_guard.hooks.compat import StorageKey
 from amp_guard.hooks.model_tree import has_parameters
 from amp_guard.replay import escapes, optimizer_step
-from amp_guard.replay.recording import Slot, ancestors
+from amp_guard.replay.calls import Slot, ancestors
 from amp_guard.trace.events import BirthKind, Taint
 from amp_guard.trace.nested import tensors_in
 from amp_guard.trace.provenance import Provenance, earliest

@@ -14,7 +14,8 @@ from amp_guard.experiments import Wanted
 from amp_guard.hooks import model_tree
 from amp_guard.measure import Scan
 from amp_guard.measure.ranks import Ranks
-from amp_guard.replay.recording import RecordedCall, Recording
+from amp_guard.replay.calls import RecordedCall
+from amp_guard.replay.recording import Recording
 from amp_guard.replay.variant import ReplayInput
 from amp_guard.samples import Batches
 from amp_guard.trace.provenance import Provenance

@@ -18,7 +18,7 @@ from amp_guard.diagnose.written_weights import with_written_weight
 from amp_guard.experiments import StepRunner
 from amp_guard.hooks import call_sites, compat, parallel
 from amp_guard.measure.ranks import Ranks, own_rank
-from amp_guard.replay.recording import Slot
+from amp_guard.replay.calls import Slot
 from amp_guard.trace.nested import tensors_in
 from amp_guard.vocabulary.notices import own_failure
 from amp_guard.vocabulary.numbers import listed

@@ -11,8 +11,9 @@ from amp_guard.diagnose.diagnosis import Cause
 from amp_guard.diagnose.names import NameIndex
 from amp_guard.hooks import compat
 from amp_guard.hooks.compat import StorageKey
+from amp_guard.replay.calls import RecordedCall, ancestors
 from amp_guard.replay.history import Writer
-from amp_guard.replay.recording import RecordedCall, Recording, ancestors
+from amp_guard.replay.recording import Recording
 from amp_guard.trace.events import Birth
 from amp_guard.trace.provenance import is_numpy
 

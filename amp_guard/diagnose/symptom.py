@@ -8,7 +8,7 @@ from amp_guard.diagnose.diagnosis import Cause, Diagnosis, FailureKind, Harm, St
 from amp_guard.diagnose.failed_step import FailedStep
 from amp_guard.diagnose.failure import Failure
 from amp_guard.experiments import StepRunner, Wanted
-from amp_guard.replay.recording import Slot
+from amp_guard.replay.calls import Slot
 from amp_guard.samples import Symptom, find_samples
 from amp_guard.vocabulary.notices import own_failure
 from amp_guard.vocabulary.records import TensorInfo

@@ -7,7 +7,7 @@ from amp_guard.diagnose.causes import line_of
 from amp_guard.diagnose.diagnosis import Cause, Diagnosis, StepPhase
 from amp_guard.diagnose.failed_step import FailedStep
 from amp_guard.hooks.tensor_parts import holds_floats
-from amp_guard.replay.recording import RecordedCall, Slot
+from amp_guard.replay.calls import RecordedCall, Slot
 from amp_guard.trace.provenance import is_mask
 
 

@@ -20,7 +20,7 @@ from amp_guard.diffing.sketching import CallScans, Scans, eps_of
 from amp_guard.diffing.steps import Step
 from amp_guard.hooks import model_tree, tf32
 from amp_guard.hooks.optimizers import state_of
-from amp_guard.replay.recording import RecordedCall, Slot, ancestors
+from amp_guard.replay.calls import RecordedCall, Slot, ancestors
 from amp_guard.state import generators
 from amp_guard.trace.nested import tensors_in
 

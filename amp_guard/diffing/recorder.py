@@ -18,7 +18,7 @@ from amp_guard.evidence.location import Location, reason_for
 from amp_guard.experiments import ReplayError
 from amp_guard.measure import Scan
 from amp_guard.measure.ranks import has_peers, own_rank
-from amp_guard.replay.recording import RecordedCall
+from amp_guard.replay.calls import RecordedCall
 from amp_guard.vocabulary.notices import warn_once
 from amp_guard.vocabulary.options import GuardConfig
 

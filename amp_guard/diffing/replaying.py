@@ -15,7 +15,7 @@ from amp_guard.diffing.sketching import CallScans, Scans, eps_of
 from amp_guard.diffing.steps import Step
 from amp_guard.experiments import Variant
 from amp_guard.hooks import compat, model_tree
-from amp_guard.replay.recording import GradientOf
+from amp_guard.replay.calls import GradientOf
 from amp_guard.trace.nested import tensors_in
 from amp_guard.trace.operands import OpInvocation
 

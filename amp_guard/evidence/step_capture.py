@@ -18,7 +18,7 @@ from amp_guard.hooks import compat, model_tree, patches, zero
 from amp_guard.hooks.live_objects import live
 from amp_guard.hooks.optimizers import inner_optimizer, live_optimizers, parameters_of
 from amp_guard.replay import inputs
-from amp_guard.replay.recording import RecordedCall
+from amp_guard.replay.calls import RecordedCall
 from amp_guard.samples.matching import leading_to
 from amp_guard.state import RandomState
 from amp_guard.trace.nested import tensors_in

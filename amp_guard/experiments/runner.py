@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from amp_guard.float32.keep import keep_float32
 from amp_guard.hooks import compat, model_tree, zero
+from amp_guard.replay.calls import Reference, Slot
 from amp_guard.replay.errors import NO_MEMORY, ReplayError, is_out_of_memory
 from amp_guard.replay.player import Player
-from amp_guard.replay.recording import Reference, Slot
 from amp_guard.replay.tracer import OpWatcher, ReplayTracer
 from amp_guard.replay.variant import Replayed, ReplayInput, Variant, Wanted
 from amp_guard.state import Irreversible, hidden_random_state, isolated, stopping_at_effects

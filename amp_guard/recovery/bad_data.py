@@ -12,7 +12,7 @@ from amp_guard.core.view import StepView
 from amp_guard.diagnose.diagnosis import Diagnosis, StepPhase
 from amp_guard.hooks import compat
 from amp_guard.hooks.model_tree import walk
-from amp_guard.replay.recording import ancestors
+from amp_guard.replay.calls import ancestors
 from amp_guard.samples import MicroBatch
 from amp_guard.state.tensors import is_copyable, overwrite
 from amp_guard.trace.nested import tensors_in

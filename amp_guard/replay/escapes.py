@@ -9,7 +9,7 @@ from collections.abc import Iterable
 import torch
 
 from amp_guard.hooks import compat
-from amp_guard.replay.recording import RecordedCall
+from amp_guard.replay.calls import RecordedCall
 
 
 def escaped(

@@ -8,15 +8,15 @@ from torch import Tensor, nn
 from amp_guard import measure
 from amp_guard.hooks import compat
 from amp_guard.hooks.call_sites import user_frame
-from amp_guard.replay.recording import (
+from amp_guard.replay.calls import (
     REFERENCES,
     GradientOf,
     RecordedCall,
-    Recording,
     Slot,
     WeakInput,
     from_models,
 )
+from amp_guard.replay.recording import Recording
 from amp_guard.state import isolated
 from amp_guard.trace.nested import map_tensors, tensors_in
 from amp_guard.vocabulary.records import Frame

@@ -15,12 +15,10 @@ from amp_guard.hooks import call_sites, compat, patches
 from amp_guard.hooks.model_tree import Table, buffer_table, is_a, parameter_table, walk
 from amp_guard.replay import escapes
 from amp_guard.replay.arguments import ObjectState
-from amp_guard.replay.errors import ReplayError, describe, is_out_of_memory
-from amp_guard.replay.recording import (
+from amp_guard.replay.calls import (
     REFERENCES,
     GradientOf,
     Modes,
-    OldValues,
     RecordedCall,
     Reference,
     Slot,
@@ -28,6 +26,8 @@ from amp_guard.replay.recording import (
     current_modes,
     from_models,
 )
+from amp_guard.replay.errors import ReplayError, describe, is_out_of_memory
+from amp_guard.replay.recording import OldValues
 from amp_guard.replay.tracer import ReplayTracer
 from amp_guard.replay.variant import BufferOf, Replayed, ReplayedValue, ReplayInput, Variant, Wanted
 from amp_guard.state import overwrite

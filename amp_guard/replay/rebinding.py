@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from amp_guard.hooks.compat import TensorRef
-from amp_guard.replay.recording import RecordedCall
+from amp_guard.replay.calls import RecordedCall
 from amp_guard.trace.nested import tensors_in
 
 

@@ -15,8 +15,9 @@ from torch.overrides import TorchFunctionMode
 
 from amp_guard.hooks import call_sites, compat, custom_functions, patch_table, patches
 from amp_guard.hooks.hiding import hide_from_dynamo, no_torch_function
+from amp_guard.replay.calls import GradientOf, RecordedCall, Reference
 from amp_guard.replay.rebinding import Rebinding
-from amp_guard.replay.recording import GradientOf, RecordedCall, Recording, Reference
+from amp_guard.replay.recording import Recording
 from amp_guard.trace.nested import tensors_in
 from amp_guard.vocabulary.errors import NumericsError
 from amp_guard.vocabulary.notices import own_failure

@@ -12,19 +12,29 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
 
-from amp_guard.hooks import compat, patches
-from amp_guard.hooks.call_sites import NOWHERE, Site
+from amp_guard.hooks import compat
+from amp_guard.hooks.call_sites import Site
 from amp_guard.hooks.compat import TensorRef
 from amp_guard.replay.arguments import ObjectState, PastTensor, is_object
-from amp_guard.replay.call_state import Attributes, CallStatePlan
-from amp_guard.replay.history import History, Writer
+from amp_guard.replay.call_state import CallStatePlan
+from amp_guard.replay.calls import (
+    REFERENCES,
+    GradientOf,
+    RecordedCall,
+    Reference,
+    Slot,
+    Use,
+    WeakInput,
+    ancestors,
+)
+from amp_guard.replay.history import History
+from amp_guard.replay.prefetching import unused_preparation
 from amp_guard.state import RandomState, is_copyable
 from amp_guard.state.generators import is_generator
 from amp_guard.trace.nested import ATOMS, map_tensors, tensors_in
@@ -39,141 +49,10 @@ _TRIM_CALLS, _TRIM_MODELS, _TRIM_BYTES = 2000, 6, 2**25
 # Leaves room for the calls that are added before the next trim.
 _INPUT_CAP = MEMORY_CAP - 2 * _TRIM_BYTES
 _LONGEST_CARRY, _MOST_SCALARS = 3, 8
-# For how many later loads the calls that prepared a batch wait for it to be used.
-_MOST_LOADS_AHEAD = 8
-_ACCELERATOR = torch.accelerator.current_accelerator()
-"""The one that torch was built for. Asking for it starts no driver."""
-_AUTOCAST_DEVICES = ("cpu",) if _ACCELERATOR is None else ("cpu", _ACCELERATOR.type)
 _ALIASES = frozenset({"data", "detach"})
+_NOT_OBJECTS = ATOMS.union(REFERENCES)
 _DROPPED = {"dropped": True}
 """All that a dropped call keeps: a `Slot` may outlive it, and must not keep the batch alive."""
-
-Use = Literal["tested", "exported", "validated"]
-"""The attributes of a `RecordedCall` that say how the loop has looked at its result."""
-
-
-class Modes(NamedTuple):
-    grad: bool
-    inference: bool
-    autocast: tuple[tuple[str, torch.dtype], ...]
-    caches_casts: bool
-    default_dtype: torch.dtype
-
-
-_new = tuple.__new__  # a NamedTuple's own constructor is a Python function
-
-
-def current_modes() -> Modes:
-    return RecordedCall(None, "", NOWHERE).modes
-
-
-class RecordedCall:
-    """The class attributes are the values of an ordinary torch call."""
-
-    arguments: tuple[Any, Any] = (), {}
-    name = ""
-    function: Any = None
-    random: RandomState | None = None
-    attributes: Attributes | None = None
-    """For a model: those of its modules."""
-    training: bool | None = None
-    """For a module: the mode it was in."""
-    is_model = False
-    """A root module or a compiled function, whose insides are not recorded."""
-    nodes = range(0)
-    """For a model: the sequence numbers of the autograd nodes that it made."""
-    is_backward = False
-    writes: tuple[Hashable, ...] = ()
-    """What it changes in place: outside storages, and the calls whose results it changes."""
-    written: tuple[Tensor, ...] = ()
-    """The outside tensors among those."""
-    writes_state = False
-    """It changes a parameter or a gradient."""
-    gradient_of: Tensor | None = None
-    """A parameter whose gradient went into its result."""
-    from_model = False
-    """A model's output went into its result."""
-    tested = False
-    """The loop has looked for non-finite values in its result, or in what was computed from it."""
-    exported = False
-    """The loop has handed non-finite values of either to Python, and may have tested them there."""
-    validated = False
-    """`torch.distributions` has tested it, and raises an error for a NaN."""
-    scalars: tuple[Tensor, ...] | None = None
-    """Under `no_grad`, for a model: the single numbers, such as a loss, computed from its results.
-    For a call that made one, an empty tuple."""
-    last_write: RecordedCall | None = None
-    """The last call that changed its result in place."""
-    objects: dict[int, Any] | None = None
-    """For a model: the earlier state of each argument that is an object, by the object's id."""
-    dropped = False
-    survived = 0
-    """How many trims or updates."""
-    load = 0
-    """The number of the DataLoader's batch that it follows, if no model has run in between."""
-
-    def __init__(self, function: Any, name: str, site: Site) -> None:
-        self.function, self.name, self.site = function, name, site
-        autocast: tuple[tuple[str, torch.dtype], ...] = ()
-        if compat.any_autocast():
-            for device in _AUTOCAST_DEVICES:
-                if torch.is_autocast_enabled(device):
-                    autocast += ((device, torch.get_autocast_dtype(device)),)
-        grad, inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
-        caches, dtype = torch.is_autocast_cache_enabled(), torch.get_default_dtype()
-        self.modes = _new(Modes, (grad, inference, autocast, caches, dtype))
-        self.parents: list[RecordedCall] = []
-        self.inputs: list[tuple[Tensor, int]] = []
-        """The outside tensors among the arguments, with their versions."""
-        self.storages: list[Hashable] = []
-        """Those that it keeps alive."""
-
-    def as_writer(self, version: int, in_place: bool) -> Writer:
-        return Writer(self.name, self.site, version, in_place, self.from_model, self.is_model)
-
-    @property
-    def is_compiled_function(self) -> bool:
-        if not self.is_model or isinstance(self.function, nn.Module):
-            return False
-        return not patches.is_torchs(self.function)
-
-
-@dataclass(slots=True, eq=False)
-class Slot:
-    """The `index`th tensor that a call returned."""
-
-    call: RecordedCall
-    index: int
-
-
-@dataclass(slots=True, eq=False)
-class GradientOf:
-    parameter: Tensor
-
-
-class WeakInput:
-    """An outside tensor that did not fit under the cap. It serves while the user keeps it."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self._tensor, self._version = TensorRef(tensor), compat.version(tensor)
-        self._view: tuple[Any, ...] | None = None
-        if is_copyable(tensor) and not tensor.requires_grad:
-            # A slice of a data set dies long before its memory does.
-            layout = tensor.storage_offset(), tensor.shape, tensor.stride()
-            self._view = weakref.ref(tensor.untyped_storage()), tensor.dtype, layout
-
-    def get(self) -> Tensor | None:
-        if (tensor := compat.revive(self._tensor)) is not None:
-            return tensor if compat.version(tensor) == self._version else None
-        if self._view is None or (storage := self._view[0]()) is None:
-            return None
-        _, dtype, layout = self._view
-        return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, *layout)
-
-
-Reference = Slot | GradientOf | WeakInput | Tensor
-REFERENCES = Slot, GradientOf, WeakInput, Tensor
-_NOT_OBJECTS = ATOMS.union(REFERENCES)
 
 
 class OldValues(NamedTuple):
@@ -592,7 +471,7 @@ class Recording:
         if not (self._prefetches or self._preparing):
             return set()
         alive = {slot: tensor for tensor, slot in self.alive()}
-        found = self._unused_preparation(alive)
+        found = unused_preparation(self.calls, self._loads, alive)
         self._prefetches = bool(found)
 
         def cut(call: RecordedCall, slot: Slot) -> Reference:
@@ -603,35 +482,6 @@ class Recording:
                 call.arguments = map_tensors(functools.partial(cut, call), call.arguments, Slot)
                 call.parents = [parent for parent in call.parents if parent in found]
         return found
-
-    def _unused_preparation(self, alive: dict[Slot, Tensor]) -> set[RecordedCall]:
-        """Return the calls after recent loads that no model has needed, and that can run again."""
-        oldest = max(self._loads - _MOST_LOADS_AHEAD, 1)
-        found = {
-            call
-            for call in self.calls
-            if call.load >= oldest
-            and not (call.writes_state or call.gradient_of is not None)
-            and not any(tensor.requires_grad for tensor, _ in call.inputs)
-        }
-        found -= ancestors(self.calls, {c for c in self.calls if c.from_model or c.is_backward})
-        while found:
-            overwritten = {each for c in self.calls if c not in found for each in c.writes}
-            broken = {
-                call
-                for call in found
-                if not overwritten.isdisjoint([call, *call.parents, *call.storages])
-                or any(type(each) is RecordedCall and each not in found for each in call.writes)
-                or any(
-                    slot.call not in found and (slot not in alive or alive[slot].requires_grad)
-                    for slot in tensors_in(call.arguments, Slot)
-                )
-            }
-            if not broken:
-                break
-            found -= broken
-        ends = {slot.call for slot in alive}.union(call for call in found if call.written)
-        return ancestors([call for call in self.calls if call in found], ends & found)
 
     def _keep_only(self, kept: set[RecordedCall]) -> None:
         self._remember(self.calls)
@@ -730,25 +580,3 @@ def _storage_of(tensor: Tensor) -> tuple[int, int]:
         return storage.data_ptr() or id(tensor), storage.nbytes()
     except RuntimeError:
         return id(tensor), compat.local(tensor).numel() * tensor.element_size()
-
-
-def ancestors(calls: list[RecordedCall], of: set[RecordedCall]) -> set[RecordedCall]:
-    """Those of `calls` that are in `of`, that made their arguments, or that wrote to those."""
-    if not of:
-        return set()
-    read: set[Hashable] = set(of)
-    found = set()
-    for call in reversed(calls):
-        if call in read or not read.isdisjoint(call.writes):
-            found.add(call)
-            read.update(call.parents, call.storages)
-    return found
-
-
-def from_models(calls: list[RecordedCall]) -> dict[RecordedCall, None]:
-    """Return the calls of models, and those that their results go into, in order."""
-    found: dict[RecordedCall, None] = {}
-    for call in calls:
-        if call.is_model or not found.keys().isdisjoint(call.parents):
-            found[call] = None
-    return found

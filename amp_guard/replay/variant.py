@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from amp_guard.replay.recording import RecordedCall, Recording, Reference
+from amp_guard.replay.calls import RecordedCall, Reference
+from amp_guard.replay.recording import Recording
 from amp_guard.state.buffers import OldAttribute, OldBuffer
 from amp_guard.trace.events import Taint
 

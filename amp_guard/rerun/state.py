@@ -13,7 +13,8 @@ from amp_guard.evidence.dump_step import shape_of
 from amp_guard.hooks import model_tree
 from amp_guard.hooks.live_objects import live
 from amp_guard.hooks.optimizers import inner_optimizer, parameters_of
-from amp_guard.replay.recording import Recording, current_modes
+from amp_guard.replay.calls import current_modes
+from amp_guard.replay.recording import Recording
 from amp_guard.rerun.protection import FILES
 from amp_guard.rerun.report import Report
 from amp_guard.vocabulary.errors import DumpError

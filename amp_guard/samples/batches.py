@@ -12,7 +12,8 @@ from torch import Tensor
 from amp_guard import measure
 from amp_guard.hooks import compat, loaders
 from amp_guard.hooks.compat import TensorRef
-from amp_guard.replay.recording import RecordedCall, Recording
+from amp_guard.replay.calls import RecordedCall
+from amp_guard.replay.recording import Recording
 from amp_guard.samples.matching import contents, is_plain, leading_to, match, outside_tensors
 from amp_guard.state import RandomState
 from amp_guard.trace.nested import map_tensors, tensors_in

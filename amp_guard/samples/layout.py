@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from amp_guard.hooks import compat
+from amp_guard.replay.calls import RecordedCall, Slot, WeakInput, from_models
 from amp_guard.replay.inputs import as_given
-from amp_guard.replay.recording import RecordedCall, Recording, Slot, WeakInput, from_models
+from amp_guard.replay.recording import Recording
 from amp_guard.samples.matching import is_plain, match
 from amp_guard.samples.trial import Argument, arguments_of
 from amp_guard.trace.nested import tensors_in

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from amp_guard.hooks import compat
 from amp_guard.replay.arguments import is_object
-from amp_guard.replay.recording import RecordedCall, Recording, Slot, WeakInput, ancestors
+from amp_guard.replay.calls import RecordedCall, Slot, WeakInput, ancestors
+from amp_guard.replay.recording import Recording
 from amp_guard.trace.nested import tensors_in
 from amp_guard.trace.ops import describe
 

@@ -10,8 +10,8 @@ from torch import Tensor
 from amp_guard.experiments import Budget, OverBudget, ReplayError, StepRunner, Wanted
 from amp_guard.hooks import compat
 from amp_guard.hooks.model_tree import walk
+from amp_guard.replay.calls import RecordedCall, Slot, from_models
 from amp_guard.replay.inputs import as_given
-from amp_guard.replay.recording import RecordedCall, Slot, from_models
 from amp_guard.samples import layout as layouts
 from amp_guard.samples import matching
 from amp_guard.samples.layout import Loaded, Rows

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from amp_guard.experiments import OverBudget
-from amp_guard.replay.recording import Slot
+from amp_guard.replay.calls import Slot
 from amp_guard.samples.layout import Rows, sorted_values
 from amp_guard.samples.trial import Trial
 

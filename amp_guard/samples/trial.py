@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from amp_guard.experiments import Replayed, ReplayError, StepRunner, Variant, Wanted
-from amp_guard.replay.recording import RecordedCall, Slot, WeakInput
+from amp_guard.replay.calls import RecordedCall, Slot, WeakInput
 from amp_guard.trace.events import BirthKind
 from amp_guard.trace.nested import tensors_in
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from amp_guard import measure
 from amp_guard.diagnose.diagnosis import Cause, Diagnosis, StepPhase
 from amp_guard.experiments import ReplayError
-from amp_guard.replay.recording import Slot
+from amp_guard.replay.calls import Slot
 from amp_guard.samples.naming import loaded_of, name_rows
 from amp_guard.samples.rows import RowFinder, Symptom
 from amp_guard.samples.trial import Trial

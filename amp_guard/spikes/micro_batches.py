@@ -17,8 +17,9 @@ from amp_guard.experiments import ReplayError
 from amp_guard.hooks import compat
 from amp_guard.hooks.lasting_refs import lasting_ref
 from amp_guard.replay.arguments import ObjectState, is_object
+from amp_guard.replay.calls import GradientOf, RecordedCall, Slot, WeakInput
 from amp_guard.replay.inputs import as_given
-from amp_guard.replay.recording import GradientOf, RecordedCall, Recording, Slot, WeakInput
+from amp_guard.replay.recording import Recording
 from amp_guard.samples.matching import leading_to
 from amp_guard.state import is_copyable
 from amp_guard.trace.nested import map_tensors

@@ -11,7 +11,7 @@ from torch import Tensor
 from amp_guard import measure
 from amp_guard.core.view import StepView, UpdateView
 from amp_guard.experiments import Budget, ReplayError, StepRunner, Variant
-from amp_guard.replay.recording import GradientOf
+from amp_guard.replay.calls import GradientOf
 from amp_guard.spikes import trial_update
 from amp_guard.spikes.micro_batches import MicroBatchCalls, Probe, micro_batches_of
 from amp_guard.spikes.state_log import RateRise

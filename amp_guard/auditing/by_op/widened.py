@@ -15,7 +15,7 @@ from amp_guard.auditing.by_op.shadows import like
 from amp_guard.float32.widening import NARROW, widen
 from amp_guard.hooks import compat
 from amp_guard.measure import hidden
-from amp_guard.replay.recording import current_modes
+from amp_guard.replay.calls import current_modes
 from amp_guard.trace.nested import map_tensors, tensors_in
 
 _IN_PLACE = re.compile(r".*[^_]_|__(setitem|i(add|sub|mul|truediv|div|pow))__")
