@@ -99,5 +99,11 @@ class Listener:
     def after_cast(self, view: StepView, module: nn.Module) -> None:
         pass
 
+    def after_outside_writes(
+        self, view: StepView, parameters: list[Tensor], optimizers: list[Optimizer]
+    ) -> None:
+        """Between two blocks, the loop has given these finite weights other values, and these
+        optimizers other state. That is looked for only if some listener `reads_weights`."""
+
     def after_load(self, view: StepView, owner: nn.Module | Optimizer, loaded: object) -> None:
         """`loaded` is what `load_state_dict` was given."""

@@ -204,6 +204,8 @@ class Monitor:
         self._updates.close()
         for optimizer in context.run.optimizers:
             record_of(optimizer).optimizer_plan.note_exit(optimizer)
+        if context.reads_weights and context.run.history:
+            context.run.note_exit()
 
     def reconfigure(self) -> None:
         """The options or the step's number have changed."""
@@ -224,6 +226,8 @@ class Monitor:
             context.observers = Observers(config, run, self.blocks.model, log)
         self._listeners.use_run(context)
         self._follow_step_number()
+        if context.reads_weights and any(writes := run.take_outside_writes()):
+            self._listeners.call_all(lambda each, view: each.after_outside_writes(view, *writes))
 
     def _follow_step_number(self) -> None:
         context, config, run = self._context, self._context.config, self._context.run

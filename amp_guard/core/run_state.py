@@ -9,9 +9,10 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary, WeakSet
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from amp_guard.checks.fingerprint import Fingerprint
 from amp_guard.diagnose.diagnosis import Harm, Reported
 from amp_guard.diagnose.peak_history import PeakHistory
 from amp_guard.evidence.incidents import count_repeat
@@ -90,6 +91,8 @@ class RunState:
     """For each output, the shares of NaN and of +inf that have turned out to be meant."""
     export_streaks: Streaks = field(default_factory=dict)
     written_by_loop: set[int] = field(default_factory=set)
+    fingerprint: Fingerprint | None = None
+    """From the end of the last block, until the next one has compared it."""
 
     models: WeakKeyDictionary[nn.Module, None] = field(default_factory=WeakKeyDictionary)
     optimizers: WeakSet[Optimizer] = field(default_factory=WeakSet)
@@ -172,6 +175,17 @@ class RunState:
 
     def note_write(self, parameter: object) -> None:
         self.written_by_loop.add(id(parameter))
+
+    def note_exit(self) -> None:
+        """No recorder will see the loop's writes for a while."""
+        self.fingerprint = Fingerprint(self.models, self.optimizers)
+
+    def take_outside_writes(self) -> tuple[list[Tensor], list[Optimizer]]:
+        """Return the weights that were written, and the optimizers that were loaded, since then."""
+        before, self.fingerprint = self.fingerprint, None
+        if before is None:
+            return [], []
+        return before.written(self.models, self.optimizers), before.loaded(self.optimizers)
 
     def note_hidden_update(self) -> None:
         self.hidden_updates = True

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from amp_guard.hooks.compat import TensorRef
 from amp_guard.hooks.live_objects import live
 from amp_guard.hooks.optimizers import live_optimizers
+from amp_guard.vocabulary.notices import own_failure
 
 Place = Callable[[], Tensor | None]
 
@@ -55,9 +56,12 @@ def release_members() -> None:
         return
     _new.clear()
     places = defaultdict(list)
-    for tensor, place in _places():
-        if id(tensor) in new:
-            places[id(tensor)].append(place)
+    try:
+        for tensor, place in _places():
+            if id(tensor) in new:
+                places[id(tensor)].append(place)
+    except Exception as error:
+        own_failure("the guard's weak references could not be taken off the parameters", error)
     for key, found in places.items():
         new[key].places = found
 

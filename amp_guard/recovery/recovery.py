@@ -100,6 +100,14 @@ class Recovery(Listener):
         if any(map(self.snapshots.trained.has, weights)):
             self._writes.note_load(owner, view.number)
 
+    def after_outside_writes(
+        self, view: StepView, parameters: list[Tensor], optimizers: list[Optimizer]
+    ) -> None:
+        for parameter in filter(self.snapshots.trained.has, parameters):
+            self._writes.note_weight(parameter, view.number)
+        for optimizer in optimizers:
+            self.after_load(view, optimizer, None)
+
     def before_update(self, view: StepView, update: UpdateView | None) -> None:
         snapshots, trained = self.snapshots, self.snapshots.trained
         self.meet_models(view)

@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from amp_guard import measure
 from amp_guard.core.listener import Listener
@@ -54,6 +55,12 @@ class Spikes(Listener):
     def before_write(self, view: StepView, parameter: Tensor) -> None:
         for track in self._tracks.values():
             track.log.written.add(id(parameter))
+
+    def after_outside_writes(
+        self, view: StepView, parameters: list[Tensor], optimizers: list[Optimizer]
+    ) -> None:
+        for parameter in parameters:
+            self.before_write(view, parameter)
 
     def before_update(self, view: StepView, update: UpdateView | None) -> None:
         if self._pending is not None and self._pending[0] == view.number:

@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.utils import prune
 
 import amp_guard
+from amp_guard.measure import defer_on_cpu
 from tests.recovery.runs import batches, guard, net, remedies, train, went_back_to
 from tests.support import assert_same
 
@@ -74,6 +75,72 @@ def test_a_rollback_does_not_go_back_past_it(name):
 def test_with_damage_in_the_same_step_there_is_nothing_to_go_back_to(name):
     with pytest.raises(amp_guard.NumericsError, match=r"no\s+good\s+snapshot"):
         operate(name, guard(), damaged_at=41)
+
+
+def in_two_blocks(between, damaged_at=44):
+    model, data = net(norm=False), batches(48)
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+
+    def damage(step):
+        if step + 40 == damaged_at:
+            model[1].bias.data[0] = math.inf
+
+    with guard(snapshot_every=30):
+        train(model, data[:40], optimizer)
+    between(model, optimizer)
+    dtype = model[0].weight.dtype
+    model.register_forward_pre_hook(lambda module, args: args[0].to(dtype))
+    with guard(snapshot_every=30) as guarded:
+        train(model, data[40:], optimizer, before=damage)
+    assert remedies(guarded) == [(damaged_at, "rollback")]
+    return went_back_to(guarded.incidents[0])
+
+
+@pytest.mark.parametrize("name", ["by hand", "large weights"])
+def test_a_write_between_two_blocks_is_no_spike(name):
+    model, guarded = net(norm=False), amp_guard.check(spikes=True)
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    for _ in range(2):
+        with guarded:
+            train(model, batches(40), optimizer)
+        SURGERY[name](model)
+    assert not guarded.incidents
+
+
+def reload_state(model, optimizer):
+    optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+
+
+def to_float64(model, optimizer):
+    model.double()
+    optimizer.state.clear()
+
+
+@pytest.mark.parametrize("path", [contextlib.nullcontext, defer_on_cpu])
+@pytest.mark.parametrize("name", ["zeros", "by hand", "shrink", "load", "large weights"])
+def test_a_rollback_does_not_go_back_past_a_write_between_two_blocks(name, path):
+    with path():
+        assert in_two_blocks(lambda model, optimizer: SURGERY[name](model)) == 40
+
+
+@pytest.mark.parametrize("change", [reload_state, to_float64])
+def test_nor_past_a_new_optimizer_state_or_dtype(change):
+    assert in_two_blocks(change) == 40
+
+
+def test_with_no_write_between_two_blocks_the_snapshots_stay():
+    assert in_two_blocks(lambda model, optimizer: None) == 30
+
+
+def test_damage_between_two_blocks_is_rolled_back():
+    model = net(norm=False)
+    optimizer, guarded = torch.optim.Adam(model.parameters()), guard(snapshot_every=30)
+    for damaged in False, True:
+        if damaged:
+            model[1].bias.data[0] = math.nan
+        with guarded:
+            train(model, batches(40), optimizer)
+    assert remedies(guarded) == [(40, "rollback")]
 
 
 def test_running_statistics_leave_the_snapshots_good():
