@@ -44,6 +44,8 @@ def split_exported(
     step = context.step
     has_skipped_update = bool(context.run.history)
     refused = _refused_at_block_end(failures, step, "exported")
+    if has_skipped_update and step.is_left_open and step.recording.gradient_uses:
+        refused = _TRAINING  # A look at the gradients has stopped the update of their loss too.
     if refused and not has_skipped_update and context.may_skip:
         refused = ()  # An update may follow outside the block, and the user wants it dropped.
     if refused and not _weights_hold_no_nan(step):

@@ -40,6 +40,7 @@ _UNRECORDED = frozenset(
 _EXPORTS = frozenset({"item", "tolist", "numpy", "__float__", "__array__"})
 _TESTS = re.compile(r"is(nan|(pos|neg)?inf|finite)|nan(_to_num_?|sum|mean|median|quantile)")
 _SELF_TESTS = frozenset({"ne", "eq", "__ne__", "__eq__"})
+_COMPARISONS = frozenset({"lt", "le", "gt", "ge", "__lt__", "__le__", "__gt__", "__ge__"})
 _TENSOR_PROPERTIES = frozenset({"data", "T", "mT", "H", "mH", "real", "imag"})
 _OPERATORS_IN_PLACE = re.compile(r"__(setitem|i(add|sub|mul|truediv|floordiv|div|mod|pow))__")
 _UPDATES_STATISTICS = re.compile("(batch|instance)_norm")
@@ -95,7 +96,7 @@ def _traits(function: Any) -> _Traits | None:
     random = _RANDOM.search(name) is not None
     has_effects = writes or random or _UPDATES_STATISTICS.search(name)
     has_effects = has_effects or getattr(function, "__module__", None) in _WITH_EFFECTS
-    tests = name in _SELF_TESTS or _TESTS.fullmatch(name) is not None
+    tests = name in _SELF_TESTS | _COMPARISONS or _TESTS.fullmatch(name) is not None
     return _Traits(name, writes, random, not has_effects, tests, name in _EXPORTS)
 
 
@@ -154,6 +155,9 @@ class Recorder(TorchFunctionMode):
         return result
 
     def _tested(self, name: str, args: Any) -> None:
+        if name in _COMPARISONS:
+            with no_torch_function():
+                return self._recording.note_comparison(args[0])
         is_test = name not in _SELF_TESTS or (len(args) > 1 and args[0] is args[1])
         if is_test and (frame := call_sites.calling_frame(2)):
             file = frame.f_code.co_filename

@@ -12,7 +12,7 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -97,7 +97,7 @@ class Recording:
         """The last call of `autograd.grad`."""
         self.last_tested: tuple[Slot, Tensor | None] | None = None
         """The last result that the loop tested or exported, with its value if it is a scalar."""
-        self.gradient_uses: tuple[Use, ...] = ()
+        self.gradient_uses: tuple[Use | Literal["compared"], ...] = ()
         """What the loop has done with a gradient, or its norm, since the last backward."""
         self.exports: list[RecordedCall] = []
         """The last calls that handed a non-finite value to Python or NumPy."""
@@ -288,6 +288,13 @@ class Recording:
                 setattr(call, mark, True)
                 calls += call.parents
                 calls += [call.last_write] if call.last_write else ()
+
+    def note_comparison(self, number: Any) -> None:
+        """After a backward, the loop may be putting a limit on the gradients' norm."""
+        if self._settled and type(number) is Tensor and number.is_floating_point():
+            is_norm = not number.dim() and _may_be_of_gradients(number, self.reference(number))
+            if is_norm and "compared" not in self.gradient_uses:
+                self.gradient_uses += ("compared",)
 
     def note_scalar(self, call: RecordedCall, scalar: Tensor) -> None:
         """Give it to the models whose results it is the first single number to come from."""

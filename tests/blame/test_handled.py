@@ -272,14 +272,16 @@ def clipped_norm(model):
     [
         lambda model: clipped_norm(model).isfinite(),
         lambda model: math.isfinite(clipped_norm(model).item()),
+        lambda model: clipped_norm(model) < 1e9,
         lambda model: all(p.grad.isfinite().all() for p in model.parameters()),
         lambda model: torch.stack([p.grad.norm() for p in model.parameters()]).isfinite().all(),
     ],
 )
-def test_a_block_may_end_on_gradients_that_the_loop_has_refused(is_good):
+@pytest.mark.parametrize("fault", [BACKWARD, FORWARD], ids=["backward", "forward"])
+def test_a_block_may_end_on_gradients_that_the_loop_has_refused(is_good, fault):
     model, guard = net(), amp_guard.check()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-    for x, y in batches(4, {1: BACKWARD, 3: BACKWARD}):
+    for x, y in batches(4, {1: fault, 3: fault}):
         with guard:
             optimizer.zero_grad()
             F.mse_loss(model(x), y).backward()
