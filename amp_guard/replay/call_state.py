@@ -4,19 +4,27 @@ That is its generators, and the plain attributes of its modules, which a loop ma
 calls. To take all of them at every call would cost too much, so each model is watched now and then.
 """
 
+import dataclasses
 import weakref
-from collections.abc import Iterator
+from argparse import Namespace
+from collections.abc import Collection, Iterator
+from enum import Enum
 from itertools import compress, repeat
 from operator import call, ne
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from torch import Tensor, is_grad_enabled, nn
+from torch import Tensor, dtype, is_grad_enabled, nn
 
 from amp_guard.hooks.model_tree import LARGEST_ATTRIBUTE, own_attributes, walk
 from amp_guard.state.generators import RandomState, has_drawn_on_host, is_generator
-from amp_guard.state.reach import reachable
+from amp_guard.state.reach import attributes_of, reachable
+from amp_guard.trace.nested import tensors_in
 
-_SCALARS = frozenset({bool, int, float, str, type(None)})
+_SCALARS = frozenset({bool, int, float, str, type(None), dtype})
+_CONTAINERS = frozenset({list, set, dict})
+_MOST_ITEMS = 256
+"""Of a container or a configuration that is copied."""
 _FIRST_CALLS = frozenset([*range(16), *range(18, 61, 7)])
 """The numbers of the early calls that are watched."""
 _CALLS_BETWEEN_WATCHES = 61
@@ -28,6 +36,15 @@ _FEW_PLACES = 64
 """So many attributes are taken at every call, whether or not they were seen to change."""
 _MOST_GENERATORS = 16
 _NOT_KEPT = object()
+
+
+class Contents(NamedTuple):
+    """What a container or a configuration held. The loop may edit either in place."""
+
+    owner: Any
+    container: Any
+    """The owner itself, or its `__dict__`."""
+    copy: Any
 
 
 class Attributes(NamedTuple):
@@ -74,7 +91,7 @@ class CallStatePlan:
         host = self.is_watching or self._draws_on_host
         values = list(map(getattr, map(call, self._modules), self._names, repeat(_NOT_KEPT)))
         if not _SCALARS.issuperset(map(type, values)):
-            values = [value if _is_kept(value) else _NOT_KEPT for value in values]
+            values = list(map(_kept, values))
         attributes = tuple.__new__(Attributes, (self._modules, self._names, values))
         return RandomState.capture(*self._generators, *given, host=host), attributes
 
@@ -89,7 +106,7 @@ class CallStatePlan:
             (weakref.ref(module), name)
             for module in walk(model)
             for name in ("training", *own_attributes(module))
-            if _is_kept(vars(module).get(name, _NOT_KEPT))
+            if _is_place(module, vars(module).get(name, _NOT_KEPT))
         ]
         if places != self._places:
             self._places, self._last_values = places, []
@@ -106,7 +123,7 @@ class CallStatePlan:
         values = [
             (value == model.training if name == "training" else value)
             if type(value) in _SCALARS
-            else id(value)
+            else _summary(value)
             for name, value in zip(names, values, strict=True)
         ]
         changed = set(compress(self._places, map(ne, values, self._last_values)))
@@ -117,11 +134,52 @@ class CallStatePlan:
 
     def _choose(self, model: nn.Module) -> None:
         is_small = len(self._places) <= _FEW_PLACES
-        chosen = [p for p in self._places if is_small or p in self._changing or p[0]() is model]
+        own = {name for name, value in vars(model).items() if _container_of(value) is None}
+        chosen = [
+            place
+            for place in self._places
+            if is_small or place in self._changing or (place[0]() is model and place[1] in own)
+        ]
         self._modules, self._names = [each[0] for each in chosen], [each[1] for each in chosen]
 
 
-def _is_kept(value: object) -> bool:
-    if type(value) is Tensor:
-        return not value.requires_grad and value.numel() <= LARGEST_ATTRIBUTE
-    return type(value) in _SCALARS
+def _is_place(module: nn.Module, value: object) -> bool:
+    # The tuples and lists of torch's own layers are their sizes.
+    is_size = type(value) in (tuple, list) and type(module).__module__.startswith("torch.nn.")
+    return not is_size and _kept(value) is not _NOT_KEPT
+
+
+def _kept(value: Any) -> Any:
+    """Return the value, its `Contents`, or `_NOT_KEPT`."""
+    kind = type(value)
+    if kind is Tensor:
+        is_small = not value.requires_grad and value.numel() <= LARGEST_ATTRIBUTE
+        return value if is_small else _NOT_KEPT
+    if kind in _SCALARS or issubclass(kind, Enum) or (kind is tuple and _are_scalars(value)):
+        return value
+    container = _container_of(value)
+    return _NOT_KEPT if container is None else Contents(value, container, container.copy())
+
+
+def _container_of(value: Any) -> Any:
+    """Return a short container of scalars, or the `__dict__` of a configuration; else None."""
+    kind = type(value)
+    if kind in _CONTAINERS:
+        return value if _are_scalars(value.values() if kind is dict else value) else None
+    if kind in (SimpleNamespace, Namespace) or dataclasses.is_dataclass(kind):
+        fields = attributes_of(value)
+        if len(fields) <= _MOST_ITEMS and not (callable(value) or tensors_in(fields)):
+            return fields
+    return None
+
+
+def _are_scalars(items: Collection[Any]) -> bool:
+    return len(items) <= _MOST_ITEMS and _SCALARS.issuperset(map(type, items))
+
+
+def _summary(value: Any) -> object:
+    """Return what differs if the attribute has been assigned, or edited in place."""
+    if (container := _container_of(value)) is None:
+        return id(value)
+    items = container.values() if type(container) is dict else container
+    return [item for item in items if type(item) in _SCALARS]

@@ -15,6 +15,7 @@ from amp_guard.hooks import call_sites, compat, patches
 from amp_guard.hooks.model_tree import Table, buffer_table, is_a, parameter_table, walk
 from amp_guard.replay import escapes
 from amp_guard.replay.arguments import ObjectState
+from amp_guard.replay.call_state import Contents
 from amp_guard.replay.calls import (
     REFERENCES,
     GradientOf,
@@ -31,6 +32,8 @@ from amp_guard.replay.recording import OldValues
 from amp_guard.replay.tracer import ReplayTracer
 from amp_guard.replay.variant import BufferOf, Replayed, ReplayedValue, ReplayInput, Variant, Wanted
 from amp_guard.state import overwrite
+from amp_guard.state.objects import refill
+from amp_guard.state.reach import contents
 from amp_guard.trace.events import STANDS_FOR, BirthKind, OpEvent, Taint
 from amp_guard.trace.nested import map_tensors, tensors_in
 from amp_guard.vocabulary.numbers import worse
@@ -126,6 +129,8 @@ class Player:
     def _rewind_attributes(self) -> None:
         for owner, name, tensor, version in self._source.attributes:
             if compat.version(tensor) == version and name in vars(owner):
+                # A library's object would otherwise be saved later, with the old tensor in it.
+                self._tracer.isolation.objects.add_foreign(owner)
                 self._put(vars(owner), name, self._stand_in(tensor))
 
     def _put(self, table: Table, name: str, tensor: torch.Tensor) -> None:
@@ -297,6 +302,11 @@ class Player:
             if recorded is not value and attributes[name] is found:
                 attributes[name] = self._stand_in(value)
             self._attributes[id(module), name] = value, attributes[name]
+        elif isinstance(value, Contents):
+            # In place, since other modules and hooks may share it.
+            self._tracer.isolation.add([value.container])
+            refill(value.container, contents(value.copy))
+            attributes[name] = value.owner
         else:
             attributes[name] = value
 

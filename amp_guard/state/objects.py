@@ -1,6 +1,7 @@
 """Saves the Python objects that modules, hooks and functions can reach, and puts them back."""
 
 import functools
+from array import array
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from operator import is_
@@ -61,7 +62,7 @@ class SavedObjects:
         if issubclass(kind, Tensor):
             self._save_tensor(value)
         elif issubclass(kind, CONTAINERS):
-            self._later(_refill, value, contents(value))
+            self._later(refill, value, contents(value))
         elif is_generator(value):
             self._later(set_state, value, state_of(value))
         elif kind is np.ndarray:
@@ -69,13 +70,15 @@ class SavedObjects:
             if value.flags.writeable and value.nbytes <= room:
                 self._array_bytes += value.nbytes
                 self._later(_refill_array, value, value.copy())
+        elif kind in (array, bytearray) and len(value) <= _LARGEST_ARRAY:
+            self._later(_refill_bytes, value, value[:])
         elif reach.is_users_function(value):
             self._save_variables(value)
         elif issubclass(kind, type):
             if reach.is_users_class(value):
                 self._later(_refill_class, value, dict(vars(value)))
         elif reach.is_own_object(value):
-            self._later(_refill, attributes_of(value), contents(attributes_of(value)))
+            self._later(refill, attributes_of(value), contents(attributes_of(value)))
             for slot, held in reach.slots_of(value).items():
                 self._later(slot.__set__, value, held)
         elif kind not in (ModuleType, FunctionType):
@@ -121,7 +124,7 @@ class OptimizerCopy:
 
     def restore(self) -> None:
         for container, items in self._containers:
-            _refill(container, items)
+            refill(container, items)
         for tensor, values in self._tensors:
             if tensor.shape == values.shape:
                 overwrite(tensor, values)
@@ -129,7 +132,8 @@ class OptimizerCopy:
                 tensor.data = values
 
 
-def _refill(container: Any, items: list[Any]) -> None:
+def refill(container: Any, items: list[Any]) -> None:
+    """Give a container the items that `contents` returned."""
     now, base = contents(container), reach.builtin_base(container)
     if len(now) == len(items) and all(map(is_, now, items)):
         return
@@ -147,9 +151,14 @@ def _refill_class(kind: type, attributes: dict[str, Any]) -> None:
             setattr(kind, name, value)
 
 
-def _refill_array(array: Any, values: Any) -> None:
-    if array.shape == values.shape and array.tobytes() != values.tobytes():
-        array[...] = values
+def _refill_array(target: Any, values: Any) -> None:
+    if target.shape == values.shape and target.tobytes() != values.tobytes():
+        target[...] = values
+
+
+def _refill_bytes(target: Any, values: Any) -> None:
+    if bytes(target) != bytes(values):
+        target[:] = values
 
 
 def _point_back(tensor: Tensor, data: Tensor) -> None:

@@ -1,5 +1,6 @@
 """`audit_steps` in whole runs: it leaves no trace, and says what it could not audit."""
 
+import array
 import contextlib
 import random
 import sys
@@ -239,3 +240,30 @@ def test_the_command_audits_a_script_that_does_not_know_of_it(monkeypatch, capsy
     with pytest.raises(SystemExit):
         main()
     assert "positions fall together in bfloat16 in clock at step 1" in capsys.readouterr().err
+
+
+class Jittered(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 1)
+        self.sobol = torch.quasirandom.SobolEngine(4, scramble=True, seed=1)
+        self.sizes, self.marks = array.array("i"), bytearray()
+
+    def forward(self, x):
+        self.sizes.append(len(x))
+        self.marks += b"x"
+        return super().forward(x + self.sobol.draw(len(x)))
+
+
+def test_a_librarys_object_and_arrays_of_bytes_are_put_back():
+    def run(block):
+        torch.manual_seed(0)
+        model = Jittered()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        with block:
+            for _ in range(5):
+                model(torch.ones(3, 4)).square().mean().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        return model.weight.tolist(), model.sobol.quasi.tolist(), model.sizes, model.marks
+
+    assert run(amp_guard.check(audit_steps=[2])) == run(contextlib.nullcontext())

@@ -1,6 +1,10 @@
 """A replay is the step as it ran, so it finds a fault that depends on more than the tensors."""
 
+import argparse
 import contextlib
+import dataclasses
+import enum
+import math
 import random
 
 import numpy as np
@@ -117,6 +121,55 @@ def test_an_attribute_has_the_value_that_each_call_saw(layers, name, bad, op):
     incident = incident_of(model, loss_of)
     assert (incident.step, incident.op, incident.module) == (70, op, str(layers - 1))
     assert getattr(model[-1], name) is usual
+
+
+class Mode(enum.Enum):
+    OFF, ON = 0, 1
+
+
+@dataclasses.dataclass
+class Config:
+    gain: float = 1.0
+
+
+class Configured(nn.Linear):
+    def __init__(self):
+        super().__init__(3, 3)
+        self.mode, self.active, self.scaling = Mode.ON, ["a"], {"a": 1.0}
+        self.config, self.args = Config(), argparse.Namespace(gain=1.0, sizes=[3, 3])
+        # A hook that shares a container with the module must still reach it in a replay.
+        self.scratch = scratch = []
+        self.register_forward_pre_hook(lambda module, args: scratch.append(1.0))
+
+    def forward(self, x):
+        gains = self.mode.value, len(self.active), self.scaling["a"], self.scratch.pop()
+        return super().forward(x) / (math.prod(gains) * self.config.gain * self.args.gain)
+
+
+SETTINGS = {
+    "enum": lambda module, value: setattr(module, "mode", Mode(bool(value))),
+    "list": lambda module, value: setattr(module, "active", ["a"] * value),
+    "dict": lambda module, value: module.scaling.update(a=value),
+    "dataclass": lambda module, value: setattr(module.config, "gain", value),
+    "namespace": lambda module, value: setattr(module.args, "gain", value),
+}
+
+
+@pytest.mark.parametrize(
+    ("setting", "layers"), [*((name, 1) for name in SETTINGS), ("dict", 20), ("namespace", 20)]
+)
+def test_so_has_a_setting_in_an_enum_a_container_or_a_configuration(setting, layers):
+    model, put = nn.Sequential(*(Configured() for _ in range(layers))), SETTINGS[setting]
+
+    def loss_of(step):
+        put(model[-1], 0 if step == 20 else 2)
+        first = model(torch.ones(2, 3))
+        put(model[-1], 1)
+        return (first + model(torch.ones(2, 3))).mean()
+
+    incident = incident_of(model, loss_of)
+    assert (incident.step, incident.op, incident.module) == (20, "div", str(layers - 1))
+    assert model(torch.ones(2, 3)).isfinite().all()
 
 
 def test_a_weight_written_between_two_autocast_regions_is_cast_again():
