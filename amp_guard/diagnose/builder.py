@@ -10,9 +10,10 @@ from amp_guard.diagnose.causes import Explanation
 from amp_guard.diagnose.diagnosis import Cause, Diagnosis, FailureKind, Harm, StepPhase
 from amp_guard.diagnose.failure import BadTensor, Failure
 from amp_guard.diagnose.names import NameIndex
-from amp_guard.diagnose.sources import RESUME, Sources
+from amp_guard.diagnose.sources import RESUME, Sources, of_uncopied_write
 from amp_guard.hooks import call_sites
 from amp_guard.hooks.call_sites import NOWHERE, Site
+from amp_guard.replay.recording import Recording
 from amp_guard.trace.events import Birth, BirthKind, Operand, Taint
 from amp_guard.trace.ops import Role
 from amp_guard.vocabulary.names import dtype_name
@@ -91,6 +92,15 @@ class DiagnosisBuilder:
         said = f"{self._name(bad_tensor)} was not finite when this step began"
         found = found.replace(cause=Cause.BAD_STATE, phase=StepPhase.STATE, ruined=True)
         return found.replace(explanation=[said], advice=[RESUME])
+
+    def of_uncopied_write(self, bad: BadTensor, recording: Recording) -> Diagnosis | None:
+        """Blame the loop's write of this weight, where no op has read it since."""
+        why = of_uncopied_write(self._name(bad), bad.storage, recording)
+        if why is None or why.writer is None:
+            return None
+        found = self._at(why.writer.site).charged_to(why.writer.name.strip("_"), "")
+        found = found.replace(cause=why.cause, phase=StepPhase.STATE)
+        return found.replace(explanation=why.sentences, advice=why.advice)
 
     def of_update(self, advice: list[str]) -> Diagnosis:
         """Blame the update as a whole, or else a write that the guard cannot see."""

@@ -249,6 +249,9 @@ class Diagnoser:
                 return builder.of_old_state(bad)
         if failure.kind is FailureKind.UPDATE:
             return builder.of_update(fixes.for_optimizer(failure, None))
+        for bad in failure.harmed if failure.kind is FailureKind.STATE else ():
+            if found := builder.of_uncopied_write(bad, self.runner.recording):
+                return found
         if received is None:
             return builder.unplaced(self._why_unknown(failure.harmed))
         note = f"the value came from another rank, through {place(received.birth)}"

@@ -43,6 +43,8 @@ class Sources:
         writer = next((w for _, w in past if w and w.version in versions), None)
         if name is not None or source.is_parameter:
             name = name or self.names.holder(root) or "a parameter"
+            if uncopied := of_uncopied_write(name, root, self.recording):
+                return uncopied
             said = [f"{name} was not finite when this step began"]
             said += [_written_by(writer)] if writer else []
             return Explanation(Cause.BAD_STATE, said, [RESUME], writer=writer, in_model=True)
@@ -143,6 +145,22 @@ class Sources:
             said.append("the line that made or last wrote it is not known, and may be native code")
             advice = ['to find it, run again with depth="op" and with that code inside the block']
         return Explanation(Cause.BAD_STATE, said, advice)
+
+
+def of_uncopied_write(
+    name: str, key: StorageKey | None, recording: Recording
+) -> Explanation | None:
+    """Blame the loop's last write of a bad weight, if no replay could make that write again."""
+    for weight, call in recording.weight_writes.values():
+        if id(weight) not in recording.saved and key and compat.storage_key(weight) == key:
+            said = [
+                f"{name} is not finite: it was last written by {_call_text(call)}",
+                "the guard has no copy from before that, so it may have been bad already",
+            ]
+            advice = ['look at what that line is given, or run again with depth="op" to trace it']
+            writer = call.as_writer(compat.version(weight), in_place=True)
+            return Explanation(Cause.BAD_STATE, said, advice, writer=writer, in_model=True)
+    return None
 
 
 def _written_by(writer: Writer) -> str:

@@ -50,6 +50,8 @@ _ALLOCATIONS = frozenset({"empty", "empty_like", "empty_strided", "new_empty"})
 _PROFILER_OPS = compat.profiler_ops()
 _LARGEST_SAVED = 2**22
 _LARGEST_SAVED_PARAMETER = 2**14
+_MOST_SAVED_IN_SWEEP = 32
+"""Of the parameters that are written before any model has run, and so need no rewinding."""
 
 
 class WriteHandlers(NamedTuple):
@@ -319,7 +321,9 @@ class Recorder(TorchFunctionMode):
         if overwrites and not is_parameter:
             return True
         limit = _LARGEST_SAVED_PARAMETER if is_parameter else _LARGEST_SAVED
-        if written.numel() > limit:
+        # Such as a moving average, whose copies would double its launches.
+        is_sweep = not self._recording.models and len(self._recording.saved) >= _MOST_SAVED_IN_SWEEP
+        if written.numel() > limit or (is_parameter and is_sweep):
             return overwrites
         if not compat.dispatch_depth():
             return self._recording.save(call, written) or overwrites

@@ -104,6 +104,8 @@ class Recording:
         self.models: list[RecordedCall] = []
         """The calls of models."""
         self.saved: dict[int, OldValues] = {}
+        self.weight_writes: dict[int, tuple[Tensor, RecordedCall]] = {}
+        """Each parameter that the loop has written, with the last call that did, by its id."""
         self.gradients: dict[int, Tensor] = {}
         """The parameter of each gradient that the step has read, by the gradient's id."""
         self.functions: dict[int, RecordedCall] = {}
@@ -262,8 +264,11 @@ class Recording:
         if isinstance(owner, Slot):
             call.writes += (owner.call,)
             owner.call.last_write = call
-        elif isinstance(owner, GradientOf | nn.Parameter):
+        elif isinstance(owner, GradientOf):
             call.writes_state = self.writes_state = True
+        elif isinstance(owner, nn.Parameter):
+            call.writes_state = self.writes_state = True
+            self.weight_writes[id(owner)] = owner, call
         elif isinstance(owner, Tensor):
             call.writes += (_storage_of(owner)[0],)
             call.written += (owner,)
@@ -537,6 +542,8 @@ class Recording:
         self.exports = [call for call in self.exports if not call.dropped]
         if self.differentiation is not None and self.differentiation.dropped:
             self.differentiation = None
+        if self.weight_writes:
+            self.weight_writes = {k: w for k, w in self.weight_writes.items() if not w[1].dropped}
         if self._edges:
             self._edges = {key: slot for key, slot in self._edges.items() if not slot.call.dropped}
         if self.functions:

@@ -1,5 +1,6 @@
 """Values from outside the step, which are data or state, and values that go through Python."""
 
+import copy
 import math
 
 import numpy as np
@@ -328,3 +329,34 @@ def test_op_depth_finds_a_write_to_a_cache_whose_outputs_are_gone():
             cache.values[0] /= torch.tensor(float(step != 2))  # write
             model(cache).argmax()
     assert line_of(info.value.incident) == "write"
+
+
+WRITES = {
+    "lerp": lambda means, weights, rate: [
+        mean.lerp_(weight, rate) for mean, weight in zip(means, weights, strict=True)
+    ],
+    "foreach_lerp": lambda means, weights, rate: torch._foreach_lerp_(means, weights, rate),
+    "mul": lambda means, weights, rate: [mean.data.mul_(1 - rate) for mean in means],
+}
+
+
+@pytest.mark.parametrize("op", WRITES)
+@pytest.mark.parametrize("is_a_teacher", [False, True])
+@pytest.mark.parametrize(("width", "layers"), [(200, 1), (4, 40)], ids=["large", "many"])
+def test_a_write_of_a_weight_that_was_not_copied_keeps_its_line(op, is_a_teacher, width, layers):
+    model = nn.Sequential(*(nn.Linear(width, width, bias=False) for _ in range(layers)))
+    average = copy.deepcopy(model).requires_grad_(False)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    means, weights, x = list(average.parameters()), list(model.parameters()), torch.ones(2, width)
+    with caught() as info:
+        for step in range(6):
+            (model(x) - (average(x) if is_a_teacher else 0)).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            with torch.no_grad():
+                for mean, weight in zip(means[:-1], weights, strict=False):
+                    mean.copy_(weight)
+                WRITES[op](means[-1:], weights[-1:], math.nan if step == 3 else 0.1)
+    found = info.value.incident
+    assert (found.step, found.op, found.cause) == (4, op, "bad_state")
+    assert f"{op}_(" in found.frame.source
