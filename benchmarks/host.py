@@ -11,6 +11,7 @@ optimizer's own code. A GPU has nothing queued for that long.
 
 import argparse
 import contextlib
+import copy
 import statistics
 import sys
 import time
@@ -42,6 +43,8 @@ class Training:
         self.dtype = torch.float16 if scaled else torch.bfloat16
         self.optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
         self.scaler = torch.amp.GradScaler(self.device, init_scale=16, enabled=scaled)
+        self.averaged: list[tuple[Tensor, Tensor]] = []
+        """Each weight that has a moving average, after that average."""
 
     def step(self, by_hand: bool = False) -> None:
         with torch.autocast(self.device, self.dtype):
@@ -54,6 +57,10 @@ class Training:
         self.scaler.step(self.optimizer)
         self.scaler.update()
         self.optimizer.zero_grad()
+        if self.averaged:
+            with torch.no_grad():
+                for average, weight in self.averaged:
+                    average.lerp_(weight, 0.01)
 
 
 class Rollout:
@@ -90,6 +97,13 @@ def llama(device: str) -> Training:
     return language_model(transformers.LlamaForCausalLM(config), device)
 
 
+def llama_with_average(device: str) -> Training:
+    work = llama(device)
+    average = copy.deepcopy(work.model).requires_grad_(False)
+    work.averaged = list(zip(average.parameters(), work.model.parameters(), strict=True))
+    return work
+
+
 def gpt2_with_scaler(device: str) -> Training:
     config = transformers.GPT2Config(n_layer=12, n_embd=16, n_head=2, vocab_size=32)
     return language_model(transformers.GPT2LMHeadModel(config), device, scaled=True)
@@ -111,6 +125,7 @@ def perceptron(device: str) -> Training:
 # Each with the most that its guarded step may take, over the unguarded one.
 WORKLOADS: dict[str, tuple[Callable[[str], Training | Rollout], float]] = {
     "llama": (llama, 1.04),
+    "llama_with_average": (llama_with_average, 1.04),
     "gpt2_with_scaler": (gpt2_with_scaler, 1.06),
     "resnet50": (resnet50, 1.08),
     "perceptron": (perceptron, 1.5),
