@@ -9,7 +9,7 @@ import sysconfig
 import weakref
 from collections.abc import Callable
 from pathlib import PurePath
-from types import CodeType, FrameType
+from types import CodeType, FrameType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -106,6 +106,17 @@ def is_users(file: str) -> bool:
                 return False
             return package not in _TRAINERS
     return not file.startswith(_STDLIB)
+
+
+def is_users_namespace(variables: dict[str, Any]) -> bool:
+    """Return whether these globals are of the user's own script or module, and not a library's."""
+    if not isinstance(file := variables.get("__file__"), str):
+        return variables.get("__name__") == "__main__"
+    return "-packages" not in file and is_users(file)
+
+
+def is_users_module(module: ModuleType | None) -> bool:
+    return is_users_namespace(getattr(module, "__dict__", {}))
 
 
 def is_call_wrapper(file: str) -> bool:

@@ -22,7 +22,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from amp_guard.hooks import compat
-from amp_guard.hooks.call_sites import is_users
+from amp_guard.hooks.call_sites import is_users, is_users_module
 from amp_guard.hooks.model_tree import walk
 
 CONTAINERS = dict, list, set, deque
@@ -90,7 +90,7 @@ def is_own_object(value: object) -> bool:
 
 
 def is_users_class(kind: type) -> bool:
-    return _is_users_module(sys.modules.get(getattr(kind, "__module__", "")))
+    return is_users_module(sys.modules.get(getattr(kind, "__module__", "")))
 
 
 def attributes_of(value: object) -> dict[str, Any]:
@@ -118,7 +118,7 @@ def globals_of(function: FunctionType) -> list[tuple[dict[str, Any], dict[str, A
     """Return each of the user's namespaces that the function uses, with the variables it names."""
     names, spaces = _names_in(function.__code__), [function.__globals__]
     for value in (*cells_of(function).values(), *map(function.__globals__.get, names)):
-        if type(value) is ModuleType and _is_users_module(value):
+        if type(value) is ModuleType and is_users_module(value):
             spaces.append(vars(value))
     return [(space, {name: space[name] for name in names if name in space}) for space in spaces]
 
@@ -149,10 +149,3 @@ def contents(container: Any) -> list[Any]:
 def _names_in(code: CodeType) -> list[str]:
     inner = (each for each in code.co_consts if type(each) is CodeType)
     return [*code.co_names, *(name for each in inner for name in _names_in(each))]
-
-
-def _is_users_module(module: ModuleType | None) -> bool:
-    attributes = getattr(module, "__dict__", {})
-    if not isinstance(file := attributes.get("__file__"), str):
-        return attributes.get("__name__") == "__main__"
-    return "-packages" not in file and is_users(file)

@@ -1,6 +1,7 @@
 """The dataset index is right or absent, whatever is done to the samples' order."""
 
 import dataclasses
+import gc
 import itertools
 import multiprocessing
 import random
@@ -306,7 +307,8 @@ def test_a_loop_that_reorders_floats_in_place():
     assert incident.samples == [Sample(4, 0, BAD, {"n": BAD})]
 
 
-def test_collating_again_leaves_no_trace(tmp_path, capfd):
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_collating_again_leaves_no_trace(is_frozen, tmp_path, capfd):
     def run(enabled):
         torch.manual_seed(0)
         random.seed(0)
@@ -326,6 +328,8 @@ def test_collating_again_leaves_no_trace(tmp_path, capfd):
 
             # The first batch is the bad one.
             loader = DataLoader(Waves(), 3, sampler=range(6, 12), collate_fn=collate)
+            if is_frozen:
+                gc.freeze()
             with amp_guard.check(skip_bad_steps=1, max_dumps=0, enabled=enabled) as guard:
                 learn(model, loader, lambda batch: model(batch["x"].log()).square().mean())
         return guard, seen, (tmp_path / "out").read_text(), capfd.readouterr().out

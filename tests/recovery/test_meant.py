@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import math
 
 import pytest
@@ -211,8 +212,9 @@ def ruin_with_average(update):
     return " ".join(guarded.incidents[0].state)
 
 
+@pytest.mark.parametrize("is_frozen", [False, True])
 @pytest.mark.parametrize("style", ["parameters", "state_dict", "clones", "AveragedModel"])
-def test_an_average_is_rolled_back_with_the_weights(style):
+def test_an_average_is_rolled_back_with_the_weights(style, is_frozen):
     shadow = copy.deepcopy(net(norm=False)).requires_grad_(False)
     clones = [each.clone() for each in shadow.parameters()]
     averaged = torch.optim.swa_utils.AveragedModel(shadow)
@@ -229,6 +231,8 @@ def test_an_average_is_rolled_back_with_the_weights(style):
         for old, new in zip(tensors(), model.parameters(), strict=True):
             old.lerp_(new, 0.1)
 
+    if is_frozen:
+        gc.freeze()
     assert "still damaged" not in ruin_with_average(update)
     assert max(each.abs().max() for each in tensors()) < 10
 
