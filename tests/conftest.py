@@ -16,6 +16,13 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _later_imports_are_frozen_too():
+    yield
+    gc.collect()
+    gc.freeze()
+
+
 class _Failures(logging.Handler):
     def __init__(self):
         super().__init__()

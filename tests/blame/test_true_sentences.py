@@ -2,8 +2,6 @@
 
 import contextlib
 import math
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -162,38 +160,3 @@ def test_a_replay_that_has_no_memory_does_not_pass_for_the_runs_error(on_gpu):
     error = fail(loss_of)
     assert "not enough memory" in " ".join(str(error).split())
     assert not (should_reduce_batch_size(error) or is_oom_error(error))
-
-
-PROGRAM = """
-import concurrent.futures.thread, logging, os, sys, numba, torch
-logging.basicConfig()
-owner, name = (os if sys.argv[1] == "os" else torch._C), sys.argv[2]
-hidden = getattr(owner, name)
-delattr(owner, name)
-import amp_guard
-guard = amp_guard.check(max_dumps=0)
-setattr(owner, name, hidden)
-with guard:
-    torch.nn.Linear(4, 1)(torch.zeros(2, 4).log()).sum().backward()
-"""
-
-
-@pytest.mark.parametrize(
-    ("owner", "name", "said"),
-    [
-        ("os", "register_at_fork", "aten.log made"),
-        ("torch", "_DisableFuncTorch", "aten.log made"),
-        ("torch", "_DisableAutocast", "the guard is off"),
-    ],
-)
-def test_a_missing_api_crashes_nothing_and_the_terminal_has_each_thing_once(owner, name, said):
-    command = [sys.executable, "-c", PROGRAM, owner, name]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert (done.stderr.count(said), done.returncode) == (1, int("log" in said))
-
-
-def test_a_run_that_checked_nothing_says_so(sandbox):
-    (sandbox / "launch.py").write_text("print('submitted')")
-    command = [sys.executable, "-m", "amp_guard", "run", "launch.py"]
-    done = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert "no training was checked" in " ".join(done.stderr.split())

@@ -16,6 +16,7 @@ from torch import nn
 
 import amp_guard
 from amp_guard.hooks import compat
+from tests import processes
 from tests.support import BACKWARD, FORWARD, batches, caught, line_of, net, train
 
 ROOT = Path(__file__).parents[2]
@@ -229,3 +230,38 @@ print({"lightning", "pytorch_lightning", "hydra", "cupy", "numba"} & set(sys.mod
 """
     run = python(code, cwd=ROOT)
     assert run.stdout == "set()\n", run.stderr
+
+
+WITHOUT_AN_API = """
+import concurrent.futures.thread, logging, os, sys, numba, torch
+logging.basicConfig()
+owner, name = (os if sys.argv[1] == "os" else torch._C), sys.argv[2]
+hidden = getattr(owner, name)
+delattr(owner, name)
+import amp_guard
+guard = amp_guard.check(max_dumps=0)
+setattr(owner, name, hidden)
+with guard:
+    torch.nn.Linear(4, 1)(torch.zeros(2, 4).log()).sum().backward()
+"""
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "said"),
+    [
+        ("os", "register_at_fork", "aten.log made"),
+        ("torch", "_DisableFuncTorch", "aten.log made"),
+        ("torch", "_DisableAutocast", "the guard is off"),
+    ],
+)
+def test_a_missing_api_crashes_nothing_and_the_terminal_has_each_thing_once(owner, name, said):
+    command = [sys.executable, "-c", WITHOUT_AN_API, owner, name]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert (done.stderr.count(said), done.returncode) == (1, int("log" in said))
+
+
+def test_a_run_that_checked_nothing_says_so(sandbox):
+    (sandbox / "launch.py").write_text("print('submitted')")
+    done = processes.python("-m", "amp_guard", "run", "launch.py")
+    assert done.returncode == 0
+    assert "no training was checked" in " ".join(done.stderr.split())

@@ -1,6 +1,7 @@
 """One rank of a real job. It runs the named scenarios in turn, and writes what each came to."""
 
 import contextlib
+import gc
 import json
 import os
 import sys
@@ -276,6 +277,9 @@ def main(scenarios, plan, folder):
         ours = (w for w in said if w.category is amp_guard.GuardWarning)
         results[name]["notices"] = [str(w.message) for w in ours]
         Path(folder, f"{dist.get_rank()}.json").write_text(json.dumps(results))
+        # The guard's searches and DeepSpeed's collections need not look through the libraries.
+        gc.collect()
+        gc.freeze()
         dist.barrier()
     dist.destroy_process_group()
 

@@ -2,8 +2,6 @@
 
 import json
 import math
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -14,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset
 
 import amp_guard
+from tests.processes import python
 from tests.recovery.runs import batches, guard, net, remedies, train, with_nan
 from tests.support import assert_same
 
@@ -175,8 +174,8 @@ except amp_guard.NumericsError:
 @pytest.mark.parametrize(("end", "status"), [("6", 0), ("16", 1)])
 def test_a_job_has_status_zero_only_if_all_was_repaired(end, status):
     Path("train.py").write_text(SCRIPT)
-    command = [sys.executable, "-m", "amp_guard", "run", "--set", "recover=2", "train.py", end]
-    assert subprocess.run(command, capture_output=True, check=False).returncode == status
+    done = python("-m", "amp_guard", "run", "--set", "recover=2", "train.py", end)
+    assert done.returncode == status
 
 
 class Checkpointed(nn.Sequential):
