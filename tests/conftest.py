@@ -4,6 +4,7 @@ import logging
 import pytest
 import torch
 
+from amp_guard.hooks import live_objects
 from amp_guard.vocabulary.notices import forget_warnings, logger
 from tests.support import torch_state
 
@@ -14,6 +15,8 @@ def pytest_collection_finish():
     # Finding a model asks the garbage collector, which need not look through the libraries.
     gc.collect()
     gc.freeze()
+    # Nor need the search of frozen objects go from a fixture to every other test.
+    live_objects.NOT_FOLLOWED += pytest.Item, pytest.Collector, pytest.Config, pytest.FixtureRequest
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -9,7 +9,7 @@ import sysconfig
 import weakref
 from collections.abc import Callable
 from pathlib import PurePath
-from types import CodeType, FrameType, ModuleType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -95,9 +95,9 @@ def outermost_call() -> tuple[nn.Module, Any, Any] | None:
 @functools.lru_cache(maxsize=4096)
 def is_users(file: str) -> bool:
     """A library's model code counts as the user's; torch, trainers and this package do not."""
-    if file.startswith((_OURS, _TORCH, "<frozen ")):
-        return False
     parts = PurePath(file).parts
+    if file.startswith((_OURS, _TORCH, "<frozen ")) or "amp_guard_kernels" in parts:
+        return False
     for packages in ("site-packages", "dist-packages"):
         if packages in parts[:-1]:
             package, *rest = parts[parts.index(packages) + 1 :]
@@ -115,7 +115,8 @@ def is_users_namespace(variables: dict[str, Any]) -> bool:
     return "-packages" not in file and is_users(file)
 
 
-def is_users_module(module: ModuleType | None) -> bool:
+def is_users_class(kind: type) -> bool:
+    module = sys.modules.get(getattr(kind, "__module__", ""))
     return is_users_namespace(getattr(module, "__dict__", {}))
 
 

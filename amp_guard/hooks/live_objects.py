@@ -5,14 +5,15 @@ import inspect
 import sys
 from itertools import repeat
 from operator import is_
-from types import FrameType, FunctionType, ModuleType
+from types import FrameType
 from typing import Any, TypeVar
 
 from amp_guard.hooks import compat
-from amp_guard.hooks.call_sites import is_users_module, is_users_namespace
+from amp_guard.hooks.call_sites import is_users_class, is_users_namespace
 
 Kind = TypeVar("Kind")
 _TRAINER_PACKAGES = ("lightning", "pytorch_lightning", "transformers")
+NOT_FOLLOWED: tuple[type, ...] = (FrameType,)
 _MOST_ITEMS = 20_000
 """A larger container holds a data set's rows, which are often what `gc.freeze()` is called for."""
 
@@ -20,51 +21,44 @@ _MOST_ITEMS = 20_000
 def live(kind: type[Kind]) -> list[Kind]:
     """Slow: it asks the garbage collector."""
     objects = gc.get_objects()
-    # After `gc.freeze()`, the collector lists only the objects that are newer than that call.
-    is_frozen = not any(map(is_, objects, repeat(sys.modules)))
-    if is_frozen:
-        objects += _held_by_the_loop(sys._getframe(1))
     # Not isinstance: it would wake up lazy proxies by asking for their `__class__`.
-    return list({id(each): each for each in objects if issubclass(type(each), kind)}.values())
+    found = [each for each in objects if issubclass(type(each), kind)]
+    if any(map(is_, objects, repeat(sys.modules))):
+        return found
+    # After `gc.freeze()`, the collector lists only the objects that are newer than that call.
+    del objects  # It holds frames' snapshots, which `locals_of` would then not clear.
+    found += (each for each in _held_by_the_loop(sys._getframe(1)) if issubclass(type(each), kind))
+    return list({id(each): each for each in found}.values())
 
 
 def _held_by_the_loop(frame: FrameType | None) -> list[Any]:
     """Return what the running code and the user's modules refer to, however indirectly."""
-    found: dict[int, Any] = {}
     waiting: list[Any] = []
     is_past_user = False
     while frame is not None:
         # A trainer that the user has called holds the loop. A launcher that calls them does not.
         is_own = is_users_namespace(frame.f_globals)
         if is_own or not is_past_user:
-            waiting += _variables(compat.locals_of(frame))
-        if is_own:
-            waiting += _variables(frame.f_globals)
+            waiting += frame.f_globals, compat.locals_of(frame)
         frame, is_past_user = frame.f_back, is_past_user or is_own
+    found: dict[int, Any] = {}
     while waiting:
-        if gc.is_tracked(each := waiting.pop()) and id(each) not in found:
+        if id(each := waiting.pop()) not in found:
             found[id(each)] = each
-            waiting += _referents(each)
+            waiting += filter(gc.is_tracked, _referents(each))
     return list(found.values())
 
 
 def _referents(value: Any) -> list[Any]:
-    """Leave out the libraries' modules and classes, which lead to every object in the process."""
+    """Leave out the libraries' globals and classes, which lead to every object in the process."""
     kind = type(value)
-    if issubclass(kind, ModuleType | FrameType):
-        # A module of another class may be a lazy one, which a look would import.
-        return _variables(vars(value)) if kind is ModuleType and is_users_module(value) else []
-    if issubclass(kind, type):
-        home = sys.modules.get(str(vars(value).get("__module__")))
-        return [home, *value.__bases__, *_variables(vars(value))] if is_users_module(home) else []
-    if kind is FunctionType:
-        return [sys.modules.get(str(value.__module__)), value.__closure__, value.__defaults__]
+    if kind is dict and "__spec__" in value:
+        variables = list(value.items()) if is_users_namespace(value) else []
+        return [each for name, each in variables if not str(name).startswith("__")]
+    if issubclass(kind, NOT_FOLLOWED) or (issubclass(kind, type) and not is_users_class(value)):
+        return []
     referents = gc.get_referents(value)
     return referents if len(referents) <= _MOST_ITEMS else []
-
-
-def _variables(namespace: Any) -> list[Any]:
-    return [value for name, value in list(namespace.items()) if not str(name).startswith("__")]
 
 
 def running_trainers() -> list[Any]:

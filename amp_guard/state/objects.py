@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from amp_guard.hooks import compat
+from amp_guard.hooks.call_sites import is_users_class
 from amp_guard.hooks.hiding import hidden
 from amp_guard.state import reach
 from amp_guard.state.generators import is_generator, set_state, state_of
@@ -75,7 +76,7 @@ class SavedObjects:
         elif reach.is_users_function(value):
             self._save_variables(value)
         elif issubclass(kind, type):
-            if reach.is_users_class(value):
+            if is_users_class(value):
                 self._later(_refill_class, value, dict(vars(value)))
         elif reach.is_own_object(value):
             self._later(refill, attributes_of(value), contents(attributes_of(value)))

@@ -4,7 +4,6 @@ A function's code is asked only for its names, to find more to put back. No verd
 """
 
 import functools
-import sys
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
 from types import (
@@ -22,7 +21,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from amp_guard.hooks import compat
-from amp_guard.hooks.call_sites import is_users, is_users_module
+from amp_guard.hooks.call_sites import is_users, is_users_class, is_users_namespace
 from amp_guard.hooks.model_tree import walk
 
 CONTAINERS = dict, list, set, deque
@@ -89,10 +88,6 @@ def is_own_object(value: object) -> bool:
     return issubclass(type(value), nn.Module | SimpleNamespace) or is_users_class(type(value))
 
 
-def is_users_class(kind: type) -> bool:
-    return is_users_module(sys.modules.get(getattr(kind, "__module__", "")))
-
-
 def attributes_of(value: object) -> dict[str, Any]:
     return object.__getattribute__(value, "__dict__") if type(value).__dictoffset__ else {}
 
@@ -118,7 +113,7 @@ def globals_of(function: FunctionType) -> list[tuple[dict[str, Any], dict[str, A
     """Return each of the user's namespaces that the function uses, with the variables it names."""
     names, spaces = _names_in(function.__code__), [function.__globals__]
     for value in (*cells_of(function).values(), *map(function.__globals__.get, names)):
-        if type(value) is ModuleType and is_users_module(value):
+        if type(value) is ModuleType and is_users_namespace(vars(value)):
             spaces.append(vars(value))
     return [(space, {name: space[name] for name in names if name in space}) for space in spaces]
 
