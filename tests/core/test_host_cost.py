@@ -112,7 +112,9 @@ def added_calls(workload, path, layers):
     for block in (contextlib.nullcontext, amp_guard.check):
         step = workload(layers)
         with PATHS[path](), block():
-            runs.append([calls_in(step) for _ in range(WARM_UP + STEPS)][WARM_UP:])
+            for _ in range(WARM_UP):
+                step()
+            runs.append([calls_in(step) for _ in range(STEPS)])
     for plain, guarded in zip(*runs, strict=True):
         guarded.subtract(plain)
     return runs[1]
