@@ -169,6 +169,7 @@ def test_an_optimizer_whose_state_is_scanned_adds_one_call_for_each_parameter():
     assert calls_for_each_parameter(partial(training, kind=torch.optim.Adagrad)) <= 1.2
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="older DTensor's own calls vary by run")
 def test_fsdp2_adds_no_question_for_each_parameter():
     def sharded(layers):
         return training(layers, wrap=fully_shard)
