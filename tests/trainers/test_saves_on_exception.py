@@ -1,11 +1,13 @@
 """What Lightning saves as an error ends `fit`: good weights, and never damaged ones."""
 
 import contextlib
+import os
 from pathlib import Path
 
 import lightning.pytorch as pl
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 
@@ -14,6 +16,7 @@ from amp_guard import NumericsError, NumericsGuard
 from amp_guard.measure import defer_on_cpu
 from tests.lightning_support import Lit, loader, trainer
 from tests.support import FORWARD, batches
+from tests.watch.ranks import run_on_two_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 
@@ -122,3 +125,41 @@ def test_a_run_that_outlives_its_incident_leaves_the_callback_as_it_was():
         trainer(saver, enable_checkpointing=True).fit(Lit(), loader(batches(bad={3: FORWARD})))
     assert len(guard.incidents) == 1
     assert "on_exception" not in vars(saver)
+
+
+class OverflowingOnOneRank(Lit):
+    """Only rank 1's third update is bad."""
+
+    def on_train_batch_start(self, batch, index):
+        if index == 2 and self.global_rank == 1:
+            self.optimizers().param_groups[0].update(lr=1e30, weight_decay=1e30)
+
+
+def steps_saved_by_ranks():
+    rank = dist.get_rank()
+    os.environ.update(LOCAL_RANK=str(rank), MASTER_PORT="0")
+    cases = {
+        "batch": (Masked, {3: FORWARD} if rank else {}),
+        "update": (Overflowing, {}),
+        "one update": (OverflowingOnOneRank, {}),
+    }
+    saved = {}
+    for reading in contextlib.nullcontext, defer_on_cpu:
+        for name, (module, bad) in cases.items():
+            folder = Path(reading.__name__, name)
+            saver = ModelCheckpoint(
+                folder, every_n_train_steps=2, save_last=True, save_on_exception=True
+            )
+            options = {"strategy": "ddp_find_unused_parameters_true", "devices": 2}
+            options |= {"use_distributed_sampler": False, "enable_checkpointing": True}
+            run = trainer(saver, NumericsGuard(max_dumps=0), **options)
+            with pytest.raises(NumericsError), reading():
+                run.fit(module(), loader(batches(bad=bad)))
+            dist.barrier()
+            saved.setdefault(name, []).append(torch.load(folder / "last.ckpt")["global_step"])
+    return saved
+
+
+def test_ranks_save_together_or_not_at_all(tmp_path):
+    expected = {"batch": [3, 3], "update": [2, 2], "one update": [2, 2]}
+    assert run_on_two_ranks(steps_saved_by_ranks, tmp_path) == [expected] * 2
