@@ -73,6 +73,8 @@ class StepRunner:
         self.budget, self._healthy = budget or Budget(), healthy
         self._watched: set[bool] = set()
         """Whether a replay with backward, and one without, have had no lasting effect."""
+        self._used: list[object] = []
+        """The user's functions and objects that those replays were seen to run."""
         self.obstacle = self._find_obstacle()
         """Why the step cannot be replayed, in words for the user."""
         self.with_all_ranks = model_tree.needs_all_ranks(self.models)
@@ -130,6 +132,7 @@ class StepRunner:
         self.budget.spend(1)
         with contextlib.ExitStack() as stack:
             isolation = stack.enter_context(isolated(self.models, logs_writes=False))
+            isolation.objects.add_used(self._used)
             for model, names in variant.float32_modules.items():
                 stack.enter_context(keep_float32(model, names))
             for model in self.models if variant.dtype is torch.float32 else ():
@@ -156,6 +159,7 @@ class StepRunner:
                 raise LastingEffect(self.obstacle) from None
             if not variant.mutes_hooks:
                 self._watched.add(variant.backward)
+            self._used = isolation.objects.used
             yield player
 
 

@@ -5,12 +5,12 @@ from collections import UserDict
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from amp_guard import measure
 from amp_guard.hooks import compat
 from amp_guard.replay.errors import ReplayError
+from amp_guard.state.generators import GENERATORS
 from amp_guard.trace.nested import ATOMS
 
 _DEPTH, _WIDEST = 4, 512
@@ -96,5 +96,5 @@ class PastTensor:
 
 def is_object(value: Any) -> bool:
     """Whether it has attributes that `map_tensors` does not reach, and may be copied."""
-    plain = Tensor | dict | UserDict | list | tuple | torch.Generator
+    plain = Tensor, dict, UserDict, list, tuple, GENERATORS
     return not (isinstance(value, plain) or callable(value)) and hasattr(value, "__dict__")

@@ -9,17 +9,18 @@ import weakref
 from argparse import Namespace
 from collections.abc import Collection, Iterator
 from enum import Enum
-from itertools import compress, repeat
+from itertools import compress, filterfalse, repeat
 from operator import call, ne
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from torch import Tensor, dtype, is_grad_enabled, nn
 
+from amp_guard.hooks.call_sites import is_users_class
 from amp_guard.hooks.model_tree import LARGEST_ATTRIBUTE, own_attributes, walk
 from amp_guard.state.generators import RandomState, has_drawn_on_host, is_generator
 from amp_guard.state.reach import attributes_of, reachable
-from amp_guard.trace.nested import tensors_in
+from amp_guard.trace.nested import fields_of
 
 _SCALARS = frozenset({bool, int, float, str, type(None), dtype})
 _CONTAINERS = frozenset({list, set, dict})
@@ -80,11 +81,11 @@ class CallStatePlan:
         """These two are of the places that are taken at every call."""
 
     def capture(self, model: nn.Module, given: list[Any]) -> tuple[RandomState, Attributes]:
-        """Call before the model runs. `given` are the generators among its arguments."""
+        """Call before the model runs. `given` are its arguments that are not tensors."""
         calls, self._calls = self._calls, self._calls + 1
         if calls in _FIRST_CALLS or not calls % _CALLS_BETWEEN_WATCHES:
             if calls < 2 or not calls % (_CALLS_BETWEEN_WATCHES * _WATCHES_BETWEEN_SEARCHES):
-                self._search(model)
+                self._search(model, given)
             self._compare(model)
             is_due = calls in _FIRST_CALLS or not calls % _WATCHES_BETWEEN_ASKING
             self.is_watching = not self._draws_on_host and (is_due or is_grad_enabled())
@@ -93,15 +94,17 @@ class CallStatePlan:
         if not _SCALARS.issuperset(map(type, values)):
             values = list(map(_kept, values))
         attributes = tuple.__new__(Attributes, (self._modules, self._names, values))
-        return RandomState.capture(*self._generators, *given, host=host), attributes
+        own = *self._generators, *filter(is_generator, given)
+        return RandomState.capture(*own, host=host), attributes
 
     def end_watch(self, before: RandomState | None) -> None:
         self.is_watching = False
         if before is not None and before.host is not None:
             self._draws_on_host = has_drawn_on_host(before.host)
 
-    def _search(self, model: nn.Module) -> None:
-        self._generators = list(filter(is_generator, reachable([model], {})))[:_MOST_GENERATORS]
+    def _search(self, model: nn.Module, given: list[Any]) -> None:
+        found = reachable([model, *filterfalse(is_generator, given)], {})
+        self._generators = list(filter(is_generator, found))[:_MOST_GENERATORS]
         places = [
             (weakref.ref(module), name)
             for module in walk(model)
@@ -166,11 +169,26 @@ def _container_of(value: Any) -> Any:
     kind = type(value)
     if kind in _CONTAINERS:
         return value if _are_scalars(value.values() if kind is dict else value) else None
-    if kind in (SimpleNamespace, Namespace) or dataclasses.is_dataclass(kind):
+    if (
+        kind in (SimpleNamespace, Namespace)
+        or dataclasses.is_dataclass(kind)
+        or is_users_class(kind)
+    ):
         fields = attributes_of(value)
-        if len(fields) <= _MOST_ITEMS and not (callable(value) or tensors_in(fields)):
+        if len(fields) <= _MOST_ITEMS and not (callable(value) or _holds_tensor(fields)):
             return fields
     return None
+
+
+def _holds_tensor(value: Any, depth: int = 3) -> bool:
+    """Return whether a tensor lies near. A long container, such as a vocabulary, is not read."""
+    if isinstance(value, Tensor):
+        return True
+    held = value if isinstance(value, dict | list | tuple) else fields_of(value) or ()
+    items = held.values() if isinstance(held, dict) else held
+    if not depth or len(items) > _MOST_ITEMS:
+        return False
+    return any(_holds_tensor(item, depth - 1) for item in items if type(item) not in _SCALARS)
 
 
 def _are_scalars(items: Collection[Any]) -> bool:

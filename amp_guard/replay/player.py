@@ -83,7 +83,7 @@ class Player:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(_as_fabric_backward())
         stack.callback(self._clear_casts)
-        self._tracer.isolation.add((c.function, *c.arguments) for c in calls if c.is_model)
+        self._tracer.isolation.add(code for call in calls for code in _code_of(call))
         self._rewind([*self._source.models, *modules])
         self._rewind_attributes()
         if self._tracer.scans:
@@ -378,6 +378,12 @@ class Player:
         self._stand_ins[id(tensor)] = tensor, twin
         self._stand_ins[id(twin)] = twin, twin
         return twin
+
+
+def _code_of(call: RecordedCall) -> list[Any]:
+    """Return what may lead to the user's code: a hook is an argument of `register_hook`."""
+    given = [*call.arguments[0], *call.arguments[1].values()]
+    return [call.function, *(given if call.is_model else filter(callable, given))]
 
 
 @contextlib.contextmanager

@@ -344,7 +344,7 @@ class Recorder(TorchFunctionMode):
             if module.startswith(("torch.nn.parallel", "torch.distributed.fsdp")):
                 apply, args = _pass_through, tensors_in(args)
             site = call_sites.here(frame=running.caller)
-            self._recording.add_function(number, _as_outputs(apply), args, site)
+            self._recording.add_function(number, functools.partial(_outputs_of, apply), args, site)
         return True
 
 
@@ -360,15 +360,11 @@ def _has_no_size(args: Any) -> bool:
     return len(args) == 1 and type(args[0]) is tuple and args[0] == (0,)
 
 
-def _as_outputs(apply: Callable[..., Any]) -> Callable[..., Any]:
+def _outputs_of(apply: Callable[..., Any], /, *args: Any) -> list[torch.Tensor]:
     """Number the results as autograd does, which counts those that are not tensors too."""
-
-    def run(*args: Any) -> list[torch.Tensor]:
-        result = apply(*args)
-        results = result if isinstance(result, tuple) else (result,)
-        return [item if isinstance(item, torch.Tensor) else torch.zeros(()) for item in results]
-
-    return run
+    result = apply(*args)
+    results = result if isinstance(result, tuple) else (result,)
+    return [item if isinstance(item, torch.Tensor) else torch.zeros(()) for item in results]
 
 
 def _pass_through(*tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:

@@ -192,7 +192,7 @@ class Recording:
                 site = site._replace(modules=[weakref.ref(state[1]), *site.modules])
             call = self.add(function, getattr(function, "__name__", "function"), args, kwargs, site)
         call.is_model = call.from_model = True
-        call.nodes, generators = range(compat.next_sequence_nr(), 2**62), []
+        call.nodes, given = range(compat.next_sequence_nr(), 2**62), []
         self.held_bytes += _RANDOM_BYTES
         self.models.append(call)
         self.exposures += 1
@@ -203,15 +203,14 @@ class Recording:
         for value in (*args, *kwargs.values()) if kwargs else args:
             if type(value) in _NOT_OBJECTS:
                 continue
-            if is_generator(value):
-                generators.append(value)
-            elif is_object(value) and not tensors_in(value, REFERENCES):
+            given.append(value)
+            if is_object(value) and not tensors_in(value, REFERENCES):
                 keep = functools.partial(self._refer, call) if call.modes.grad else PastTensor
                 call.objects = {**(call.objects or {}), id(value): ObjectState.of(value, keep)}
         if state is None:
-            call.random = RandomState.capture(*generators)
+            call.random = RandomState.capture(*filter(is_generator, given))
         else:
-            call.random, call.attributes = state[0].capture(state[1], generators)
+            call.random, call.attributes = state[0].capture(state[1], given)
         return call
 
     def add_backward(self, function: Any, args: Any, kwargs: Any, site: Site) -> RecordedCall:

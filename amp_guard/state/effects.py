@@ -8,12 +8,14 @@ import queue
 import socket
 import sys
 from collections.abc import Callable, Iterator
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
-from amp_guard.hooks.call_sites import is_users
+from amp_guard.hooks.call_sites import is_users, is_users_namespace
+from amp_guard.state.generators import is_generator
 from amp_guard.state.isolation import Isolation
-from amp_guard.state.reach import named_by
+from amp_guard.state.objects import SavedObjects
+from amp_guard.state.reach import defined_in, functions_of, named_by
 
 _STREAMS = io.IOBase, _csv.Writer, socket.socket, queue.SimpleQueue
 _QUEUES = queue.Queue.put.__code__, queue.Queue.get.__code__
@@ -29,24 +31,25 @@ class Irreversible(BaseException):
 def stopping_at_effects(isolation: Isolation) -> Iterator[Callable[[], None]]:
     """Raise `Irreversible` before the code inside uses a file, a socket, a queue or an iterator.
 
-    A library's object is saved when the code first calls its method. Writing to the terminal is
-    let through. Nothing is seen inside a C extension, or while a profiler is running.
+    What a function of the user's can reach is saved as it begins, and a library's object when the
+    code first calls its method. Writing to the terminal is let through. Nothing is seen inside a
+    C extension, or while a profiler is running.
 
     Yields:
         A function that watches again after a stop has been caught.
     """
+    objects, calls = isolation.objects, _Calls(isolation.objects)
 
     def watch(frame: FrameType, event: str, function: Any) -> None:
         effect = None
         if event == "c_call":
             effect = _effect_of(function, frame)
-        elif event == "call" and frame.f_code.co_argcount:
-            code, caller = frame.f_code, frame.f_back
-            if code in _QUEUES:
-                effect = "uses a queue"
-            elif caller and code.co_varnames[0] == "self" and is_users(caller.f_code.co_filename):
-                # Not `compat.locals_of`: Python writes this dict back into a profiled frame.
-                isolation.objects.add_foreign(frame.f_locals.get("self"))
+            if is_generator(owner := function.__self__) and not objects.covers(owner):
+                objects.add_used([owner] if is_users_namespace(frame.f_globals) else [])
+        elif event == "call" and frame.f_code in _QUEUES:
+            effect = "uses a queue"
+        elif event == "call":
+            calls.begin(frame)
         if effect is not None and (user := _users_frame(frame)):
             place = f"{os.path.basename(user.f_code.co_filename)}:{user.f_lineno}"
             raise Irreversible(f"it {effect} at {place}, which cannot be undone")
@@ -59,6 +62,35 @@ def stopping_at_effects(isolation: Isolation) -> Iterator[Callable[[], None]]:
         yield lambda: sys.setprofile(watch)
     finally:
         sys.setprofile(None)
+
+
+class _Calls:
+    """Saves what each Python function can change as it begins, whoever has called it."""
+
+    def __init__(self, objects: SavedObjects) -> None:
+        self._objects = objects
+        self._has_run: set[CodeType] = set()
+        self._made: set[int] = set()
+        """The ids of objects that the watched code has made, which need no saving."""
+
+    def begin(self, frame: FrameType) -> None:
+        code, caller = frame.f_code, frame.f_back
+        is_own = is_users(code.co_filename) and is_users_namespace(frame.f_globals)
+        if is_own and code not in self._has_run and _users_frame(frame):
+            known = self._objects.functions
+            self._objects.add_used([*(known.get(code) or functions_of(frame))])
+            # What it defines has only new variables, and those that have just been saved.
+            self._has_run.update([code], (each for each in defined_in(code) if each not in known))
+        is_method = code.co_varnames[:1] == ("self",)
+        if is_method and (is_own or (caller and is_users(caller.f_code.co_filename))):
+            # Not `compat.locals_of`: Python writes this dict back into a profiled frame.
+            owner = frame.f_locals.get("self")
+            if code.co_name == "__init__":
+                self._made.add(id(owner))
+            elif not is_own:
+                self._objects.add_foreign(owner)
+            elif not (id(owner) in self._made or self._objects.covers(owner)):
+                self._objects.add_used([owner] if _users_frame(frame) else [])
 
 
 def _effect_of(function: Any, frame: FrameType) -> str | None:
@@ -95,10 +127,10 @@ def _refers_to(frame: FrameType, matches: Callable[[object], bool]) -> bool:
 
 
 def _users_frame(frame: FrameType | None) -> FrameType | None:
-    """Return the user's frame that led here, or None if the guard or an import did."""
+    """Return the user's frame that led here, or None if the guard, an import or a signal did."""
     found = None
     while frame is not None and not frame.f_code.co_filename.startswith(_PACKAGE + os.sep):
-        if frame.f_code.co_filename.startswith("<frozen importlib"):
+        if frame.f_code.co_filename.startswith("<frozen importlib") or _handles_signal(frame):
             return None
         if is_users(frame.f_code.co_filename) and (
             found is None or "-packages" in found.f_code.co_filename
@@ -106,3 +138,10 @@ def _users_frame(frame: FrameType | None) -> FrameType | None:
             found = frame
         frame = frame.f_back
     return found
+
+
+def _handles_signal(frame: FrameType) -> bool:
+    """Return whether it was given the frame that it has interrupted, as a signal's handler is."""
+    values = list(frame.f_locals.values())
+    packed = (item for value in values if type(value) is tuple for item in value)
+    return any(each is frame.f_back for each in (*values, *packed))

@@ -2,10 +2,10 @@
 
 import functools
 from array import array
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable
 from operator import is_
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,8 @@ from amp_guard.state.tensors import is_copyable, overwrite
 
 _LARGEST_ARRAY, _ALL_ARRAYS = 2**24, 2**28
 """Bytes. A larger array is likely to be a data set."""
+_NEAR = 4
+"""References followed from a running function: itself, an object, its attribute, and an item."""
 _ABSENT = object()
 
 
@@ -36,8 +38,12 @@ class SavedObjects:
     def __init__(self) -> None:
         self._foreign: dict[int, object] = {}
         self._undos: list[Callable[[], object]] = []
-        self._seen: dict[int, object] = {}
+        self._seen: reach.Seen = {}
         self._array_bytes = 0
+        self.functions: dict[CodeType, list[FunctionType]] = defaultdict(list)
+        """The user's functions that have been saved."""
+        self.used: list[object] = []
+        """What `add_used` was given. The next run of the same code can start from these."""
 
     def add(self, roots: Iterable[object], depth: int = reach.DEPTH) -> None:
         for value in reach.reachable(roots, self._seen, depth):
@@ -50,6 +56,15 @@ class SavedObjects:
             type(each).__module__ in ("_thread", "threading") for each in attributes.values()
         ):
             self.add([attributes], depth=2)
+
+    def covers(self, value: object) -> bool:
+        """Return whether it has been saved, with what a function that is given it may change."""
+        return reach.depth_of(value, self._seen) >= _NEAR
+
+    def add_used(self, used: list[object]) -> None:
+        """Save objects that the running code is about to use."""
+        self.used += used
+        self.add(used, _NEAR)
 
     def restore(self) -> None:
         while self._undos:
@@ -74,6 +89,7 @@ class SavedObjects:
         elif kind in (array, bytearray) and len(value) <= _LARGEST_ARRAY:
             self._later(_refill_bytes, value, value[:])
         elif reach.is_users_function(value):
+            self.functions[value.__code__].append(value)
             self._save_variables(value)
         elif issubclass(kind, type):
             if is_users_class(value):

@@ -4,15 +4,18 @@ A function's code is asked only for its names, to find more to put back. No verd
 """
 
 import functools
+import gc
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
 from types import (
+    BuiltinMethodType,
     CellType,
     CodeType,
     FrameType,
     FunctionType,
     MemberDescriptorType,
     MethodType,
+    MethodWrapperType,
     ModuleType,
     SimpleNamespace,
 )
@@ -32,25 +35,32 @@ _MOST_ITEMS = 256
 """Of a container whose items are followed."""
 
 
-def reachable(
-    roots: Iterable[object], seen: dict[int, object], depth: int = DEPTH
-) -> Iterator[Any]:
+Seen = dict[int, tuple[object, int]]
+"""By id, each object that has been found, and how many references were followed from there."""
+
+
+def reachable(roots: Iterable[object], seen: Seen, depth: int = DEPTH) -> Iterator[Any]:
     """Yield each object that is not in `seen`, and add it there.
 
     It looks into modules, containers, and the user's own functions, classes and objects. A
     library's object is yielded and not looked into.
     """
     level: list[Any] = list(roots)
-    for _ in range(depth):
+    for left in range(depth, 0, -1):
         # Not isinstance: it would wake up lazy proxies by asking for their `__class__`.
-        new = [each for each in level if type(each) not in _ATOMS and id(each) not in seen]
+        new = [each for each in level if type(each) not in _ATOMS and depth_of(each, seen) < left]
         level = []
         for each in new:
             for value in walk(each) if issubclass(type(each), nn.Module) else [each]:
-                if id(value) not in seen:
-                    seen[id(value)] = value
+                if (before := depth_of(value, seen)) < left:
+                    seen[id(value)] = value, left
                     level += _referents(value)
-                    yield value
+                    if not before:
+                        yield value
+
+
+def depth_of(value: object, seen: Seen) -> int:
+    return seen[id(value)][1] if id(value) in seen else 0
 
 
 def _referents(value: Any) -> list[Any]:
@@ -66,6 +76,8 @@ def _referents(value: Any) -> list[Any]:
         return list(value[:_MOST_ITEMS])
     if kind is MethodType:
         return [value.__self__, value.__func__]
+    if issubclass(kind, BuiltinMethodType | MethodWrapperType):
+        return [value.__self__]
     if kind is functools.partial:
         return [value.func, *value.args, *value.keywords.values()]
     if kind in (staticmethod, classmethod):
@@ -141,6 +153,18 @@ def contents(container: Any) -> list[Any]:
     return list(base.__iter__(container))
 
 
+def defined_in(code: CodeType) -> list[CodeType]:
+    """Return the code of the functions and comprehensions that `code` makes as it runs."""
+    return [each for each in code.co_consts if type(each) is CodeType]
+
+
+def functions_of(frame: FrameType) -> list[FunctionType]:
+    """Return the functions that a frame may be running. It takes a search of the heap."""
+    found = [each for each in gc.get_referrers(frame.f_code) if type(each) is FunctionType]
+    # After `gc.freeze()` the search finds nothing, and a copy leads to the same objects.
+    cells = tuple(map(CellType, map(frame.f_locals.get, frame.f_code.co_freevars)))
+    return found or [FunctionType(frame.f_code, frame.f_globals, closure=cells)]
+
+
 def _names_in(code: CodeType) -> list[str]:
-    inner = (each for each in code.co_consts if type(each) is CodeType)
-    return [*code.co_names, *(name for each in inner for name in _names_in(each))]
+    return [*code.co_names, *(name for each in defined_in(code) for name in _names_in(each))]

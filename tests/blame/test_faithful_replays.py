@@ -66,6 +66,18 @@ def test_each_generator_is_rewound(source):
     assert incident_of(model, lambda step: model(torch.ones(2, 3), given).sum()).op == "div"
 
 
+@pytest.mark.parametrize("kind", ["closure", "method", "object"])
+def test_so_is_one_that_an_argument_leads_to(kind):
+    generator = random.Random(1)
+    given, draw = {
+        "closure": (lambda: generator.randrange(40), lambda _, given: given()),
+        "method": (generator.getrandbits, lambda _, given: given(5)),
+        "object": (Config(generator), lambda _, given: given.gain.randrange(40)),
+    }[kind]
+    model = Dividing(draw)
+    assert incident_of(model, lambda step: model(torch.ones(2, 3), given).sum()).op == "div"
+
+
 def test_the_default_dtype_is_that_of_the_call():
     class Noisy(nn.Linear):
         def forward(self, x):
@@ -132,17 +144,24 @@ class Config:
     gain: float = 1.0
 
 
+class PlainConfig:
+    def __init__(self):
+        self.gain, self.vocabulary = 1.0, dict.fromkeys(range(1000))
+
+
 class Configured(nn.Linear):
     def __init__(self):
         super().__init__(3, 3)
         self.mode, self.active, self.scaling = Mode.ON, ["a"], {"a": 1.0}
         self.config, self.args = Config(), argparse.Namespace(gain=1.0, sizes=[3, 3])
+        self.plain = PlainConfig()
         # A hook that shares a container with the module must still reach it in a replay.
         self.scratch = scratch = []
         self.register_forward_pre_hook(lambda module, args: scratch.append(1.0))
 
     def forward(self, x):
         gains = self.mode.value, len(self.active), self.scaling["a"], self.scratch.pop()
+        gains += (self.plain.gain,)
         return super().forward(x) / (math.prod(gains) * self.config.gain * self.args.gain)
 
 
@@ -151,6 +170,7 @@ SETTINGS = {
     "list": lambda module, value: setattr(module, "active", ["a"] * value),
     "dict": lambda module, value: module.scaling.update(a=value),
     "dataclass": lambda module, value: setattr(module.config, "gain", value),
+    "object": lambda module, value: setattr(module.plain, "gain", value),
     "namespace": lambda module, value: setattr(module.args, "gain", value),
 }
 
