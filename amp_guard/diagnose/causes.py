@@ -207,7 +207,7 @@ def _nothing_to_average(case: _Case) -> Explanation | None:
         return Explanation(
             Cause.INVALID,
             ["the spread of a single value divides by n - 1, which is 0 / 0"],
-            ["pass correction=0"],
+            ["pass correction=0. The spread is then 0, so add 1e-8 to it before you divide by it"],
         )
     return None
 

@@ -72,6 +72,8 @@ def name_rows(found: list[Found], batches: list[MicroBatch], recording: Recordin
             indices = listed(list(map(repr, batch.indices or ())), _MOST_INDICES)
             name = "the batch" if batch.batch_index is None else f"batch {batch.batch_index}"
             notes.append(f"the row's dataset index is not known; {name} has indices {indices}")
+            if batch.recipe is not None and not batch.recipe.keeps_order:
+                notes[-1] += ", unless the collate function brings in other samples"
     if not samples or found[0].rows.batch is None:
         return FoundSamples(samples[:_MOST_SAMPLES], notes=notes)
     first = batches[samples[0].micro_batch]

@@ -25,7 +25,10 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore:This DataLoader will create"),
 ]
 BAD = 7
-LISTED = "the row's dataset index is not known; batch 1 has indices 6, 7, 8, 9, 10, 11"
+LISTED = (
+    "the row's dataset index is not known; batch 1 has indices 6, 7, 8, 9, 10, 11, "
+    "unless the collate function brings in other samples"
+)
 
 
 class Waves:
