@@ -65,7 +65,7 @@ class GradientCheck(Check):
         `shares` is what `parallel.shard_shares` gives for `own`, where that is known already.
         """
         self._gradients, self._site, self.scaling = gradients, site, scaling
-        self._own, self._partners, self._unclaimed = own, partners, unclaimed
+        self.own, self._partners, self._unclaimed = own, partners, unclaimed
         self._shares = parallel.shard_shares(own) if shares is None else shares
         self._has_scale, self._found = scale is not None, scaling.found_inf if scaling else None
         self.rescan: GradScan | None = None
@@ -83,7 +83,7 @@ class GradientCheck(Check):
         self.scans = [*self.scans, scan]
 
     def _parts(self) -> list["_Part"]:
-        own = set(map(id, self._own))
+        own = set(map(id, self.own))
         return [_Part.of(scan, own, self._shares) for scan in self._gradients.scans]
 
     def shard_weights(self) -> dict[Scan, Rows]:
@@ -113,10 +113,10 @@ class GradientCheck(Check):
         suspect = before or not all(map(math.isfinite, scalars))
         if self.rescan is None and gradients.is_clipped and suspect:
             # torch's clipping leaves finite gradients finite and no larger, but these were not.
-            self.rescan = GradScan.of_peaks([*self._own, *self._partners])
+            self.rescan = GradScan.of_peaks([*self.own, *self._partners])
         now = before if self.rescan is None else self.rescan.bad()
         if self._found is None and scaling is not None and now:
-            self.overflowed = not now.isdisjoint(map(id, self._own))
+            self.overflowed = not now.isdisjoint(map(id, self.own))
         hidden = set().union(*[each.bad() for each in gradients.clamped_earlier])
         if gradients.clamped:
             hidden |= set().union(*[each.bad() for each in gradients.exact()]) - now
@@ -126,9 +126,9 @@ class GradientCheck(Check):
 
         # `clip_grad_norm_` spreads one NaN to every gradient, so use the scan from before it.
         ids = (before & now or now) | hidden or before
-        parameters = self._own
+        parameters = self.own
         if scaling is None:
-            parameters = [*self._own, *self._partners, *_claimed(self._unclaimed, ids)]
+            parameters = [*self.own, *self._partners, *_claimed(self._unclaimed, ids)]
         bad = [BadTensor(".grad", p.grad, GradientOf(p), p) for p in parameters if id(p) in ids]
         kind = FailureKind.SCALE if self.overflowed else FailureKind.GRADIENT
         failure = Failure(kind, run.step, self._site, bad)
@@ -142,7 +142,7 @@ class GradientCheck(Check):
         """Return the unscaled norm and peak from before any edit. None is a peak not measured."""
         scans = self._gradients.scans
         is_whole = len(scans) == 1 and not self._shares
-        if is_whole and (scans[0].asked is self._own or scans[0].is_of(self._own)):
+        if is_whole and (scans[0].asked is self.own or scans[0].is_of(self.own)):
             scan, scale = scans[0].scan, (self.loss_scale if scans[0].scaled else None) or 1.0
             if scan.finite:
                 peak = None if scans[0].is_from_clipping else scan.peak / scale

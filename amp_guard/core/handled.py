@@ -4,12 +4,15 @@ import dataclasses
 import math
 
 import numpy as np
+from torch import Tensor
 
 from amp_guard import measure
 from amp_guard.core.context import Context
 from amp_guard.core.step import Step
 from amp_guard.diagnose.diagnosis import FailureKind
 from amp_guard.diagnose.failure import BadTensor, Failure
+from amp_guard.hooks.optimizers import live_optimizers, parameters_of
+from amp_guard.measure.gradients import GradScan
 from amp_guard.replay.calls import RecordedCall, Slot, Use, ancestors
 
 RESULTS = (FailureKind.OUTPUT, FailureKind.LEFTOVER)
@@ -23,7 +26,9 @@ def unhandled(failures: list[Failure], step: Step) -> list[Failure]:
     for failure in failures:
         if failure.kind in refused:
             continue
-        if failure.kind is FailureKind.LOSS and (_is_thrown_away(step) or _is_scaled_penalty(step)):
+        if failure.kind is FailureKind.LOSS and (
+            _is_thrown_away(step) or _is_cleaned(step) or _is_scaled_penalty(step)
+        ):
             continue
         if failure.kind in RESULTS and not failure.is_final:
             failure.bad_tensors = [b for b in failure.bad_tensors if not _is_handled(b, step)]
@@ -42,7 +47,7 @@ def split_exported(
     makes its updates inside its blocks, a block that ends without one shows that it did test.
     """
     step = context.step
-    has_skipped_update = bool(context.run.history)
+    has_skipped_update = bool(context.run.history or step.passed_updates)
     refused = _refused_at_block_end(failures, step, "exported")
     if has_skipped_update and step.is_left_open and step.recording.gradient_uses:
         refused = _TRAINING  # A look at the gradients has stopped the update of their loss too.
@@ -65,6 +70,25 @@ def split_exported(
     if has_skipped_update:
         exported = [failure for failure in exported if failure.kind is FailureKind.OUTPUT]
     return harm, exported
+
+
+def of_another_model(failures: list[Failure], own: list[Tensor], step: Step) -> Tensor | None:
+    """Return a parameter with a bad gradient, if the fault touches no model that has any of `own`.
+
+    Another optimizer has it, so the loop may yet leave out that optimizer's update.
+    """
+    if not failures or any(each.kind not in _TRAINING or each.clipped for each in failures):
+        return None
+    parameters, updated = step.parameters(), set(map(id, own))
+    for model in step.models:
+        if not updated.isdisjoint(ids := list(map(id, model.parameters()))):
+            updated.update(ids)
+    bad = GradScan.of_peaks(parameters + own).bad()
+    if not (
+        bad and bad.isdisjoint(updated) and bad <= set(map(id, parameters_of(live_optimizers())))
+    ):
+        return None
+    return next(parameter for parameter in parameters if id(parameter) in bad)
 
 
 def maker(bad: BadTensor) -> RecordedCall | None:
@@ -95,6 +119,15 @@ def _is_thrown_away(step: Step) -> bool:
     own = set(map(id, step.parameters()))
     moved = (each.grad for each in step.recording.gradients.values() if id(each) not in own)
     return measure.scan_peaks(each for each in moved if each is not None).finite
+
+
+def _is_cleaned(step: Step) -> bool:
+    """Return whether the loop has made non-finite gradients finite, and not by clamping them."""
+    gradients = step.gradients
+    bad = {key for scan in gradients.scans for key in scan.bad()}
+    was_bad = [p for scan in gradients.scans for p in scan.parameters if id(p) in bad]
+    is_edited = gradients.edited and not gradients.clamped
+    return is_edited and bool(was_bad) and not GradScan.of_peaks(was_bad).bad()
 
 
 def _is_scaled_penalty(step: Step) -> bool:

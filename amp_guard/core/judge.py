@@ -18,7 +18,7 @@ from amp_guard.core.alerting import stop_together
 from amp_guard.core.context import Context
 from amp_guard.core.diagnosis import diagnose, failed_step
 from amp_guard.core.exported import alert_of_exported
-from amp_guard.core.handled import split_exported, unhandled
+from amp_guard.core.handled import of_another_model, split_exported, unhandled
 from amp_guard.core.policy import Action, Decision, Fault, Repairs, Situation
 from amp_guard.core.repairer import Repairer, RepairView
 from amp_guard.core.strict import OpDetector
@@ -129,6 +129,12 @@ class Judge:
             context.blocks.note_agreement(ranks, context.run)
         if reading := readback.read(due, gradients, context, ranks):
             failures, exported = split_exported(unhandled(reading.failures, context.step), context)
+            if (
+                point is SyncPoint.BEFORE_UPDATE
+                and gradients
+                and self._postpone(failures, gradients)
+            ):
+                failures = []
             if left_to is not None and (ranks is None or reading.ranks_must_talk):
                 is_line_search = point is SyncPoint.TRIAL
                 self.trial = begin_trial(failures, left_to, ranks, is_line_search=is_line_search)
@@ -140,6 +146,16 @@ class Judge:
                 alert_of_exported(exported, context)
         if context.deferred.waiting:
             context.deferred.finish()
+
+    def _postpone(self, failures: list[Failure], gradients: GradientCheck) -> bool:
+        """Leave one model's bad loss or gradients to that model's own update, if that is safe."""
+        context, step = self._context, self._context.step
+        if context.waits_for_update() or step.is_left_open or not step.may_postpone:
+            return False
+        if (parameter := of_another_model(failures, gradients.own, step)) is not None:
+            step.postpone(parameter)
+            self.pending += step.losses
+        return parameter is not None
 
     def sync_gradients(
         self, point: SyncPoint, parameters: list[Tensor], agree: bool = False

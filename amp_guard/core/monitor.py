@@ -467,7 +467,7 @@ class Monitor:
     def _open_step(self, step: Step, counts: bool = False) -> None:
         """Make `step` the present one. `counts` says that an update has ended the last."""
         context = self._context
-        context.run.step += counts
+        context.run.step += counts + context.step.passed_updates
         context.step = step
         context.batches.begin_step()
         if context.tracer is not None:

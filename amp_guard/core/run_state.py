@@ -149,6 +149,9 @@ class RunState:
         if model is not None:
             self.models[model] = None
 
+    def count_updates(self, count: int) -> None:
+        self.step += count
+
     def count_drop(self) -> None:
         self.dropped_in_a_row += 1
 

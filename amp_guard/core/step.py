@@ -61,6 +61,11 @@ class Step:
     updated_by_hand = False
     is_left_open = False
     """The block has ended after a backward, with no update."""
+    is_postponed = False
+    """The running update is of a healthy model, and the step stays open for a failed one."""
+    passed_updates = 0
+    """How many such updates it has stayed open through. Until it ends, its number stays."""
+    may_postpone = True
     scale: Tensor | None = None
     last_update: tuple[weakref.ref[Optimizer], Incident | None, Outcome] | None = None
     """Kept until a backward follows it: another optimizer may step on the same gradients."""
@@ -121,6 +126,18 @@ class Step:
 
     def leave_open(self) -> None:
         self.is_left_open = True
+
+    def postpone(self, failed: Tensor) -> None:
+        """Stay open through this update, and follow what the loop does with a bad gradient."""
+        self.is_postponed, self.zeroed = True, False
+        self._sample = failed, *map(compat.strict_version, (failed, failed.grad))
+
+    def pass_update(self) -> None:
+        self.is_postponed, self.passed_updates = False, self.passed_updates + 1
+
+    def count_passed_updates(self, run: RunState) -> None:
+        run.count_updates(self.passed_updates)
+        self.passed_updates = 0
 
     def note_zeroing(self) -> None:
         self.zeroed = self.backwards > 0
@@ -208,6 +225,8 @@ class Step:
     ) -> list[LossCheck]:
         """Record it, and return the checks of its losses, which are without the loss scale."""
         if self.backwards or self.gradients.scans or self.gradients.is_clipped:
+            # Gradients that the loop adds to, and neither applies nor clears, wait no longer.
+            self.may_postpone = not self.passed_updates
             self.gradients = self.gradients.successor()
         self.gradients.leftover = leftover or self.gradients.leftover
         self.backwards, self.last_update = self.backwards + 1, None
@@ -279,6 +298,7 @@ class Step:
         if self.dropped:
             run.count_skip(dropped=True)
             self.restore()
+        self.count_passed_updates(run)
         self.incident, self.outcome, self.restarts = None, Outcome.OPEN, self.restarts + 1
         self.forget_backward()
 

@@ -187,6 +187,7 @@ def check_by_hand(run: RunState, parameters: list[Tensor], site: Site) -> Update
 def leave_unfinished(context: Context, parameters: list[Tensor]) -> None:
     """The block ends before the update. If the step was dropped, leave that nothing to apply."""
     step, run = context.step, context.run
+    step.count_passed_updates(run)
     run.leave_unfinished(dropped=step.dropped, abandoned=step.abandoned)
     if step.dropped:
         step.restore()

@@ -136,7 +136,11 @@ class UpdateHandlers:
             if self._judge.trial:
                 self._judge.settle_trial()
         finally:
-            self._finish_step(update)
+            if self._context.step.is_postponed:
+                update.check(self._context, self._judge)
+                self._context.step.pass_update()
+            else:
+                self._finish_step(update)
 
     def write_by_hand(self) -> None:
         """With no optimizer, the loop is about to write a parameter that has a gradient."""

@@ -1,6 +1,7 @@
 """What the loop handles is its own business, and what it does not is judged at one moment."""
 
 import math
+import warnings
 
 import numpy as np
 import pytest
@@ -326,3 +327,115 @@ def test_an_output_whose_error_the_loop_catches_is_no_harm(sample):
             except (ValueError, RuntimeError):
                 refused += 1
     assert (refused, guard.incidents) == (1, [])
+
+
+CLEANINGS = {
+    "nan_to_num": lambda p: torch.nan_to_num(p.grad, nan=0, posinf=1e5, neginf=-1e5, out=p.grad),
+    "where": lambda p: setattr(p, "grad", torch.where(p.grad.isfinite(), p.grad, 0)),
+    "mask": lambda p: p.grad.masked_fill_(~p.grad.isfinite(), 0),
+}
+
+
+def train_and_edit(model, data, edit, scaler=None):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    scaler = scaler or torch.amp.GradScaler("cpu", enabled=False)
+    for x, y in data:
+        optimizer.zero_grad()
+        scaler.scale(F.mse_loss(model(x), y)).backward()
+        for parameter in model.parameters():
+            edit(parameter)
+        scaler.step(optimizer)
+        scaler.update()
+
+
+@pytest.mark.parametrize("clean", CLEANINGS)
+def test_a_loss_whose_gradients_the_loop_cleans_is_no_harm(clean, depth):
+    train_and_edit(plain := net(), batches(bad={2: FORWARD}), CLEANINGS[clean])
+    with amp_guard.check(depth=depth) as guard:
+        train_and_edit(model := net(), batches(bad={2: FORWARD}), CLEANINGS[clean])
+    assert (guard.incidents, guard.alerts) == ([], [])
+    torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+@pytest.mark.parametrize("edit", [lambda p: p.grad.mul_(0.5), lambda p: p.grad.clamp_(-1, 1)])
+def test_an_edit_that_does_not_clean_them_excuses_nothing(edit, scaled):
+    scaler = torch.amp.GradScaler("cpu", init_scale=4, enabled=scaled)
+    with caught() as info:
+        train_and_edit(net(), batches(bad={2: FORWARD}), edit, scaler)
+    assert (info.value.incident.step, info.value.incident.op) == (2, "log")
+
+
+def test_a_loop_that_cleans_every_step_of_a_bad_loss_is_told():
+    data = batches(60, dict.fromkeys(range(60), FORWARD))
+    with amp_guard.check() as guard:
+        train_and_edit(net(), data, lambda p: p.grad.nan_to_num_(0, 0, 0))
+    assert [(alert.cause, alert.op) for alert in guard.alerts] == [("no_progress", "log")]
+
+
+def actor_and_critic(data, update_actor, clears=True):
+    """The healthy critic is updated first."""
+    models = (actor := net()), nn.Linear(4, 2)
+    of_actor, of_critic = (torch.optim.SGD(each.parameters(), lr=0.01) for each in models)
+    for x, y in data:
+        of_critic.zero_grad()
+        if clears:
+            of_actor.zero_grad()
+        for model in models:
+            F.mse_loss(model(x), y).backward()
+        of_critic.step()
+        if update_actor(actor):
+            of_actor.step()
+    return [model.state_dict() for model in models]
+
+
+def has_finite_gradients(model):
+    return all(math.isfinite(p.grad.sum().item()) for p in model.parameters())
+
+
+@pytest.mark.parametrize("fault", [FORWARD, BACKWARD])
+@pytest.mark.parametrize("bad", [[0], [2, 3, 5]])
+def test_one_model_may_be_updated_before_the_loop_skips_another(bad, fault, depth):
+    data = batches(bad=dict.fromkeys(bad, fault))
+    plain = actor_and_critic(data, has_finite_gradients)
+    with amp_guard.check(depth=depth) as guard:
+        guarded = actor_and_critic(data, has_finite_gradients)
+    assert (guard.incidents, guard.alerts) == ([], [])
+    torch.testing.assert_close(guarded, plain, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("fault", "op"), [(FORWARD, "log"), (BACKWARD, "sqrt")])
+def test_the_other_model_is_stopped_if_the_loop_does_update_it(fault, op, depth):
+    seen = []
+    with caught(depth=depth) as info:
+        actor_and_critic(batches(bad={2: fault}), lambda actor: seen.append(actor) or True)
+    incident = info.value.incident
+    assert (incident.step, incident.op, [each.row for each in incident.samples]) == (4, op, [0])
+    assert amp_guard.all_finite(seen[0].state_dict())
+
+
+def test_each_update_is_counted_as_a_step_all_the_same():
+    answers = iter([True, False, False, True, True])
+    data = batches(5, {1: FORWARD, 2: FORWARD, 4: FORWARD})
+    with caught() as info:
+        actor_and_critic(data, lambda actor: next(answers))
+    assert info.value.incident.step == 2 + 1 + 1 + 2
+
+
+@pytest.mark.parametrize("options", [{"spikes": True}, {"record": "record"}, {"log_layers": 1}])
+def test_listeners_get_past_such_a_step(options):
+    with warnings.catch_warnings(action="error"), amp_guard.check(**options) as guard:
+        actor_and_critic(batches(bad={2: FORWARD}), has_finite_gradients)
+    assert (guard.incidents, guard.alerts) == ([], [])
+
+
+def test_a_model_that_is_skipped_on_every_step_is_told():
+    with amp_guard.check() as guard:
+        actor_and_critic(batches(60, dict.fromkeys(range(60), FORWARD)), has_finite_gradients)
+    assert [(alert.cause, alert.op) for alert in guard.alerts] == [("no_progress", "log")]
+
+
+def test_or_if_the_loop_keeps_adding_to_its_bad_gradients():
+    with caught() as info:
+        actor_and_critic(batches(bad={2: FORWARD}), has_finite_gradients, clears=False)
+    assert info.value.incident.op == "log"
