@@ -150,7 +150,8 @@ class Diagnoser:
         self._outcomes = dict(zip(wanted, replayed.outcomes, strict=False))
         for (_, real), again in zip(self.losses, replayed.outcomes[len(wanted) :], strict=True):
             if isinstance(again, ReplayedValue) and not _close(abs(real), again.peak):
-                self._differs = f"its loss was {figure(again.peak)}, not {figure(abs(real))}"
+                what = "the size of its loss" if real < 0 else "its loss"
+                self._differs = f"{what} was {figure(again.peak)}, not {figure(abs(real))}"
 
     def _trace(self, variant: Variant, wanted: list[Wanted], failures: list[Failure]) -> Replayed:
         """Replay the step. If its values may be meant, try first with no lasting effect."""

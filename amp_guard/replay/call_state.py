@@ -1,25 +1,27 @@
 """What a model's call depends on besides its arguments, weights and buffers.
 
-That is its generators, and the plain attributes of its modules, which a loop may set between two
-calls. To take all of them at every call would cost too much, so each model is watched now and then.
+That is its generators, its modules' plain attributes and the globals that its code reads, which may
+change between two calls. To take all at every call would cost too much, so it is watched at times.
 """
 
 import dataclasses
+import functools
+import sys
 import weakref
 from argparse import Namespace
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from enum import Enum
-from itertools import compress, filterfalse, repeat
+from itertools import chain, compress, filterfalse, repeat
 from operator import call, ne
-from types import SimpleNamespace
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from torch import Tensor, dtype, is_grad_enabled, nn
 
-from amp_guard.hooks.call_sites import is_users_class
+from amp_guard.hooks.call_sites import is_users_class, is_users_namespace
 from amp_guard.hooks.model_tree import LARGEST_ATTRIBUTE, own_attributes, walk
 from amp_guard.state.generators import RandomState, has_drawn_on_host, is_generator
-from amp_guard.state.reach import attributes_of, reachable
+from amp_guard.state.reach import attributes_of, globals_of, is_users_function, reachable
 from amp_guard.trace.nested import fields_of
 
 _SCALARS = frozenset({bool, int, float, str, type(None), dtype})
@@ -37,6 +39,10 @@ _FEW_PLACES = 64
 """So many attributes are taken at every call, whether or not they were seen to change."""
 _MOST_GENERATORS = 16
 _NOT_KEPT = object()
+_FUNCTIONS = FunctionType, BuiltinFunctionType, MethodType, functools.partial
+
+Holder = nn.Module | ModuleType
+"""A Python module's attributes are its globals."""
 
 
 class Contents(NamedTuple):
@@ -51,11 +57,11 @@ class Contents(NamedTuple):
 class Attributes(NamedTuple):
     """The values that some attributes of a model's modules had as a call began."""
 
-    modules: list[weakref.ref[nn.Module]]
+    modules: list[weakref.ref[Holder]]
     names: list[str]
     values: list[Any]
 
-    def items(self) -> Iterator[tuple[nn.Module, str, Any]]:
+    def items(self) -> Iterator[tuple[Holder, str, Any]]:
         for reference, name, value in zip(*self, strict=True):
             if value is not _NOT_KEPT and (module := reference()) is not None:
                 yield module, name, value
@@ -73,10 +79,10 @@ class CallStatePlan:
         self._calls = 0
         self._generators: list[Any] = []
         self._draws_on_host = False
-        self._places: list[tuple[weakref.ref[nn.Module], str]] = []
+        self._places: list[tuple[weakref.ref[Holder], str]] = []
         self._last_values: list[Any] = []
-        self._changing: set[tuple[weakref.ref[nn.Module], str]] = set()
-        self._modules: list[weakref.ref[nn.Module]] = []
+        self._changing: set[tuple[weakref.ref[Holder], str]] = set()
+        self._modules: list[weakref.ref[Holder]] = []
         self._names: list[str] = []
         """These two are of the places that are taken at every call."""
 
@@ -103,14 +109,15 @@ class CallStatePlan:
             self._draws_on_host = has_drawn_on_host(before.host)
 
     def _search(self, model: nn.Module, given: list[Any]) -> None:
-        found = reachable([model, *filterfalse(is_generator, given)], {})
+        found = list(reachable([model, *filterfalse(is_generator, given)], {}))
         self._generators = list(filter(is_generator, found))[:_MOST_GENERATORS]
-        places = [
+        places: list[tuple[weakref.ref[Holder], str]] = [
             (weakref.ref(module), name)
             for module in walk(model)
             for name in ("training", *own_attributes(module))
-            if _is_place(module, vars(module).get(name, _NOT_KEPT))
+            if _is_place(module, name, vars(module).get(name, _NOT_KEPT))
         ]
+        places += dict.fromkeys(_scalar_globals(filter(is_users_function, found)))
         if places != self._places:
             self._places, self._last_values = places, []
             self._changing.intersection_update(places)
@@ -146,7 +153,18 @@ class CallStatePlan:
         self._modules, self._names = [each[0] for each in chosen], [each[1] for each in chosen]
 
 
-def _is_place(module: nn.Module, value: object) -> bool:
+def _scalar_globals(functions: Iterable[FunctionType]) -> Iterator[tuple[weakref.ref[Holder], str]]:
+    for space, variables in chain.from_iterable(map(globals_of, functions)):
+        module = sys.modules.get(space.get("__name__", ""))
+        if module is not None and vars(module) is space and is_users_namespace(space):
+            scalars = (name for name, value in variables.items() if type(value) in _SCALARS)
+            yield from zip(repeat(weakref.ref(module)), scalars)
+
+
+def _is_place(module: nn.Module, name: str, value: object) -> bool:
+    if type(value) in _FUNCTIONS:
+        # One that stands in for a method is a wrapper's, such as that of `keep_float32`.
+        return not hasattr(type(module), name)
     # The tuples and lists of torch's own layers are their sizes.
     is_size = type(value) in (tuple, list) and type(module).__module__.startswith("torch.nn.")
     return not is_size and _kept(value) is not _NOT_KEPT
@@ -158,7 +176,8 @@ def _kept(value: Any) -> Any:
     if kind is Tensor:
         is_small = not value.requires_grad and value.numel() <= LARGEST_ATTRIBUTE
         return value if is_small else _NOT_KEPT
-    if kind in _SCALARS or issubclass(kind, Enum) or (kind is tuple and _are_scalars(value)):
+    is_constant = kind in _SCALARS or kind in _FUNCTIONS or issubclass(kind, Enum)
+    if is_constant or (kind is tuple and _are_scalars(value)):
         return value
     container = _container_of(value)
     return _NOT_KEPT if container is None else Contents(value, container, container.copy())

@@ -5,6 +5,7 @@ import math
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from amp_guard.hooks import call_sites, compat, patches
 from amp_guard.hooks.model_tree import Table, buffer_table, is_a, parameter_table, walk
 from amp_guard.replay import escapes
 from amp_guard.replay.arguments import ObjectState
-from amp_guard.replay.call_state import Contents
+from amp_guard.replay.call_state import Contents, Holder
 from amp_guard.replay.calls import (
     REFERENCES,
     GradientOf,
@@ -292,11 +293,13 @@ class Player:
         if self._caches_casts:
             torch.clear_autocast_cache()
 
-    def _set_attribute(self, module: nn.Module, name: str, value: Any) -> None:
+    def _set_attribute(self, module: Holder, name: str, value: Any) -> None:
         """Give it the value that the call saw, unless the replay's last call has made that."""
         attributes = vars(module)
         if name not in attributes or (name == "training" and self._variant.evaluating):
             return
+        if isinstance(module, ModuleType):
+            self._tracer.isolation.objects.add_entry(attributes, name)
         if isinstance(value, torch.Tensor):
             recorded, found = self._attributes.get((id(module), name), (None, attributes[name]))
             if recorded is not value and attributes[name] is found:

@@ -12,7 +12,13 @@ from torch import nn
 from amp_guard.hooks.hiding import hidden
 from amp_guard.hooks.model_tree import walk
 
-GENERATORS = torch.Generator, random.Random, np.random.RandomState, np.random.Generator
+GENERATORS = (
+    torch.Generator,
+    random.Random,
+    np.random.RandomState,
+    np.random.Generator,
+    np.random.SeedSequence,
+)
 
 
 def is_generator(value: object) -> bool:
@@ -44,6 +50,8 @@ def state_of(generator: Any) -> Any:
         return generator.get_state(legacy=False)
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
+    if isinstance(generator, np.random.SeedSequence):
+        return generator.state
     return generator.getstate()
 
 
@@ -57,6 +65,8 @@ def set_state(generator: Any, state: Any) -> None:
         generator.set_state(state)
     elif isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state
+    elif isinstance(generator, np.random.SeedSequence):
+        np.random.SeedSequence.__init__(generator, **state)  # Its count of children is read-only.
     else:
         generator.setstate(state)
 

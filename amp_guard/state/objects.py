@@ -1,9 +1,11 @@
 """Saves the Python objects that modules, hooks and functions can reach, and puts them back."""
 
+import contextlib
 import functools
 from array import array
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable
+from contextvars import ContextVar
 from operator import is_
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -57,6 +59,10 @@ class SavedObjects:
         ):
             self.add([attributes], depth=2)
 
+    def add_entry(self, table: dict[str, Any], name: str) -> None:
+        """Save one variable of a namespace that is not saved whole."""
+        self._later(table.__setitem__, name, table[name])
+
     def covers(self, value: object) -> bool:
         """Return whether it has been saved, with what a function that is given it may change."""
         return reach.depth_of(value, self._seen) >= _NEAR
@@ -88,6 +94,9 @@ class SavedObjects:
                 self._later(_refill_array, value, value.copy())
         elif kind in (array, bytearray) and len(value) <= _LARGEST_ARRAY:
             self._later(_refill_bytes, value, value[:])
+        elif kind is ContextVar:
+            with contextlib.suppress(LookupError):  # It has neither a value nor a default.
+                self._later(value.reset, value.set(value.get()))
         elif reach.is_users_function(value):
             self.functions[value.__code__].append(value)
             self._save_variables(value)

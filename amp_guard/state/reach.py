@@ -5,8 +5,10 @@ A function's code is asked only for its names, to find more to put back. No verd
 
 import functools
 import gc
+import threading
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
 from types import (
     BuiltinMethodType,
     CellType,
@@ -21,6 +23,7 @@ from types import (
 )
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
 from amp_guard.hooks import compat
@@ -30,6 +33,7 @@ from amp_guard.hooks.model_tree import walk
 CONTAINERS = dict, list, set, deque
 DEPTH = 6
 """References followed from a module. A hook's list is three away: table, function, list."""
+_PLAIN_OBJECTS = nn.Module, SimpleNamespace, threading.local
 _ATOMS = frozenset({int, float, bool, str, bytes, type(None)})
 _MOST_ITEMS = 256
 """Of a container whose items are followed."""
@@ -78,6 +82,10 @@ def _referents(value: Any) -> list[Any]:
         return [value.__self__, value.__func__]
     if issubclass(kind, BuiltinMethodType | MethodWrapperType):
         return [value.__self__]
+    if kind is np.random.Generator:
+        return [value.bit_generator.seed_seq]
+    if kind is ContextVar:
+        return [value.get(None)]
     if kind is functools.partial:
         return [value.func, *value.args, *value.keywords.values()]
     if kind in (staticmethod, classmethod):
@@ -97,10 +105,12 @@ def is_users_function(value: Any) -> bool:
 
 
 def is_own_object(value: object) -> bool:
-    return issubclass(type(value), nn.Module | SimpleNamespace) or is_users_class(type(value))
+    return issubclass(type(value), _PLAIN_OBJECTS) or is_users_class(type(value))
 
 
 def attributes_of(value: object) -> dict[str, Any]:
+    if issubclass(type(value), threading.local):
+        return threading.local.__getattribute__(value, "__dict__")  # type: ignore[arg-type]
     return object.__getattribute__(value, "__dict__") if type(value).__dictoffset__ else {}
 
 

@@ -192,6 +192,41 @@ def test_so_has_a_setting_in_an_enum_a_container_or_a_configuration(setting, lay
     assert model(torch.ones(2, 3)).isfinite().all()
 
 
+def test_so_has_an_attribute_that_holds_a_function():
+    class Switched(nn.Linear):
+        def forward(self, x):
+            return super().forward(self.act(x))
+
+    model = Switched(3, 1)
+
+    def loss_of(step):
+        model.act = torch.log
+        first = model(torch.full((2, 3), 2.5 - step))
+        model.act = lambda x: x.sqrt()
+        return (first + model(torch.ones(2, 3))).mean()
+
+    incident = incident_of(model, loss_of)
+    assert (incident.step, incident.op) == (3, "log")
+
+
+CALLS_LEFT = 0
+
+
+@pytest.mark.parametrize("layers", [1, 30])
+def test_and_a_global_that_the_model_counts_down(layers):
+    class Counting(nn.Linear):
+        def forward(self, x):
+            global CALLS_LEFT
+            CALLS_LEFT -= 1
+            return super().forward(x) / CALLS_LEFT
+
+    global CALLS_LEFT
+    CALLS_LEFT = 21
+    model = nn.Sequential(*(nn.Linear(3, 3) for _ in range(layers)), Counting(3, 1))
+    incident = incident_of(model, lambda step: model(torch.ones(2, 3)).sum())
+    assert (incident.step, incident.op, CALLS_LEFT) == (20, "div", 0)
+
+
 def test_a_weight_written_between_two_autocast_regions_is_cast_again():
     model = nn.Linear(3, 3)
 

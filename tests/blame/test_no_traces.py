@@ -1,10 +1,12 @@
 """The user's code keeps its state through a healthy replay, whatever leads the step to it."""
 
 import contextlib
+import contextvars
 import functools
 import gc
 import random
 import signal
+import threading
 import warnings
 
 import numpy as np
@@ -58,7 +60,34 @@ def builtin_method():
     return generator.random, generator.getstate
 
 
-STATES = [closure, global_counter, callable_object, builtin_method]
+def seed_sequences():
+    seeds, rng = np.random.SeedSequence(0), np.random.default_rng(0)
+
+    def read():
+        return [each.n_children_spawned for each in (seeds, rng.bit_generator.seed_seq)]
+
+    return lambda: seeds.spawn(1) + rng.spawn(1), read
+
+
+def thread_and_context():
+    local, variable = threading.local(), contextvars.ContextVar("count", default=0)
+    local.count = 0
+
+    def use():
+        local.count += 1
+        variable.set(variable.get() + 1)
+
+    return use, lambda: (local.count, variable.get())
+
+
+STATES = [
+    closure,
+    global_counter,
+    callable_object,
+    builtin_method,
+    seed_sequences,
+    thread_and_context,
+]
 
 
 class Calling(nn.Linear):
