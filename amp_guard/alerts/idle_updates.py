@@ -113,6 +113,8 @@ class IdleUpdates:
             return _Idle.CLEANED if _cleaned(view, updated_by(view, update)) else None
         if not peak and skipped_steps.tested_value(view):
             return _Idle.LOSS_CLEANED
+        if not (math.isfinite(loss) or all(each.scan.peaks.all() for each in view.gradients.scans)):
+            return _Idle.CLEANED  # by a hook
         if not peak and view.abandoned:
             return _Idle.WIPED
         if peak and check is not None and check.rescan is not None and not view.abandoned:

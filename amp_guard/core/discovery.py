@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from amp_guard.core.blocks import Blocks
+from amp_guard.core.context import Context
 from amp_guard.core.registry import record_of, run_of
 from amp_guard.core.run_state import RunState
 from amp_guard.core.step import Step
@@ -17,17 +17,18 @@ from amp_guard.measure.ranks import Ranks, has_peers
 from amp_guard.vocabulary.notices import warn_once
 
 
-def adopt(
-    owner: nn.Module | Optimizer, current: RunState, step: Step, blocks: Blocks, trained: bool
-) -> RunState:
-    """Models that are trained in one step share a run. Any other borrows the present one."""
+def adopt(owner: nn.Module | Optimizer, context: Context, trained: bool) -> RunState:
+    """Models that are trained in one step, or in turn, share a run. Others borrow this one."""
+    current, step, blocks = context.run, context.step, context.blocks
     record, model = record_of(owner), owner if isinstance(owner, nn.Module) else None
     own = record.run
     if own is current and (record.trains_in is current or not trained):
         step.add_model(model, trained)
         return current
     # An optimizer that follows another on the same gradients belongs to its run.
-    settled = step.trained or (model is None and own is None and step.last_update is not None)
+    follows = own is None and (model is None or context.batches.is_still_in_use())
+    takes_turns = trained and model is not None and record.trains_in is not None
+    settled = step.trained or ((follows or takes_turns) and step.last_update is not None)
     if blocks.model is not None:
         run = run_of(blocks.model)
     elif settled:
@@ -37,6 +38,8 @@ def adopt(
     if trained and settled:
         # Only this rank may be merging runs, and the others would not meet it again.
         run.groups_met |= current.groups_met | (own or current).groups_met
+    if takes_turns and step.last_update and not step.trained and own is not None and own is not run:
+        run.count_updates(own.take_steps())
     if trained or (own is None and not run.has_trained):
         record.run = run
     if settled and run is not current:

@@ -11,6 +11,7 @@ from amp_guard.core.context import Context
 from amp_guard.core.step import Step
 from amp_guard.diagnose.diagnosis import FailureKind
 from amp_guard.diagnose.failure import BadTensor, Failure
+from amp_guard.hooks import compat
 from amp_guard.hooks.optimizers import live_optimizers, parameters_of
 from amp_guard.measure.gradients import GradScan
 from amp_guard.replay.calls import RecordedCall, Slot, Use, ancestors
@@ -122,12 +123,19 @@ def _is_thrown_away(step: Step) -> bool:
 
 
 def _is_cleaned(step: Step) -> bool:
-    """Return whether the loop has made non-finite gradients finite, and not by clamping them."""
-    gradients = step.gradients
-    bad = {key for scan in gradients.scans for key in scan.bad()}
-    was_bad = [p for scan in gradients.scans for p in scan.parameters if id(p) in bad]
-    is_edited = gradients.edited and not gradients.clamped
-    return is_edited and bool(was_bad) and not GradScan.of_peaks(was_bad).bad()
+    """Return whether the loop or a hook has made the gradients finite, and not by clamping them."""
+    gradients, parameters = step.gradients, step.parameters()
+    if gradients.clamped or gradients.clamped_earlier:
+        return False
+    before_edits = *gradients.edited_earlier, *(gradients.scans if gradients.edited else ())
+    # A hook acts before any scan, so what it was given is not known.
+    has_hook = any(map(compat.has_gradient_hook, parameters)) or any(
+        call.name == "register_hook" for call in step.recording.calls
+    )
+    now = GradScan.of_peaks(parameters + [p for scan in before_edits for p in scan.parameters])
+    return (has_hook or any(scan.bad() for scan in before_edits)) and bool(
+        now.parameters and not now.bad()
+    )
 
 
 def _is_scaled_penalty(step: Step) -> bool:

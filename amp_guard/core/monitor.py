@@ -250,7 +250,7 @@ class Monitor:
 
     def _adopt(self, owner: nn.Module | Optimizer, trained: bool) -> None:
         context = self._context
-        run = discovery.adopt(owner, context.run, context.step, self.blocks, trained)
+        run = discovery.adopt(owner, context, trained)
         if run is not context.run:
             self._use_run(run)
         self.blocks[0].guard.has_checked = True

@@ -152,6 +152,11 @@ class RunState:
     def count_updates(self, count: int) -> None:
         self.step += count
 
+    def take_steps(self) -> int:
+        """Return the count of steps, for the run that this one is merged into."""
+        steps, self.step = self.step, 0
+        return steps
+
     def count_drop(self) -> None:
         self.dropped_in_a_row += 1
 

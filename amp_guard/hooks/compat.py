@@ -343,6 +343,10 @@ def gradient_hooks(tensor: torch.Tensor) -> list[Callable[..., Any]]:
     return list((getattr(tensor, "_backward_hooks", None) or {}).values())
 
 
+def has_gradient_hook(tensor: torch.Tensor) -> bool:
+    return bool(gradient_hooks(tensor) or getattr(tensor, "_post_accumulate_grad_hooks", None))
+
+
 def flatten(tensors: list[torch.Tensor]) -> torch.Tensor:
     """All their values in one vector, with one torch call however many there are."""
     return torch._C._nn.flatten_dense_tensors(tensors)

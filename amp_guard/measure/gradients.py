@@ -17,7 +17,7 @@ from amp_guard.measure.plan import scan_plan
 from amp_guard.measure.result import Scan
 from amp_guard_kernels.rows import Job
 
-_MOST_CLAMPED = 64
+_MOST_EARLIER = 64
 _grad = attrgetter("grad")
 
 
@@ -91,6 +91,8 @@ class Gradients:
     clip_site: Site | None = None
     """These two are of clipping that could have made NaN of finite gradients."""
     clamped_earlier: Sequence[GradScan] = ()
+    edited_earlier: Sequence[GradScan] = ()
+    """These two are the scans from before such edits, after the step's earlier backward passes."""
     leftover: GradScan | None = None
     """From before the first backward, if the last step overflowed."""
     _exposures = 0
@@ -100,8 +102,11 @@ class Gradients:
         """Return those of the same step's next backward, which adds to these."""
         made = Gradients()
         made.leftover, made.clamped_earlier = self.leftover, self.clamped_earlier
+        made.edited_earlier = self.edited_earlier
         if self.clamped:
-            made.clamped_earlier = [*self.clamped_earlier, *self.exact()][-_MOST_CLAMPED:]
+            made.clamped_earlier = [*self.clamped_earlier, *self.exact()][-_MOST_EARLIER:]
+        elif self.edited:
+            made.edited_earlier = [*self.edited_earlier, *self.exact()][-_MOST_EARLIER:]
         return made
 
     def scan(

@@ -167,6 +167,11 @@ class Batches:
             batches[:] = kept[::-1]
         self._older_bytes = sum([each.nbytes for each in self._older]) if self._older else 0
 
+    def is_still_in_use(self) -> bool:
+        """Return whether the step before has used a batch, and the loop has asked for no other."""
+        last = self._held[-1] if self._held else None
+        return last is not None and last.ended is None and last.moment[0] < self._steps
+
     def clear(self) -> None:
         self._recording.forget_loads()
         self._ended, self._older_bytes = None, 0

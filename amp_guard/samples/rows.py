@@ -12,6 +12,7 @@ from amp_guard.hooks import compat
 from amp_guard.hooks.model_tree import walk
 from amp_guard.replay.calls import RecordedCall, Slot, from_models
 from amp_guard.replay.inputs import as_given
+from amp_guard.replay.variant import BufferOf
 from amp_guard.samples import layout as layouts
 from amp_guard.samples import matching
 from amp_guard.samples.layout import Loaded, Rows
@@ -105,6 +106,10 @@ class RowFinder:
         ends = [[call] for call in recording.calls if call.is_backward]
         if self._symptom.is_output:
             ends = [[each.call for each in self._symptom.wanted if isinstance(each, Slot)]]
+        elif any(isinstance(each, BufferOf) for each in self._symptom.wanted):
+            # A call whose loss the loop has skipped has written its buffers all the same.
+            trained = set(leading_to(recording, [call for (call,) in ends]))
+            ends += [[call] for call in recording.models if call not in trained]
         elif not ends or self._symptom.is_unfinished:
             last = recording.calls.index(recording.models[-1]) if recording.models else 0
             ends.append(recording.calls[last:])

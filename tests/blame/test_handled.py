@@ -373,6 +373,77 @@ def test_a_loop_that_cleans_every_step_of_a_bad_loss_is_told():
     assert [(alert.cause, alert.op) for alert in guard.alerts] == [("no_progress", "log")]
 
 
+def clean_in_place(parameter):
+    parameter.grad.nan_to_num_(0, 0, 0)
+
+
+def train_with_a_cleaning_hook(where, data):
+    model = net()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    for parameter in model.parameters():
+        if where == "parameter":
+            parameter.register_hook(lambda gradient: gradient.nan_to_num(0, 0, 0))
+        elif where == "accumulated":
+            parameter.register_post_accumulate_grad_hook(clean_in_place)
+    for x, y in data:
+        optimizer.zero_grad()
+        out = model(x)
+        if where == "output":
+            out.register_hook(torch.nan_to_num)
+        F.mse_loss(out, y).backward()
+        optimizer.step()
+    return model.state_dict()
+
+
+@pytest.mark.parametrize("where", ["output", "parameter", "accumulated"])
+def test_a_hook_may_clean_them_too_but_not_on_every_step(where):
+    data = batches(60)
+    data[2][1][0] = torch.nan
+    with amp_guard.check() as guard:
+        guarded = train_with_a_cleaning_hook(where, data[:4])
+        assert (guard.incidents, guard.alerts) == ([], [])
+    torch.testing.assert_close(guarded, train_with_a_cleaning_hook(where, data[:4]), rtol=0, atol=0)
+    with amp_guard.check() as guard:
+        train_with_a_cleaning_hook(where, [(x, y * torch.nan) for x, y in data])
+    assert [alert.cause for alert in guard.alerts] == ["no_progress"]
+
+
+def test_a_hook_that_only_looks_excuses_nothing():
+    model = net()
+    model.last.weight.register_hook(lambda gradient: None)
+    with caught() as info:
+        train(model, batches(bad={2: FORWARD}))
+    assert (info.value.incident.step, info.value.incident.harm) == (2, "loss")
+
+
+def test_a_micro_batch_that_the_loop_takes_back_is_no_harm():
+    model = net()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    with amp_guard.check() as guard:
+        for x, y in batches(4, {1: FORWARD}):
+            kept = [None if p.grad is None else p.grad.clone() for p in model.parameters()]
+            (loss := F.mse_loss(model(x), y)).backward()
+            for parameter, gradient in zip(model.parameters(), kept, strict=True):
+                parameter.grad = parameter.grad if loss.isfinite() else gradient
+        optimizer.step()
+    assert guard.incidents == []
+    assert amp_guard.all_finite(model.state_dict())
+
+
+def test_a_skipped_batch_that_spoils_a_buffer_is_named_and_not_the_next():
+    model, rows = net(norm=True), torch.rand(48, 4)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    rows[22] = FORWARD
+    with caught() as info:
+        for x in torch.utils.data.DataLoader(rows, 4):
+            if (loss := model(x).square().mean()).isfinite():
+                optimizer.zero_grad()
+                loss.backward()
+                optimizer.step()
+    incident = info.value.incident
+    assert (incident.batch_index, [each.index for each in incident.samples]) == (5, [22])
+
+
 def actor_and_critic(data, update_actor, clears=True):
     """The healthy critic is updated first."""
     models = (actor := net()), nn.Linear(4, 2)

@@ -306,3 +306,31 @@ def test_a_finite_step_is_no_mend_if_the_harm_was_finite(caplog):
     file.write_text(json.dumps(json.loads(file.read_text()) | {"harm": "spike"}))
     assert stopped(partial(train, MENDED), dump) == 0
     assert "compare the loss" in caplog.text and "is now finite" not in caplog.text
+
+
+def critic_then_actor(floor=0.0, *, same_batch=True):
+    torch.manual_seed(0)
+    models, rows = [nn.Linear(4, 1), nn.Linear(4, 1)], torch.rand(32, 4) + 0.1
+    optimizers = [torch.optim.SGD(model.parameters(), 0.01) for model in models]
+    rows[21] = 0
+    for number, x in enumerate(DataLoader(rows, 4)):
+        for turn in (0, 1) if same_batch else (number % 2,):
+            optimizers[turn].zero_grad()
+            models[turn]((x + floor).log() if turn else x).square().mean().backward()
+            optimizers[turn].step()
+
+
+def test_a_healthy_model_that_takes_its_turn_first_does_not_end_the_run(caplog):
+    dump = failed(critic_then_actor)
+    assert dump.incident.step == 11
+    assert_fails_alike(critic_then_actor, dump)
+    assert stopped(partial(critic_then_actor, 0.1), dump) == 0
+    assert "is now finite" in caplog.text
+
+
+def test_nor_is_its_step_on_another_batch_taken_for_a_mend(caplog):
+    loop = partial(critic_then_actor, same_batch=False)
+    dump = failed(loop)
+    assert dump.incident.step == 5
+    stopped(loop, dump)
+    assert "That does not show that it is mended" in caplog.text
