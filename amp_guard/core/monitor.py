@@ -249,9 +249,9 @@ class Monitor:
             tracer.queue.may_defer = not config.strict
 
     def _adopt(self, owner: nn.Module | Optimizer, trained: bool) -> None:
-        context = self._context
+        context, number = self._context, self._context.run.step
         run = discovery.adopt(owner, context, trained)
-        if run is not context.run:
+        if run is not context.run or run.step != number:
             self._use_run(run)
         self.blocks[0].guard.has_checked = True
         if context.config.recover:
