@@ -71,19 +71,19 @@ def test_the_settings_are_put_back_whichever_way_they_were_made(setting, tmp_pat
 
 
 @pytest.fixture
-def products():
-    """Allows TF32, and collects the setting that each float32 `mm` meets."""
-    seen, matmul = [], torch.backends.cuda.matmul
+def products(capsys):
+    """Allows TF32, and returns what lists the setting that each float32 `mm` has met."""
+    matmul = torch.backends.cuda.matmul
 
     def mm(left, right):
         if left.dtype == torch.float32:
-            seen.append(matmul.fp32_precision)
+            print(matmul.fp32_precision)  # A list would be put back after a replay.
         return torch.bmm(left[None], right[None])[0].clone()
 
     before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
     with torch.library._scoped_library("aten", "IMPL") as library:
         library.impl("mm", mm, "CPU")
-        yield seen
+        yield lambda: capsys.readouterr().out.split()
     assert matmul.fp32_precision == "tf32"
     matmul.fp32_precision = before
 
@@ -100,7 +100,7 @@ def test_the_reference_is_float32_and_the_model_may_read_the_flags(products):
         return model(x).float().square().mean()
 
     amp_guard.audit(model, loss, torch.bfloat16)
-    assert products == ["ieee"] * 2  # forward and backward
+    assert products() == ["ieee"] * 2  # forward and backward
     assert flags == {(True, "tf32")}
 
 
@@ -113,7 +113,7 @@ def test_the_shadows_are_float32(products):
     model = Clock(8, 1)
     case = Case(model, lambda: model(torch.arange(900.0, 1000.0)).float().sum())
     assert [alert.op for alert in alerts_of(case)] == ["mm"]
-    assert products[0] == "ieee"
+    assert products()[0] == "ieee"
 
 
 @overrides_mm
@@ -123,4 +123,4 @@ def test_an_op_is_redone_in_float32(products):
     with caught(max_dumps=0) as error:
         model(torch.full((4, 8), 300.0).half()).sum().backward()
         torch.optim.SGD(model.parameters()).step()
-    assert (error.value.incident.true_peak, products[0]) == (720_000, "ieee")
+    assert (error.value.incident.true_peak, products()[0]) == (720_000, "ieee")
