@@ -128,7 +128,7 @@ class GradientCheck(Check):
         ids = (before & now or now) | hidden or before
         parameters = self.own
         if scaling is None:
-            parameters = [*self.own, *self._partners, *_claimed(self._unclaimed, ids)]
+            parameters = [*self.own, *self._partners, *claimed(self._unclaimed, ids)]
         bad = [BadTensor(".grad", p.grad, GradientOf(p), p) for p in parameters if id(p) in ids]
         kind = FailureKind.SCALE if self.overflowed else FailureKind.GRADIENT
         failure = Failure(kind, run.step, self._site, bad)
@@ -197,10 +197,10 @@ class _Part(NamedTuple):
         return cls(scan, mine, (shares == 0) & wanted, shares)
 
 
-def _claimed(parameters: Iterable[Tensor], bad: set[int]) -> list[Tensor]:
-    """Those that are bad and in some optimizer. Slow, but only an unhealthy first step asks."""
+def claimed(parameters: Iterable[Tensor], bad: set[int]) -> list[Tensor]:
+    """Return those that are bad and in some optimizer. It is slow, so only a failed step asks."""
     candidates = [parameter for parameter in parameters if id(parameter) in bad]
     if not candidates:
         return []
-    claimed = set(map(id, parameters_of(live_optimizers())))
-    return [parameter for parameter in candidates if id(parameter) in claimed]
+    updated = set(map(id, parameters_of(live_optimizers())))
+    return [parameter for parameter in candidates if id(parameter) in updated]

@@ -25,7 +25,7 @@ def adopt(owner: nn.Module | Optimizer, context: Context, trained: bool) -> RunS
     if own is current and (record.trains_in is current or not trained):
         step.add_model(model, trained)
         return current
-    # An optimizer that follows another on the same gradients belongs to its run.
+    # A new optimizer on the last one's gradients, or a new model on its batch, joins its run.
     follows = own is None and (model is None or context.batches.is_still_in_use())
     takes_turns = trained and model is not None and record.trains_in is not None
     settled = step.trained or ((follows or takes_turns) and step.last_update is not None)

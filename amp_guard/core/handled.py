@@ -7,12 +7,12 @@ import numpy as np
 from torch import Tensor
 
 from amp_guard import measure
+from amp_guard.checks.gradients import claimed
 from amp_guard.core.context import Context
 from amp_guard.core.step import Step
 from amp_guard.diagnose.diagnosis import FailureKind
 from amp_guard.diagnose.failure import BadTensor, Failure
 from amp_guard.hooks import compat
-from amp_guard.hooks.optimizers import live_optimizers, parameters_of
 from amp_guard.measure.gradients import GradScan
 from amp_guard.replay.calls import RecordedCall, Slot, Use, ancestors
 
@@ -85,11 +85,10 @@ def of_another_model(failures: list[Failure], own: list[Tensor], step: Step) -> 
         if not updated.isdisjoint(ids := list(map(id, model.parameters()))):
             updated.update(ids)
     bad = GradScan.of_peaks(parameters + own).bad()
-    if not (
-        bad and bad.isdisjoint(updated) and bad <= set(map(id, parameters_of(live_optimizers())))
-    ):
+    if not (bad and bad.isdisjoint(updated)):
         return None
-    return next(parameter for parameter in parameters if id(parameter) in bad)
+    others = claimed(parameters, bad)
+    return others[0] if len(others) == len(bad) else None
 
 
 def maker(bad: BadTensor) -> RecordedCall | None:
@@ -132,10 +131,10 @@ def _is_cleaned(step: Step) -> bool:
     has_hook = any(map(compat.has_gradient_hook, parameters)) or any(
         call.name == "register_hook" for call in step.recording.calls
     )
+    if not (has_hook or any(scan.bad() for scan in before_edits)):
+        return False
     now = GradScan.of_peaks(parameters + [p for scan in before_edits for p in scan.parameters])
-    return (has_hook or any(scan.bad() for scan in before_edits)) and bool(
-        now.parameters and not now.bad()
-    )
+    return bool(now.parameters) and not now.bad()
 
 
 def _is_scaled_penalty(step: Step) -> bool:

@@ -129,11 +129,7 @@ class Judge:
             context.blocks.note_agreement(ranks, context.run)
         if reading := readback.read(due, gradients, context, ranks):
             failures, exported = split_exported(unhandled(reading.failures, context.step), context)
-            if (
-                point is SyncPoint.BEFORE_UPDATE
-                and gradients
-                and self._postpone(failures, gradients)
-            ):
+            if point is SyncPoint.BEFORE_UPDATE and self._postpone(failures, gradients):
                 failures = []
             if left_to is not None and (ranks is None or reading.ranks_must_talk):
                 is_line_search = point is SyncPoint.TRIAL
@@ -147,10 +143,15 @@ class Judge:
         if context.deferred.waiting:
             context.deferred.finish()
 
-    def _postpone(self, failures: list[Failure], gradients: GradientCheck) -> bool:
+    def _postpone(self, failures: list[Failure], gradients: GradientCheck | None) -> bool:
         """Leave one model's bad loss or gradients to that model's own update, if that is safe."""
         context, step = self._context, self._context.step
-        if context.waits_for_update() or step.is_left_open or not step.may_postpone:
+        if (
+            not gradients
+            or context.waits_for_update()
+            or step.is_left_open
+            or not step.may_postpone
+        ):
             return False
         if (parameter := of_another_model(failures, gradients.own, step)) is not None:
             step.postpone(parameter)

@@ -44,8 +44,9 @@ def stopping_at_effects(isolation: Isolation) -> Iterator[Callable[[], None]]:
         effect = None
         if event == "c_call":
             effect = _effect_of(function, frame)
-            if is_generator(owner := function.__self__) and not objects.covers(owner):
-                objects.add_used([owner] if is_users_namespace(frame.f_globals) else [])
+            is_unsaved = is_generator(owner := function.__self__) and not objects.covers(owner)
+            if is_unsaved and is_users_namespace(frame.f_globals):
+                objects.add_used([owner])
         elif event == "call" and frame.f_code in _QUEUES:
             effect = "uses a queue"
         elif event == "call":
@@ -78,7 +79,7 @@ class _Calls:
         is_own = is_users(code.co_filename) and is_users_namespace(frame.f_globals)
         if is_own and code not in self._has_run and _users_frame(frame):
             known = self._objects.functions
-            self._objects.add_used([*(known.get(code) or functions_of(frame))])
+            self._objects.add_used(known.get(code) or functions_of(frame))
             # What it defines has only new variables, and those that have just been saved.
             self._has_run.update([code], (each for each in defined_in(code) if each not in known))
         is_method = code.co_varnames[:1] == ("self",)
@@ -89,8 +90,10 @@ class _Calls:
                 self._made.add(id(owner))
             elif not is_own:
                 self._objects.add_foreign(owner)
-            elif not (id(owner) in self._made or self._objects.covers(owner)):
-                self._objects.add_used([owner] if _users_frame(frame) else [])
+            elif not (id(owner) in self._made or self._objects.covers(owner)) and _users_frame(
+                frame
+            ):
+                self._objects.add_used([owner])
 
 
 def _effect_of(function: Any, frame: FrameType) -> str | None:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 from array import array
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from operator import is_
 from types import CodeType, FunctionType, ModuleType
@@ -67,7 +67,7 @@ class SavedObjects:
         """Return whether it has been saved, with what a function that is given it may change."""
         return reach.depth_of(value, self._seen) >= _NEAR
 
-    def add_used(self, used: list[object]) -> None:
+    def add_used(self, used: Sequence[object]) -> None:
         """Save objects that the running code is about to use."""
         self.used += used
         self.add(used, _NEAR)

@@ -170,10 +170,11 @@ def defined_in(code: CodeType) -> list[CodeType]:
 
 def functions_of(frame: FrameType) -> list[FunctionType]:
     """Return the functions that a frame may be running. It takes a search of the heap."""
-    found = [each for each in gc.get_referrers(frame.f_code) if type(each) is FunctionType]
+    if found := [each for each in gc.get_referrers(frame.f_code) if type(each) is FunctionType]:
+        return found
     # After `gc.freeze()` the search finds nothing, and a copy leads to the same objects.
     cells = tuple(map(CellType, map(frame.f_locals.get, frame.f_code.co_freevars)))
-    return found or [FunctionType(frame.f_code, frame.f_globals, closure=cells)]
+    return [FunctionType(frame.f_code, frame.f_globals, closure=cells)]
 
 
 def _names_in(code: CodeType) -> list[str]:
